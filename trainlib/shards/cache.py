@@ -21,7 +21,7 @@ from .tars import ShardError
 from .transfer import CHUNK, Stopped
 
 # %% ../../nbs/shards/cache.ipynb #af10e732
-OURS = re.compile(r"[0-9a-f]{32}\.(tar|part)")
+OURS = re.compile(r"[0-9a-f]{32}\.(tar|part|npz)")
 
 
 def digest(*parts: object) -> str:
@@ -72,8 +72,9 @@ class Cache:
     def index(self, url: str) -> Path:
         return self.folder / "indexes" / f"{digest(url)}.npz"
 
-    def shard(self, url: str, version: str) -> str:
-        return f"{self.folder}/tars/{digest(url, version)}.tar"
+    def shard(self, url: str, version: str, ending: str = "tar") -> str:
+        "A file that counts against the limit, and can be evicted."
+        return f"{self.folder}/tars/{digest(url, version)}.{ending}"
 
     def lock(self, name: str, stop: threading.Event | None = None) -> Any:
         "The lock of a cached file. Files share 4096 of them, so that locks do not pile up."
@@ -99,16 +100,20 @@ class Cache:
             tally.write_text(str(used + more))
             os.ftruncate(file.fileno(), size)
 
+    def admit(self, part: str, path: str) -> None:
+        "Give a whole download its name, at a moment when nobody is counting the files."
+        with locked(self.folder / "locks" / "room"):
+            touch(part)
+            os.replace(part, path)
+
     def evict(self, goal: int) -> int:
         "Remove shards until at most `goal` bytes are left, if possible. Returns how many are."
         files = []
         for entry in os.scandir(self.folder / "tars"):
             if OURS.fullmatch(entry.name):
-                for path in (entry.path, entry.path[:-5] + ".tar")[: 1 + entry.name.endswith(".part")]:
-                    with suppress(FileNotFoundError):  # A download may have ended since the listing.
-                        about = os.stat(path)
-                        files.append((path.endswith(".tar"), about.st_mtime_ns, about.st_size, path))
-                        break
+                with suppress(FileNotFoundError):
+                    about = entry.stat()
+                    files.append((not entry.name.endswith(".part"), about.st_mtime_ns, about.st_size, entry.path))
         used, at_once = sum(size for _, _, size, _ in files), threading.Event()
         at_once.set()
         for whole, _, size, path in sorted(files):

@@ -94,6 +94,7 @@ def decode_image(data: bytes, mode: str = "rgb") -> torch.Tensor:
         raise ValueError("it is not an image") from None
     if image.format == "EPS":  # Pillow would run Ghostscript on it.
         raise ValueError("it is PostScript, not an image")
+    image.load()
     if mode != "keep" and image.mode != mode.upper():
         if image.mode[0] in "IF":
             raise ValueError("it has over 8 bits a pixel, which would be clipped. Pass 'keep' for it in decoders=")

@@ -156,6 +156,7 @@ class Index:
     size: int  # of the plain tar
     stored_size: int = 0  # of the file as it is stored, which may be compressed
     version: str = ""
+    layout: str = ""  # a digest of the keys and spans, for a shard that is copied to the cache
     tables: dict[Any, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -216,7 +217,7 @@ def scan(file: Any, largest: int) -> Index:
 
 # %% ../../nbs/shards/tars.ipynb #9b41b1ef
 def save_index(index: Index, path: Path) -> None:
-    about = {name: getattr(index, name) for name in ("fields", "faults", "size", "stored_size", "version")}
+    about = {name: getattr(index, name) for name in ("fields", "faults", "size", "stored_size", "version", "layout")}
     numbers = np.concatenate([[len(index.firsts)], index.firsts.ravel(), index.spans.ravel()])
     with atomic(path, sync=False) as file:
         np.savez(file, numbers=numbers, text=np.frombuffer(json.dumps(about).encode() + b"\n" + index.keys, np.uint8))
@@ -230,7 +231,7 @@ def load_index(path: Path, version: str) -> Index | None:
             if about["version"] != version:
                 return None
             numbers = arrays["numbers"]
-    except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
+    except (OSError, ValueError, KeyError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile):
         return None
     firsts, spans = np.split(numbers[1:], [2 * numbers[0]])
     about["faults"] = {int(j): why for j, why in about["faults"].items()}

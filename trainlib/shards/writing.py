@@ -44,7 +44,7 @@ def encode_image(value: Any, extension: str) -> bytes:
             raise ValueError(f"an image of {pixels.dtype} must lie between 0 and {top}. Scale it, or store it as npy")
         pixels = (np.rint(pixels * 255.0) if top == 1 else pixels).astype(np.uint8)
         value = PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
-    format = PIL.Image.registered_extensions().get(f".{extension}", "JPEG")
+    format = PIL.Image.registered_extensions().get(f".{extension}", "PNG")
     options: Any = {"JPEG": {"quality": 95}, "WEBP": {"lossless": True}}.get(format, {})
     value.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
@@ -104,13 +104,13 @@ def members_of(sample: Any, fields: tuple[str, ...] | None, number: int) -> tupl
             values = {}
             for field in fields:
                 if (name := next((name for name in field.split(";") if name in sample), None)) is None:
-                    raise ValueError(f"sample {number} has no {field!r}, only {list(sample)}. Check fields=.")
+                    raise ValueError(f"sample {number} has {list(sample)}, not {field!r}. Use extensions as keys.")
                 values[name] = sample[name]
         values["__key__"] = sample.get("__key__")
     elif fields is None:
         raise ValueError("a sample that is not a dict needs an extension for each value, like fields=('npy', 'cls').")
     else:
-        if not isinstance(sample, (tuple, list)) or len(fields) == 1 < len(sample):
+        if not isinstance(sample, tuple if len(fields) == 1 else (tuple, list)):
             sample = (sample,)
         if len(sample) != len(fields):
             raise ValueError(f"sample {number} has {len(sample)} values, but fields names {len(fields)}: {fields}.")
