@@ -1,7 +1,25 @@
+"""A Jupyter-first PyTorch training library. These names and `trainlib.metrics` are the public API."""
+
 __version__ = "0.1.0"
 
-from trainlib.data.mix import Mix
-from trainlib.shards.dataset import Shards
-from trainlib.shards.writing import write_shards
+from . import metrics
+from .callbacks.base import Callback
+from .callbacks.early_stopping import EarlyStopping
+from .callbacks.ema import EMA
+from .run import Run
+from .tasks.base import Output
+from .training import evaluate, train, validate
+from .views.visual import SimpleVisual
 
-__all__ = ["Mix", "Shards", "write_shards"]
+__all__ = [
+    "train",
+    "validate",
+    "evaluate",
+    "Run",
+    "SimpleVisual",
+    "Output",
+    "metrics",
+    "Callback",
+    "EarlyStopping",
+    "EMA",
+]
