@@ -92,7 +92,7 @@ def open_feed(
     assert settings.seed is not None
     bs, collate, workers, sampler, init = settings.bs, settings.collate_fn, settings.dl_workers, None, None
     if isinstance(data, torch_data.DataLoader):
-        if batcher := _batching(data):
+        if (batcher := _batching(data)) is not None:
             bs, sampler = batcher.batch_size, batcher.sampler
             collate = collate if data.collate_fn is torch_data.default_collate else data.collate_fn
         workers = data.num_workers if workers is None else workers

@@ -32,7 +32,7 @@ def duration(seconds: float) -> str:
 
 
 def plural(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 # %% ../../nbs/views/text.ipynb #6d1dcb82
 def troubles(record: Record) -> list[str]:
