@@ -93,7 +93,7 @@ class Session:
                 state.update(rows=len(self.record.rows), never_finite=sorted(self.never_finite))
             self.record.meta["seconds"] = self.clock.totals()
             if state or weights:
-                self.snapshots.save(state, weights or {})
+                self.snapshots.save(state, weights or {}, self.recovery.last_applied if self.recovery.streak else 0)
             self.saved, self.saved_at = place, self.clock.elapsed()
 
     def restore(self, state: dict[str, Any]) -> None:

@@ -177,7 +177,7 @@ def warns(pattern, times=1):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    texts = [str(w.message) for w in caught]
+    texts = [str(w.message) for w in caught if w.category is not ResourceWarning]  # webdataset closes no tar
     assert sum(bool(re.search(pattern, text)) for text in texts) == times, texts
 
 
