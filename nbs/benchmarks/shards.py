@@ -14,6 +14,7 @@ import time
 import tracemalloc
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -118,18 +119,17 @@ def speed(folder):
 
 
 def growth(folder):
+    "With fewer shards than the window, a batch opens fewer files, so both sides of that are measured."
     images, labels = fashion_mnist("train")
-    for times in (1, 10):
-        samples = (sample for _ in range(times) for sample in zip(images, labels))
-        write_shards(samples, f"{folder}/x{times}-%03d.tar", "npy cls", maxcount=5000)
-        len(Shards(f"{folder}/x{times}-*.tar", cache_dir=folder))
-    contenders = {
-        f"{60_000 * times:,} samples": lambda times=times: shards_epoch(
-            Shards(f"{folder}/x{times}-*.tar", "npy cls", cache_dir=folder)
-        )
-        for times in (1, 10)
-    }
-    compare("ten times the data", contenders)
+    for maxcount in (5000, 1000):
+        contenders = {}
+        for times in (1, 10):
+            samples = (sample for _ in range(times) for sample in zip(images, labels))
+            data = write_shards(samples, f"{folder}/x{times}-%03d.tar", "npy cls", maxcount=maxcount)
+            opened = partial(Shards, f"{folder}/x{times}-*.tar", "npy cls", cache_dir=folder)
+            name = f"{len(opened()):,} samples in {len(data.counts)} shards"
+            contenders[name] = lambda opened=opened: shards_epoch(opened())
+        compare("ten times the data", contenders)
 
 
 def accuracy(batches, steps, train, test, seed):

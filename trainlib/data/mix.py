@@ -41,7 +41,7 @@ class MixOrder(Order):
         self.orders: list[Order] = []
         for k, (dataset, weight) in enumerate(zip(datasets, weights)):
             own = derive(seed, "mix", k), max(1, round(bs * weight / sum(weights)))
-            self.orders.append(dataset._order(*own) if hasattr(dataset, "_order") else Order(sizes[k], *own))
+            self.orders.append(dataset._order(*own) if hasattr(type(dataset), "_order") else Order(sizes[k], *own))
 
     def pieces(self, epoch: int, i: int) -> Iterator[tuple[int, int, int, int, int]]:
         "What batch `i` is made of: a dataset, its pass, its batch in that pass, and a range of that batch."
@@ -121,10 +121,10 @@ class Mix(Dataset):
 
     def __iter__(self) -> Iterator[Any]:
         for dataset in self.datasets:  # Its own iterator may skip bad samples.
-            yield from dataset if hasattr(dataset, "_order") else (dataset[j] for j in range(len(dataset)))
+            yield from dataset if hasattr(type(dataset), "_order") else (dataset[j] for j in range(len(dataset)))
 
     def __repr__(self) -> str:
-        names = (repr(d) if hasattr(d, "_order") else f"{type(d).__name__} of {len(d):,}" for d in self.datasets)
+        names = (repr(d) if hasattr(type(d), "_order") else f"{type(d).__name__} of {len(d):,}" for d in self.datasets)
         return f"Mix([{', '.join(names)}]{f', weights={self._given}' if self._given else ''})"
 
     def _locate(self, i: int) -> tuple[int, int]:
@@ -139,8 +139,10 @@ class Mix(Dataset):
 
     def _key(self, i: int) -> str:
         k, j = self._locate(i)
-        return f"{k}:{self.datasets[k]._key(j) if hasattr(self.datasets[k], '_key') else j}"
+        return f"{k}:{self.datasets[k]._key(j) if hasattr(type(self.datasets[k]), '_key') else j}"
 
     def _identity(self) -> str:
-        members = [dataset._identity() if hasattr(dataset, "_identity") else len(dataset) for dataset in self.datasets]
+        members = [
+            dataset._identity() if hasattr(type(dataset), "_identity") else len(dataset) for dataset in self.datasets
+        ]
         return f"{derive('Mix', 1, *members, *self._weights):016x}"

@@ -185,7 +185,8 @@ class Shards(Dataset):
     def __repr__(self) -> str:
         shards = self._store.shards
         names = repr(shown(shards[0].url)) + (f" and {len(shards) - 1:,} more" if len(shards) > 1 else "")
-        samples = f", {self._bounds[-1]:,} samples" if self._bounds else ""
+        counts = [count for count in self._store.counts if count is not None]
+        samples = f", {sum(counts):,} samples" if len(counts) == len(shards) else ""
         return f"Shards({names}{samples}{f', fields={self._fields}' if self._fields else ''})"
 
     def _locate(self, i: int) -> tuple[int, int]:

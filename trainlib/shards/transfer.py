@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['T', 'PATIENCE', 'CHUNK', 'Chunks', 'STARTING', 'PACKINGS', 'Broken', 'Stopped', 'retried', 'naming', 'translated',
-           'request', 'length_of', 'marks_of', 'version_of', 'http_chunks', 'file_chunks', 'pipe_chunks', 'Transfer',
-           'check_scheme', 'read_all', 'packing', 'unpacked']
+           'request', 'length_of', 'marks_of', 'version_of', 'http_chunks', 'local_chunks', 'fsspec_chunks',
+           'pipe_chunks', 'Transfer', 'check_scheme', 'read_all', 'packing', 'unpacked']
 
 # %% ../../nbs/shards/transfer.ipynb #68b88e9d
 import base64
@@ -150,7 +150,13 @@ def http_chunks(url: str) -> Chunks:
         response.close()
 
 
-def file_chunks(url: str) -> Chunks:
+def local_chunks(path: str) -> Chunks:
+    with open(path, "rb", buffering=0) as file:
+        yield os.fstat(file.fileno()).st_size
+        yield from iter(lambda: file.read(CHUNK), b"")
+
+
+def fsspec_chunks(url: str) -> Chunks:
     from fsspec.core import url_to_fs
 
     fs, path = url_to_fs(url)
@@ -202,7 +208,8 @@ class Transfer(io.RawIOBase):
 
     def __init__(self, url: str, stop: threading.Event):
         self.url, self.stop, self.got, self.rest = url, stop, 0, b""
-        self.chunks = pipe_chunks(url, stop) if is_pipe(url) else http_chunks(url) if is_http(url) else file_chunks(url)
+        by_kind = local_chunks if is_local(url) else http_chunks if is_http(url) else fsspec_chunks
+        self.chunks = pipe_chunks(url, stop) if is_pipe(url) else by_kind(url)
         with translated(url):
             self.length: int | None = next(self.chunks)
 
