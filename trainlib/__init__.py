@@ -6,7 +6,10 @@ from . import metrics
 from .callbacks.base import Callback
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.ema import EMA
+from .data.mix import Mix
 from .run import Run
+from .shards.dataset import Shards
+from .shards.writing import write_shards
 from .tasks.base import Output
 from .training import evaluate, train, validate
 from .views.visual import SimpleVisual
@@ -22,4 +25,7 @@ __all__ = [
     "Callback",
     "EarlyStopping",
     "EMA",
+    "Shards",
+    "write_shards",
+    "Mix",
 ]
