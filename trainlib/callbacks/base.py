@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..runs import files
+from ..runs.exhibits import write_exhibit
 from ..weights import load_own_state, own_name
 
 if TYPE_CHECKING:
@@ -99,6 +100,11 @@ class State:
     def log(self, text: str, show: bool = False) -> None:
         "Add a line to `log.txt`, and with `show` to the display."
         self._session.record.log(text, notice=show)
+
+    def show(self, title: str, items: Any) -> None:
+        "Keep text, images, audio or files in the run, and show them under the plot in place of the last of `title`."
+        if self.is_main:
+            write_exhibit(self.path, str(title), self.step, items)
 
     def infer(self, f: Callable[[nn.Module], T]) -> T:
         "`f(model)` in eval mode, without gradients and at the run's precision. Call it in every process."

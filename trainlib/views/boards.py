@@ -17,7 +17,9 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
+from ..runs.exhibits import Exhibits
 from ..runs.record import Record, printable
+from .exhibits import html_of
 from .text import duration, number
 
 # %% ../../nbs/views/boards.ipynb #1d1cdbbd
@@ -155,7 +157,8 @@ class NotebookBoard(Board):
         self.count, self.changed, self.table_at = 0, False, 0.0
         self.bars = Slot(self._bars())
         self.figure = Slot(f'<div style="height:{figure_height}px"></div>') if figure_height else None
-        self.table = Slot()
+        self.exhibits, self.exhibit, self.table = Exhibits(record.path), Slot(), Slot()
+        self.exhibit_at = 0.0
 
     def _bars(self) -> str:
         def bar(value: float, text: str) -> str:
@@ -187,8 +190,17 @@ class NotebookBoard(Board):
         self.table.set(html, "\n".join([*self.lines, *("  ".join(row) for row in [self.header, *rows])]))
         self.changed, self.table_at = False, time.perf_counter()
 
+    def _show_exhibits(self) -> None:
+        start = time.perf_counter()
+        if self.exhibits.refresh():
+            newest = self.exhibits.newest()
+            self.exhibit.set(html_of(newest), printable("\n".join(f"{e.title} at step {e.step}" for e in newest)))
+        self.exhibit_at = start + max(0.5, min(10, 100 * (time.perf_counter() - start)))
+
     def show(self) -> None:
         self.bars.set(self._bars())
+        if time.perf_counter() > self.exhibit_at:
+            self._show_exhibits()
         if self.changed and time.perf_counter() - self.table_at > 0.5:
             self._show_table()
 
@@ -200,5 +212,6 @@ class NotebookBoard(Board):
             self.figure.handle.update(content)
 
     def close(self, status: str) -> None:
+        self._show_exhibits()
         self._show_table()
         self.bars.set(html_text(status, "min-height:40px"), status)
