@@ -6,7 +6,6 @@
 __all__ = ['OURS', 'digest', 'default_folder', 'locked', 'touch', 'Crowded', 'Cache', 'Copying']
 
 # %% ../../nbs/shards/cache.ipynb #b5a6758c
-import fcntl
 import hashlib
 import os
 import re
@@ -36,6 +35,8 @@ def default_folder() -> Path:
 @contextmanager
 def locked(path: Path, stop: threading.Event | None = None) -> Iterator[None]:
     "Hold `path` against other threads and processes. The wait ends with `Stopped` once `stop` is set."
+    import fcntl  # Windows lacks it, and the rest of trainlib does not need it.
+
     with open(path, "ab") as file:
         while True:
             try:

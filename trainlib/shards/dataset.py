@@ -103,6 +103,8 @@ class Shards(Dataset):
         max_member_size: float = 2**30,
         max_shard_size: float = 2**34,
     ):
+        if not hasattr(os, "pread"):
+            raise OSError("Shards needs a POSIX system. On Windows, use WSL or a plain webdataset pipeline.")
         if on_error not in ("raise", "skip"):
             raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
         if transform is not None and not callable(transform):

@@ -6,7 +6,6 @@
 __all__ = ['INDEX_MEMORY', 'THREADS', 'TICK', 'stamp', 'footprint', 'Store', 'Ahead']
 
 # %% ../../nbs/shards/store.ipynb #11efa460
-import codecs
 import errno
 import hashlib
 import os
@@ -15,6 +14,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -227,8 +227,8 @@ class Ahead:
     "Threads that bring the shards of `store` into the cache before they are read."
 
     def __init__(self, store: Store):
-        for name in ("idna", "cp437"):  # Sockets and zip files import these, and a fork during an import can hang.
-            codecs.lookup(name)
+        for name in ("fcntl", "encodings.idna", "encodings.cp437"):  # A fork during a thread's import can hang.
+            import_module(name)
         self.store, self.stop, self.lock = store, threading.Event(), threading.Lock()
         self.threads: list[threading.Thread] = []
         self.running = 0

@@ -167,7 +167,8 @@ def fsspec_chunks(url: str) -> Chunks:
 
 # A worker forked while a command starts would hold its pipes open, and its output would never end.
 STARTING = threading.Lock()
-os.register_at_fork(before=STARTING.acquire, after_in_parent=STARTING.release, after_in_child=STARTING.release)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=STARTING.acquire, after_in_parent=STARTING.release, after_in_child=STARTING.release)
 
 
 def pipe_chunks(url: str, stop: threading.Event) -> Chunks:
