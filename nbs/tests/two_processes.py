@@ -1,0 +1,148 @@
+"""What each of two processes runs in the distributed tests. One launch covers many cases, since launches are slow.
+
+Usage: torchrun ... two_processes.py FOLDER. The single-process answers are computed by distributed.ipynb.
+"""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import torchmetrics
+import webdataset as wds
+from kit import At, Augmented, Net, Spy, Stream, fit, jitter, raises, same, tensors
+from torch import nn
+from torch.utils.data import DataLoader
+
+from trainlib import EMA, EarlyStopping, Output
+from trainlib.metrics import accuracy
+
+
+class Tokens(nn.Module):
+    "Tied weights, groups, blocks, and a parameter that is never used."
+
+    def __init__(self, seed=0):
+        super().__init__()
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            self.embed, self.head, self.unused = nn.Embedding(11, 8), nn.Linear(8, 11), nn.Linear(3, 3)
+            self.blocks = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+        self.head.weight, self.head.bias.lr_scale, self.blocks.no_weight_decay = self.embed.weight, 0.5, True
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = x + block(x).tanh()
+        return self.head(x)
+
+
+def token_data(n):
+    "Samples with 0 to 6 tokens that count."
+    tokens = torch.randint(11, (n, 6), generator=torch.Generator().manual_seed(n))
+    return [(row, (torch.arange(6) < i * i % 7).float()) for i, row in enumerate(tokens)]
+
+
+def masked(model, batch):
+    tokens, mask = batch
+    losses = F.cross_entropy(model(tokens).transpose(1, 2), tokens.roll(1, 1), reduction="none")
+    return Output((losses * mask).sum() / mask.sum(), weight=mask.sum())
+
+
+def in_parts(model, batch):
+    output = masked(model, batch)
+    return Output({"tokens": output.loss, "size": model(batch[0]).square().mean()}, weight={"tokens": output.weight})
+
+
+def tokens(path, **more):
+    "22 samples at bs 7: shares of 4 and 3, and a last batch of one."
+    options = dict(task=masked, bs=7, epochs=3, lr=0.003, clip_gradient_norm=0.5, run_valid_every_iters=22)
+    return fit(path, Tokens(), token_data(22), token_data(15), **{**options, **more})
+
+
+def plain(path, **more):
+    metrics = {"acc": accuracy, "auc": torchmetrics.AUROC("multiclass", num_classes=3)}
+    return fit(path, Net(noisy=False), Augmented(), metrics=metrics, callbacks=[EMA(0.9)], **more)
+
+
+def noisy(path, **more):
+    return fit(path, Net(), Augmented(), metrics={"acc": accuracy}, callbacks=[EMA(0.9)], **more)
+
+
+def streamed(path, urls, **more):
+    pipeline = wds.WebDataset(urls, shardshuffle=5).shuffle(20).decode().to_tuple("npy", "cls").map(jitter)
+    pipeline.total_samples = 80
+    return fit(path, Net(noisy=False), pipeline, wds.WebDataset(urls, shardshuffle=False).decode().to_tuple("npy", "cls"), **more)
+
+
+def poisoned(path, **more):
+    "Three NaN batches in a row and a bad label, all in the second process's share."
+    data = tensors(160)
+    data.tensors[0][[103, 111, 119], 0], data.tensors[1][23] = math.nan, 7
+    return fit(path, Net(noisy=False), DataLoader(data, batch_size=8), epochs=1, on_error="skip", **more)
+
+
+def stopping(path, **more):
+    callbacks = [EarlyStopping(2, min_delta=10, restore_best=True)]
+    return fit(path, Net(noisy=False), callbacks=callbacks, run_valid_every_iters=16, **more)
+
+
+def main(root, one_shard, three_shards):
+    root, rank = Path(root), int(os.environ["RANK"])
+    for strategy in ("ddp", "fsdp"):
+        at = root / strategy
+        run = tokens(at / "tokens", strategy=strategy)
+        same(run.model, run.load(Tokens(seed=1)))  # in every process
+        tokens(at / "micro", strategy=strategy, micro_bs=3)
+        tokens(at / "parts", strategy=strategy, micro_bs=2, task=in_parts)
+        plain(at / "plain", strategy=strategy, dl_workers=1)
+        stopping(at / "stopping", strategy=strategy)
+        for precision in ("fp16", "bf16"):
+            plain(at / precision, strategy=strategy, precision=precision)
+        with torch.compiler.set_stance(force_backend="eager"):
+            tokens(at / "compiled", strategy=strategy, compile=True)
+        noisy(at / "whole", strategy=strategy)
+        noisy(at / "resumed", strategy=strategy, stop_at=7).resume(stop_at=13).resume()
+        plain(at / "for_one", strategy=strategy, stop_at=7)
+        plain(at / "from_one", strategy=strategy, resume=True)
+        plain(at / "switched", strategy=strategy, stop_at=7).resume(strategy="ddp" if strategy == "fsdp" else "fsdp")
+        data = tensors(160)
+        data.tensors[0][[103, 111, 119], 0] = math.nan
+        fit(at / "nan", Net(noisy=False), DataLoader(data, batch_size=8), epochs=1, strategy=strategy)
+
+    def count_moments(state):
+        held = sum(each["exp_avg"].to_local().numel() for each in state.optimizer.state.values())
+        assert 0.45 < held / sum(each["exp_avg"].numel() for each in state.optimizer.state.values()) < 0.55
+
+    tokens(root / "halved", strategy="fsdp", callbacks=[At(2, count_moments)])
+    poisoned(root / "poisoned")
+    streamed(root / "one_shard", one_shard)
+    streamed(root / "three_shards", three_shards, dl_workers=1)
+    fit(root / "one_stops", callbacks=[At(5, lambda state: rank and state.stop())])
+
+    spy = fit(root / "spy", Spy(), torch.arange(21), torch.arange(13), epochs=1, run_valid_every_iters=100).model
+    torch.save(spy.trained_on(), root / f"seen-{rank}.pt")
+
+    exchanges = []
+
+    def count_exchanges(state):
+        def hook(_, bucket):
+            exchanges.append(bucket.index())
+            work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
+            return work.get_future().then(lambda done: done.value()[0])
+
+        state._session.engine.host.register_comm_hook(None, hook)
+
+    fit(root / "exchanges", micro_bs=2, steps=4, callbacks=[At(1, count_exchanges)])
+    assert exchanges == [0, 0, 0], exchanges  # once a step, not once a micro-batch
+
+    samples = list(tensors())
+    with raises(ValueError, "different samples.*remove the stream's own split"):
+        fit(root / "never", data=Stream(lambda: samples[dist.get_rank() :: 2], total_samples=100))
+    fit(root / "shown", quiet=False)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
