@@ -29,7 +29,7 @@ from .clock import Clock
 from .data.batches import Batch
 from .data.opening import open_feed
 from .engine import Engine
-from .errors import ResumeError, add_note
+from .errors import ResumeError, ShardError, add_note
 from .evaluation import Evaluator
 from .interrupts import Interrupts
 from .optim import freezing, make_optimizer, plan_groups
@@ -183,7 +183,11 @@ class Assembly:
                     raise first.error
                 names = try_training_batch(self.engine, first)
             except Exception as error:
-                if self.settings.on_error == "raise" or isinstance(error, LossError) or self.engine.sharded:
+                if (
+                    self.settings.on_error == "raise"
+                    or isinstance(error, LossError | ShardError)
+                    or self.engine.sharded
+                ):
                     raise
         val = try_validation(self.evaluator)
         self.columns = [f"train_{name}" for name in names or ()] + [f"val_{name}" for name in val]

@@ -141,6 +141,13 @@ def _blocks(module: nn.Module, uses: Counter[int]) -> list[nn.Module]:
     return found
 
 
+def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    "An in-place operation on a view that a block returns would drop FSDP's hook, and with it the gradient."
+    if type(output) is tuple:
+        return tuple(_without_views(module, args, item) for item in output)
+    return output.clone() if isinstance(output, torch.Tensor) and output._is_view() else output
+
+
 def _shard(host: _Host, device: torch.device, mesh: Any) -> nn.Module:
     from torch.distributed.fsdp import fully_shard
 
@@ -153,5 +160,6 @@ def _shard(host: _Host, device: torch.device, mesh: Any) -> nn.Module:
             tensor.detach().copy_(first)
     uses = Counter(id(p) for _, p in host.named_parameters(remove_duplicate=False))
     for block in [*_blocks(host, uses), host]:
+        block.register_forward_hook(_without_views)
         fully_shard(block, mesh=mesh)
     return host

@@ -6,7 +6,7 @@
 __all__ = ['silenced', 'Finding', 'all_finite', 'Tracer']
 
 # %% ../nbs/graph.ipynb #4ea05b32
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -29,9 +29,12 @@ def _nodes(tensor: Tensor, seen: set[Any]) -> Iterator[Any]:
             yield node
 
 
-def silenced(loss: Tensor) -> Tensor:
-    "`loss`, whose backward pass now gives gradients of zero."
-    for node in _nodes(loss, set()):
+def silenced(loss: Tensor, but: Sequence[Tensor] = ()) -> Tensor:
+    "`loss`, whose backward pass now gives gradients of zero. Operations that also lead to `but` are left alone."
+    shared: set[Any] = set()
+    for other in but:
+        list(_nodes(other, shared))
+    for node in _nodes(loss, shared):
         node.register_hook(lambda grads, _: tuple(g if g is None else torch.zeros_like(g) for g in grads))
     return loss
 

@@ -28,7 +28,7 @@ from .errors import RunError
 from .interrupts import Interrupts
 from .run import POLL_SECONDS, Run, follow
 from .runs import folder
-from .runs.record import Record, Tail
+from .runs.record import Printed, Record
 from .runs.snapshots import read_snapshot, snapshot_files
 
 # %% ../nbs/launch.ipynb #d0c2ca49
@@ -134,7 +134,7 @@ GRACE_SECONDS = 10.0
 class _Foreground:
     def __init__(self, call: Call, exchange: Path, interrupts: Interrupts):
         self.call, self.exchange, self.interrupts = call, exchange, interrupts
-        self.output = Tail(exchange / "output")
+        self.output = Printed(exchange / "output")
         self.processes = _start(call, exchange, self.output.path)
         self.path: Path | None = None
         self.first_failure: tuple[float, int] | None = None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .data.batches import Batch
-from .errors import Interrupted, PeerError
+from .errors import Interrupted, PeerError, ShardError
 from .incidents import Incidents
 from .outcomes import Outcome, Verdict
 from .recovery import Rollback
@@ -74,7 +74,7 @@ class Loop:
         "The next batch, and whether the feed has died."
         with self.s.clock("data"):
             try:
-                return next(batches), False
+                return (batch := next(batches)), isinstance(batch.error, ShardError)
             except Exception as error:
                 return Batch(None, 0, error=error), True
 

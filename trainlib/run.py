@@ -21,7 +21,7 @@ from .outcomes import Outcome
 from .runs import crashes, files
 from .runs.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked
 from .runs.initial import latest_weights
-from .runs.record import Record, Tail
+from .runs.record import Printed, Record
 from .settings import Settings
 from .views.live import live
 from .views.text import status_line
@@ -176,7 +176,7 @@ class Run:
 
     def watch(self, visual_class: Any = SimpleVisual) -> None:
         "Show the live view until the run ends. An interrupt stops the watching, not the run."
-        output = Tail(self.path / OUTPUT_FILE)
+        output = Printed(self.path / OUTPUT_FILE)
         try:
             while self.status == "running" and "total_steps" not in self._known.meta:
                 time.sleep(POLL_SECONDS)
@@ -194,14 +194,14 @@ class Run:
 
 
 def follow(
-    record: Record, model: nn.Module | None, visual_class: Any, quiet: bool, output: Tail, going: Callable[[], bool]
+    record: Record, model: nn.Module | None, visual_class: Any, quiet: bool, output: Printed, going: Callable[[], bool]
 ) -> None:
     "Show a run that other processes write, and what they print, while it is `going`."
     with live(record, model, visual_class, quiet) as update:
         while True:
             more = going()
             record.refresh()
-            print(output.read().decode(errors="replace"), end="")
+            print(output.text(), end="")
             update()
             if not more:
                 return

@@ -141,8 +141,10 @@ class Gradient:
             torch._foreach_mul_([local(g) for g in self.grads()] + [self.loss], before / self.weight)
         whole: Any = totals or (weights if pieces == 1 else {"": self.weight})
         terms = [loss.float() * (w / whole[name]) for name, loss in output.loss.items() if (w := output.weight[name])]
-        objective: Any = sum(terms) if terms else silenced(torch.stack(list(output.loss.values())).sum())
+        objective: Any = sum(terms)
         value = objective.detach() if terms else torch.zeros((), device=self.device)
+        if weightless := [loss for name, loss in output.loss.items() if not output.weight[name]]:
+            objective = objective + silenced(torch.stack(weightless).sum(), but=terms)
         self.loss = value.clone() if self.loss is None else self.loss + value
         return objective * self.world.size  # DDP and FSDP average over processes
 

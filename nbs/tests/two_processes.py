@@ -74,7 +74,13 @@ def noisy(path, **more):
 def streamed(path, urls, **more):
     pipeline = wds.WebDataset(urls, shardshuffle=5).shuffle(20).decode().to_tuple("npy", "cls").map(jitter)
     pipeline.total_samples = 80
-    return fit(path, Net(noisy=False), pipeline, wds.WebDataset(urls, shardshuffle=False).decode().to_tuple("npy", "cls"), **more)
+    return fit(
+        path,
+        Net(noisy=False),
+        pipeline,
+        wds.WebDataset(urls, shardshuffle=False).decode().to_tuple("npy", "cls"),
+        **more,
+    )
 
 
 def poisoned(path, **more):

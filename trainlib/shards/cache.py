@@ -16,7 +16,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from .tars import ShardError
+from ..errors import ShardError
 from .transfer import CHUNK, Stopped
 
 # %% ../../nbs/shards/cache.ipynb #af10e732

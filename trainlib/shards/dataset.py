@@ -22,14 +22,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
-from ..errors import SampleError
+from ..errors import SampleError, ShardError
 from .cache import Cache, digest
 from .decoding import Decoders, alternatives, decode_int, decode_npy, stack_npy
 from .order import VERSION, ShardOrder, lanes_for
 from .progress import Progress
 from .sources import Shard, expand, is_local, is_manifest, parse_manifest, shown, write_manifest
 from .store import Store
-from .tars import Index, Limits, ShardError
+from .tars import Index, Limits
 from .transfer import check_scheme, read_all
 
 # %% ../../nbs/shards/dataset.ipynb #48135470

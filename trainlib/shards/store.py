@@ -18,9 +18,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ..errors import ShardError
 from .cache import Cache, Copying, Crowded, touch
 from .sources import Shard, is_http, is_local, is_pipe, shown
-from .tars import Cut, Index, Limits, ShardError, load_index, save_index, scan
+from .tars import Cut, Index, Limits, load_index, save_index, scan
 from .transfer import Broken, Stopped, Transfer, naming, packing, retried, unpacked, version_of
 
 # %% ../../nbs/shards/store.ipynb #d0b10a16

@@ -24,8 +24,9 @@ from subprocess import DEVNULL, PIPE
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
+from ..errors import ShardError
 from .sources import is_http, is_local, is_pipe, links, scrubbed, shown
-from .tars import Cut, ShardError
+from .tars import Cut
 
 # %% ../../nbs/shards/transfer.ipynb #3f31b776
 T = TypeVar("T")
