@@ -11,6 +11,7 @@ from .run import Run
 from .shards.dataset import Shards
 from .shards.writing import write_shards
 from .tasks.base import Output
+from .tasks.padded import Padded
 from .training import evaluate, train, validate
 from .views.visual import SimpleVisual
 
@@ -21,6 +22,7 @@ __all__ = [
     "Run",
     "SimpleVisual",
     "Output",
+    "Padded",
     "metrics",
     "Callback",
     "EarlyStopping",

@@ -17,14 +17,18 @@ from .engine import Engine, Splitter
 from .errors import add_note
 from .evaluation import Evaluator
 from .rng import seed_all
+from .summary import counted
 from .tally import Tally
 from .tasks.base import LossError, Output
 from .weights import Buffers, in_mode
 from .world import World
 
 # %% ../nbs/checks.ipynb #a3e32543
-def _checked_output(engine: Engine, data: Any, size: int) -> Output:
-    output = engine.inference(lambda: engine.output(map_tensors(Tensor.clone, data), size))
+def _checked_output(engine: Engine, data: Any, size: int, facts: dict[str, Any]) -> Output:
+    def forward() -> Output:
+        return engine.inference(lambda: engine.output(map_tensors(Tensor.clone, data), size))
+
+    output = counted(forward, data, size, facts)
     if not any(loss.requires_grad for loss in output.loss.values()) and any(output.weight.values()):
         raise LossError(
             "the loss has no gradient, so nothing would be learnt. Compute it from the model's output with no "
@@ -33,8 +37,8 @@ def _checked_output(engine: Engine, data: Any, size: int) -> Output:
     return output
 
 
-def try_training_batch(engine: Engine, batch: Batch) -> list[str]:
-    "Run the task on the first batch, leaving the model as it was. Returns the names of what it measures."
+def try_training_batch(engine: Engine, batch: Batch, facts: dict[str, Any] | None = None) -> list[str]:
+    "Run the task on the first batch, leaving the model as it was. Returns what it measures, and fills in `facts`."
     backend, settings = engine.backend, engine.backend.settings
     splitter, buffers = Splitter(settings.micro_bs, settings.bs, engine.world), Buffers(engine.model)
     tally = Tally(engine.task, None, backend.device, World())
@@ -43,7 +47,7 @@ def try_training_batch(engine: Engine, batch: Batch) -> list[str]:
         try:
             seed_all(settings.seed or 0, backend.device)  # lazy layers draw their weights here
             with in_mode(engine.model, training):
-                output = _first_piece(engine, splitter, batch)
+                output = _first_piece(engine, splitter, batch, {} if facts is None else facts)
             tally.add(tally.measure(output))
             break
         except Exception as error:
@@ -58,10 +62,10 @@ def try_training_batch(engine: Engine, batch: Batch) -> list[str]:
     return [*tally.means(), *(settings.metrics or ())]
 
 
-def _first_piece(engine: Engine, splitter: Splitter, batch: Batch) -> Output:
+def _first_piece(engine: Engine, splitter: Splitter, batch: Batch, facts: dict[str, Any]) -> Output:
     while True:
         try:
-            return _checked_output(engine, *splitter.pieces(engine.backend.move(batch.data), batch.size)[0])
+            return _checked_output(engine, *splitter.pieces(engine.backend.move(batch.data), batch.size)[0], facts)
         except Exception as error:
             if not splitter.halve_after(error):
                 raise
