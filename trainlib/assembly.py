@@ -12,7 +12,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from .checks import choose_monitor, try_training_batch, try_validation
 from .clock import Clock
 from .data.batches import Batch
 from .data.opening import open_feed
+from .defaults import in_use
 from .engine import Engine
 from .errors import ResumeError, ShardError, add_note
 from .evaluation import Evaluator
@@ -44,6 +45,7 @@ from .schedules import Schedule
 from .session import Session
 from .settings import Settings
 from .step import Stepper
+from .summary import data_facts, sizes, summary_lines
 from .tally import Tally
 from .tasks.base import LossError, choose_task
 from .weights import in_mode, load_own_state, own_name, own_state, shapes
@@ -58,6 +60,7 @@ class Call:
     val: Any
     settings: Settings
     claimed: tuple[Path, int | None] | None = None  # a folder that the launcher has made, and its lock
+    defaults: str = field(default_factory=in_use.get)  # what came from the project's file
 
     def run_to_resume(self) -> Path | None:
         resume = self.settings.resume
@@ -114,6 +117,7 @@ class Assembly:
         self.engine = Engine(call.model, choose_task(settings), backend, world)
         self.lines: list[str] = []
         self.columns: list[str] = []
+        self.facts: dict[str, Any] = {"defaults": call.defaults}  # for the summary
         self.batches: Iterator[Batch] | None = None
 
     def build(self) -> Session | None:
@@ -181,7 +185,7 @@ class Assembly:
                 if first.error is not None:
                     add_note(first.error, "This came from loading the first training batch.")
                     raise first.error
-                names = try_training_batch(self.engine, first)
+                names = try_training_batch(self.engine, first, self.facts)
             except Exception as error:
                 if (
                     self.settings.on_error == "raise"
@@ -234,6 +238,8 @@ class Assembly:
             self._note_changes(s)
         description = self._description(s.monitor)
         description["columns"] = list(dict.fromkeys([*meta.get("columns", ()), *self.columns]))
+        self.facts |= sizes(self.engine.model, self.optimizer) | data_facts(self.feed, [*self.evaluator.feeds.values()])
+        description["summary"] = meta.get("summary", {}) | self.facts
         s.record.write_meta(**description, status="running", error=None, note=self.settings.note or meta["note"])
         if self.old and not self.resumes:
             s.record.rewind(0, 0)
@@ -241,7 +247,7 @@ class Assembly:
         s.saved_at = s.clock.elapsed()
         start = f"Resumed at step {s.step} of" if self.resumes else "Started:"
         s.record.log(f"{start} {self.plan.total} steps on {meta['device']}, seed {self.settings.seed}.")
-        for line in self.lines:
+        for line in [*summary_lines(meta), *self.lines]:
             s.record.log(line)
 
     def _note_changes(self, s: Session) -> None:
@@ -259,10 +265,10 @@ class Assembly:
             )
 
     def _description(self, monitor: str) -> dict[str, Any]:
-        sizes = {own_name(name): p for name, p in self.engine.model.named_parameters()}
+        params = {own_name(name): p for name, p in self.engine.model.named_parameters()}
         groups = [
             {"lr": g["peak_lr"], "weight_decay": g.get("weight_decay", 0.0), "names": list(g.get("names", ()))}
-            | {"parameters": sum(sizes[name].numel() for name in g.get("names", ()))}
+            | {"parameters": sum(params[name].numel() for name in g.get("names", ()))}
             for g in self.optimizer.param_groups
         ]
         return {

@@ -15,6 +15,7 @@ from .incidents import Incidents
 from .outcomes import Outcome, Verdict
 from .recovery import Rollback
 from .runs.folder import STOP_FILE
+from .runs.usage import add_usage
 from .session import Session
 from .weights import swapped
 
@@ -132,7 +133,8 @@ class Loop:
                 files |= self.validate()
             if s.callbacks and s.plan.ends_epoch(s.step):
                 self.torn = True
-                s.callbacks.call("on_epoch", s.state)
+                with s.clock("callbacks"):
+                    s.callbacks.call("on_epoch", s.state)
             self.torn, s.reviewed = False, True
             if numbered:
                 files[f"{s.plan.samples(s.step):08d}.pt"] = s.weights()
@@ -164,4 +166,5 @@ class Loop:
             self.watch()
             with s.clock("callbacks"):
                 s.callbacks.call("on_validation", s.state)
+        add_usage(s.record, s.clock, s.engine.backend.device, s.world)
         return {"best.pt": s.weights(instead)} if improved else {}

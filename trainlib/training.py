@@ -19,6 +19,7 @@ from .assembly import Call
 from .backend import Backend, torch_flags
 from .callbacks.base import Callback
 from .data.opening import with_loader
+from .defaults import with_defaults
 from .engine import Engine
 from .evaluation import Evaluator
 from .execution import execute
@@ -30,6 +31,7 @@ from .views.visual import SimpleVisual
 from .world import World, local_rank
 
 # %% ../nbs/training.ipynb #f3f37bc1
+@with_defaults
 def train(
     checkpoint_path: str | os.PathLike[str],
     model: nn.Module,
@@ -82,7 +84,8 @@ def train(
 
     The model returns `(predictions, loss)`, or is a plain network with `loss_fn=`. `bs` is the samples in one
     optimizer step. `*_every_iters` count samples, while `warmup_steps`, `steps` and `stop_at` count steps.
-    An interrupt saves and returns, and `resume=True` goes on from there.
+    An interrupt saves and returns, and `resume=True` goes on from there. Arguments that are left out
+    come from the project's `trainlib.toml`, if it has one.
     """
     return _train(dict(locals()))
 
