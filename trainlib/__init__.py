@@ -6,7 +6,11 @@ from . import metrics
 from .callbacks.base import Callback
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.ema import EMA
+from .callbacks.gradient_health import GradientHealth
+from .callbacks.worst_cases import WorstCases
+from .comparison import compare
 from .data.mix import Mix
+from .profiling import profile
 from .run import Run
 from .shards.dataset import Shards
 from .shards.writing import write_shards
@@ -20,6 +24,8 @@ __all__ = [
     "validate",
     "evaluate",
     "Run",
+    "compare",
+    "profile",
     "SimpleVisual",
     "Output",
     "Padded",
@@ -27,6 +33,8 @@ __all__ = [
     "Callback",
     "EarlyStopping",
     "EMA",
+    "WorstCases",
+    "GradientHealth",
     "Shards",
     "write_shards",
     "Mix",

@@ -15,16 +15,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import nn
 
+from .callbacks.gradient_health import KINDS, read_gradients
+from .callbacks.worst_cases import read_cases
 from .errors import RunError
 from .graph import Finding
 from .outcomes import Outcome
-from .runs import crashes, files
+from .runs import crashes, files, usage
 from .runs.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked
 from .runs.initial import latest_weights
 from .runs.record import Printed, Record
 from .settings import Settings
+from .views.boards import shown_in_this_cell
 from .views.live import live
-from .views.text import status_line
+from .views.report import Report
 from .views.visual import SimpleVisual
 from .weights import load_own_state
 
@@ -114,11 +117,44 @@ class Run:
         "The crash bundles, oldest first."
         return crashes.bundles(self.path)
 
-    def plot(self) -> "Figure":
-        "The loss, the metrics and the rates."
+    @property
+    def usage(self) -> "pd.DataFrame":
+        "A row per validation: samples per second, memory, and the seconds of each phase so far."
+        import pandas as pd
+
+        return pd.DataFrame(self._record.usage.rows, columns=list(usage.COLUMNS))
+
+    @property
+    def cases(self) -> "pd.DataFrame":
+        "From `WorstCases`: a row per validation sample, by its index and worst first, at the best validation."
+        import pandas as pd
+
+        table = read_cases(self.path)["table"]
+        return pd.DataFrame({name: np.asarray(column) for name, column in table.items()}).set_index("index")
+
+    @property
+    def worst_cases(self) -> list[dict[str, Any]]:
+        "From `WorstCases`: the `index`, `key`, `score`, `inputs`, `target` and `preds` of each of the worst."
+        return read_cases(self.path)["worst"]
+
+    @property
+    def gradients(self) -> "pd.DataFrame":
+        "From `GradientHealth`: a row per epoch and parameter, with the share of steps in each kind of trouble."
+        import pandas as pd
+
+        columns = ["epoch", "parameter", "steps", "norm", *KINDS]
+        return pd.DataFrame(read_gradients(self.path), columns=columns).astype({"norm": float})
+
+    def plot(self, metric: str | None = None) -> "Figure":
+        'The loss, the metrics and the rates, or one `metric` such as `"acc"`.'
+        from trainlib.views.charts import Chart
         from trainlib.views.curves import picture_of
 
-        return picture_of(self._record).figure
+        return picture_of(self._record).figure if metric is None else Chart().of(self._record, metric)
+
+    def report(self) -> Report:
+        "The status, settings, curves, metrics and time. A `Run` shows this, except under its own live view."
+        return Report(self._known)
 
     def load(self, model: nn.Module, name: str | None = None) -> nn.Module:
         'Load the latest weights into `model`, or those of a file such as `"best"`, and return it.'
@@ -190,7 +226,12 @@ class Run:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return status_line(self._record)
+        return repr(self.report())
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        if shown_in_this_cell(self.path):
+            return {"text/plain": f"Run({files.shown(self.path)!r}): {self.status}"}
+        return {"text/plain": repr(self), "text/html": self.report()._repr_html_()}
 
 
 def follow(

@@ -18,9 +18,12 @@ import numpy as np
 
 from ..runs import files
 from ..runs.record import Record
+from ..summary import summary_lines
 from .boards import Board, NotebookBoard, TextBoard, in_notebook
+from .findings import findings
 from .layout import figure_heights
 from .text import status_line
+from .timing import time_line
 from .visual import SimpleVisual
 
 # %% ../../nbs/views/live.ipynb #546e0707
@@ -61,6 +64,7 @@ class Live:
         self.train_loss = self.val_loss = math.nan
         self.started = self.shown_at = self.filed_at = perf_counter()
         self.draw_at = self.started + FIRST_DRAWING
+        self.board.introduce(summary_lines(record.meta))
         self.visual.show()
         self._catch_up()
 
@@ -152,6 +156,11 @@ class Live:
             self._follow()
             self._table_row()
             self._file(self._draw(final=True) if self.board.draws else None)
+            if self.record.writes and self.record.rows:
+                from trainlib.views.charts import save_charts
+
+                save_charts(self.record)
+            self.board.conclude(time_line(self.record), findings(self.record))
         finally:
             self.board.close(status_line(self.record))
             self.visual.hide()
