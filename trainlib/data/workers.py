@@ -6,6 +6,7 @@
 __all__ = ['portable', 'caught', 'dumps', 'end_with_parent', 'stop_signals_held', 'release_stop_signals', 'Workers']
 
 # %% ../../nbs/data/workers.ipynb #5bbeb49a
+import gc
 import io
 import os
 import pickle
@@ -143,6 +144,18 @@ def release_stop_signals() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
 
+@contextmanager
+def _garbage_frozen() -> Iterator[None]:
+    "A fork must not collect its parent's garbage: a process group's destructor would wait for threads it lacks."
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+
+
 def _start_worker(number: int) -> None:
     global _is_worker
     _is_worker = True
@@ -190,7 +203,7 @@ class Workers:
         # middle of an update. Without it, a dead worker is reported by the next read.
         was_set, signal_handling._SIGCHLD_handler_set = signal_handling._SIGCHLD_handler_set, True
         try:
-            with warnings.catch_warnings(), stop_signals_held():
+            with warnings.catch_warnings(), stop_signals_held(), _garbage_frozen():
                 warnings.filterwarnings("ignore", "This DataLoader will create")
                 self.loader = DataLoader(
                     self.work,  # type: ignore[arg-type]
