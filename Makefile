@@ -1,0 +1,62 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lab lint guides bench cuda browser wheel docs readme
+
+demo: .venv/dev.stamp
+	@$(BIN)/python .ci/demo.py
+
+test: .venv/test.stamp
+	@$(BIN)/python .ci/count_tests.py
+
+lab: .venv/dev.stamp
+	$(BIN)/jupyter lab nbs/guides/quickstart.ipynb
+
+lint: .venv/test.stamp
+	$(BIN)/ruff check nbs .ci setup.py
+	$(BIN)/ruff format --check --quiet nbs .ci setup.py
+	$(BIN)/ruff check --isolated --select F821 trainlib
+	$(BIN)/mypy
+
+# Runs every guide whole, slow cells included, and stores the outputs.
+guides: .venv/examples.stamp
+	for guide in nbs/guides/*.ipynb; do $(BIN)/jupyter execute --inplace $$guide || exit 1; done
+	$(BIN)/nbdev_clean
+
+BENCHMARKS ?= step footprint snapshot kills scaling shards fashion gradient_health forecast
+bench: .venv/bench.stamp
+	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
+
+cuda: .venv/dev.stamp
+	$(BIN)/python -m trainlib.cuda_check
+
+# Needs chromium on the PATH.
+browser: .venv/test.stamp
+	$(BIN)/python nbs/tests/browser.py
+
+wheel: .venv/test.stamp
+	bash .ci/install_check wheel
+
+# Without quarto, nbdev would start an installer of its own.
+docs readme: .venv/dev.stamp
+	@command -v quarto >/dev/null || { echo "This needs quarto on the PATH: https://quarto.org"; exit 1; }
+	$(BIN)/nbdev_$@
+
+.venv/dev.stamp: settings.ini constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) torch==2.13.0
+	$(PIP) -e ".[dev]"
+	touch $@
+
+.venv/%.stamp: .venv/dev.stamp
+	$(PIP) -e ".[$*]"
+	$(if $(NO_DEPS_$*),$(PIP) --no-deps $(NO_DEPS_$*))
+	touch $@
+
+# Wanted for their data or for a part that works without torchvision or TensorFlow.
+NO_DEPS_examples := stardist timm
+NO_DEPS_bench := fastai fasttransform fastdownload
+.PRECIOUS: .venv/%.stamp
