@@ -6,9 +6,11 @@ from . import metrics
 from .callbacks.base import Callback
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.ema import EMA
+from .callbacks.generate import Generate
 from .callbacks.gradient_health import GradientHealth
 from .callbacks.worst_cases import WorstCases
 from .comparison import compare
+from .data.curriculum import Curriculum
 from .data.mix import Mix
 from .profiling import profile
 from .run import Run
@@ -16,6 +18,7 @@ from .shards.dataset import Shards
 from .shards.writing import write_shards
 from .tasks.base import Output
 from .tasks.padded import Padded
+from .tasks.tokens import CompoundTokens, NextToken
 from .training import evaluate, train, validate
 from .views.visual import SimpleVisual
 
@@ -29,6 +32,10 @@ __all__ = [
     "SimpleVisual",
     "Output",
     "Padded",
+    "NextToken",
+    "CompoundTokens",
+    "Curriculum",
+    "Generate",
     "metrics",
     "Callback",
     "EarlyStopping",

@@ -9,7 +9,10 @@ __all__ = ['Gradient', 'Stepper']
 import inspect
 import math
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -17,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .clock import Clock
-from .data.batches import Batch
+from .data.batches import Batch, map_tensors
 from .engine import Engine, Splitter
 from .errors import PeerError
 from .graph import silenced
@@ -45,6 +48,7 @@ class Gradient:
         self.agreed = True  # whether every process knows of the last exception
         self.loss: Any = None  # this process's part of the step's loss
         self.weight: Any = 0.0
+        self.counted: Counter[str] = Counter()  # the weight of each part in the pieces so far
         self.entries: list[Entry] = []
 
     def seed(self, step: int) -> int:
@@ -61,7 +65,7 @@ class Gradient:
         self.buffers.save()
         while True:
             try:
-                return self._accumulate(self.splitter.pieces(self.engine.backend.move(batch.data), batch.size), step)
+                return self._accumulate(batch, step)
             except BaseException as error:
                 self.buffers.restore()
                 self.clear()
@@ -70,10 +74,17 @@ class Gradient:
             if self.device.type == "cuda":  # outside the handler, whose traceback holds the activations
                 torch.cuda.empty_cache()
 
-    def _accumulate(self, pieces: list[tuple[Any, int]], step: int) -> None:
+    def _pieces(self, batch: Batch) -> list[tuple[Any, int]]:
+        "A step that may be run twice gets a copy, since a task can write to its batch."
+        data = batch.data if self.settings.micro_bs is None else map_tensors(Tensor.clone, batch.data)
+        return self.splitter.pieces(self.engine.backend.move(data), batch.size)
+
+    def _accumulate(self, batch: Batch, step: int) -> None:
         self.clear()
         self.loss, self.weight, self.entries, self.agreed = None, 0.0, [], not self.world.many
-        totals = self._totals(pieces, step) if self.in_parts and len(pieces) > 1 else None
+        pieces = self._pieces(batch)
+        totals = self._totals(batch, step) if self.in_parts and len(pieces) > 1 else None
+        self.counted.clear()
         seed_all(self.seed(step), self.device)
         for i, (data, size) in enumerate(pieces):
             with self.engine.accumulating(last=i == len(pieces) - 1):
@@ -82,20 +93,32 @@ class Gradient:
                 with self.clock.named("backward"):
                     if objective.requires_grad:
                         self.scaler.scale(objective).backward()
+        if totals is not None:
+            self._check(totals)
 
-    def _totals(self, pieces: list[tuple[Any, int]], step: int) -> Counter[str]:
-        weigh = getattr(self.engine.task, "weights", None)
+    def _check(self, totals: Counter[str]) -> None:
+        for name in sorted(totals.keys() | self.counted.keys()):
+            if not math.isclose(totals[name], self.counted[name], rel_tol=1e-4):
+                self.agreed = True
+                raise LossError(
+                    f"the part {name!r} of the loss has a weight of {self.counted[name]:g}, but {totals[name]:g} was "
+                    "counted before the step. The task's weights(batch) must give every part's Output.weight. Without "
+                    "that method, the weights must follow from the batch and the global random generators."
+                )
+
+    def _totals(self, batch: Batch, step: int) -> Counter[str]:
+        "The weight of each part in the whole step."
+        weigh, totals = getattr(self.engine.task, "weights", None), Counter[str]()
         seed_all(self.seed(step), self.device)
-        totals: Counter[str] = Counter()
-        with torch.no_grad():
-            for data, size in pieces:
-                if callable(weigh):
-                    weights = part_weights(given := weigh(data), given, size)
+        with torch.no_grad(), self._failing_together():
+            for data, size in self._pieces(batch):
+                if isinstance(given := weigh(data) if callable(weigh) else None, Mapping):
+                    weights = part_weights(given, given, size)
                 else:
                     weights = self.engine.inference(lambda: self.engine.output(data, size)).weight  # noqa: B023
                 totals.update({name: float(weight) for name, weight in weights.items()})  # type: ignore[misc]
         self.buffers.restore()
-        return sum(self.world.gather(totals), Counter())
+        return self._summed(totals)
 
     def _forward(self, data: Any, size: int) -> Output:
         output = self.engine.output(data, size, full=size == self.splitter.size)
@@ -103,50 +126,54 @@ class Gradient:
             self.entries.append(self.tally.measure(output))
         return output
 
-    def _exchange(self, data: Any, size: int) -> tuple[Output, Counter[str]]:
-        "A piece's output, and the weights of that piece in all processes. If it fails in one, it raises in all."
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        "An exception here is raised in the other processes too, by the `_summed` that follows."
         try:
-            output = self._forward(data, size)
-            output.weight = {name: float(weight) for name, weight in output.weight.items()}
+            yield
         except Exception:
             if self.world.many and not self.engine.sharded:  # under FSDP the others are inside the model
                 with suppress(RuntimeError):
                     self.world.gather(None)
                     self.agreed = True
             raise
-        everyone = self.world.gather(output.weight)
+
+    def _summed(self, weights: Mapping[str, Any]) -> Counter[str]:
+        everyone, total = self.world.gather(weights), Counter[str]()
         if None in everyone:
             self.agreed = True
             raise PeerError(f"process {everyone.index(None)} raised an exception.")
-        weights: Counter[str] = Counter()
         for each in everyone:
-            weights.update(each)
-        return output, weights
+            total.update(each)
+        return total
 
     def _objective(self, data: Any, size: int, totals: Counter[str] | None, pieces: int) -> Tensor:
         "What to call `backward` on for one piece."
-        if pieces == 1 and not self.world.many and not self.in_parts:
+        with self._failing_together():
             output = self._forward(data, size)
-            if "" in output.loss:
-                self.loss, self.weight = output.loss[""].detach(), output.weight[""]
-                return output.loss[""]
-            self.in_parts = True
-            raise _NeedsTotals
-        output, weights = self._exchange(data, size)
+            simple = len(output.loss) == 1 or getattr(self.engine.task, "_finite_when_empty", False)
+            if simple and pieces == 1 and not self.world.many:
+                loss = reduce(add, output.loss.values())
+                self.loss, self.weight = loss.detach(), reduce(add, output.weight.values())
+                return loss
+            own = {name: float(weight) for name, weight in output.weight.items()}
+        weights = self._summed(own)
         if totals is None and pieces > 1 and set(weights) != {""}:
             self.in_parts = True
             raise _NeedsTotals
+        self.counted.update(weights)
         before, self.weight = self.weight, self.weight + sum(weights.values())
         if totals is None and before and self.weight > before:
             torch._foreach_mul_([local(g) for g in self.grads()] + [self.loss], before / self.weight)
-        whole: Any = totals or (weights if pieces == 1 else {"": self.weight})
-        terms = [loss.float() * (w / whole[name]) for name, loss in output.loss.items() if (w := output.weight[name])]
-        objective: Any = sum(terms)
-        value = objective.detach() if terms else torch.zeros((), device=self.device)
-        if weightless := [loss for name, loss in output.loss.items() if not output.weight[name]]:
-            objective = objective + silenced(torch.stack(weightless).sum(), but=terms)
+        whole: Any = self.counted if totals is None else totals
+        losses = {name: loss if loss.dtype == torch.float64 else loss.float() for name, loss in output.loss.items()}
+        terms = [loss * (own[name] / (whole[name] or 1)) for name, loss in losses.items() if own[name]]
+        value = reduce(add, terms).detach() if terms else next(iter(losses.values())).new_zeros(())
         self.loss = value.clone() if self.loss is None else self.loss + value
-        return objective * self.world.size  # DDP and FSDP average over processes
+        # The mean of nothing is often NaN. It gives gradients of zero, not None, so that whether the optimizer
+        # decays a weight does not depend on how the step was split.
+        terms += [silenced(loss, but=terms) for name, loss in losses.items() if not own[name]]
+        return reduce(add, terms) * self.world.size  # DDP and FSDP average over processes
 
     def grads(self) -> list[Tensor]:
         return [p.grad for p in self.params if p.grad is not None]

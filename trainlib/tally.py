@@ -62,7 +62,8 @@ class Tally:
         sums = {_LOSS + name: _weighted(loss, output.weight[name]) for name, loss in output.loss.items()}
         weight = next(iter(output.weight.values()))
         for name, value in output.metrics.items():
-            if name == "loss" or name in self.functions or name in self.objects:
+            taken = name.endswith("_loss") and name.removesuffix("_loss") in output.loss
+            if taken or name == "loss" or name in self.functions or name in self.objects:
                 raise ValueError(f"the task records {name!r}, and that name is taken. Rename one of the two.")
             sums[name] = _weighted(*value) if isinstance(value, tuple) else _weighted(value, weight)
         if not self.functions and not self.objects:
@@ -106,7 +107,9 @@ class Tally:
         for name, metric in self.objects.items():
             result |= _flattened(name, metric.compute()) if totals else {}
         summarize = getattr(self.task, "summarize", None)
-        return result | summarize(result) if summarize and totals else result
+        result |= summarize(result) if summarize and totals else {}
+        shown = self.functions.keys() | self.objects.keys()
+        return {name: value for name, value in result.items() if not name.startswith("_") or name in shown}
 
     def state_dict(self) -> list[dict[str, Any]]:
         "The sums of every process."

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..data.batches import outline
 from ..settings import Settings
+from .probes import scored_labels
 
 # %% ../../nbs/tasks/base.ipynb #336619ea
 @dataclass
@@ -62,16 +63,23 @@ def as_output(result: Any) -> Output:
     return output
 
 
+def _keywords(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in batch.items() if not key.startswith("__")}  # such as __key__
+
+
 def call(model: Any, batch: Any) -> Any:
     "`model` on the items of `batch`."
     if isinstance(batch, Mapping):
-        return model(**{key: value for key, value in batch.items() if not key.startswith("__")})  # such as __key__
+        return model(**_keywords(batch))
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
 def model_loss(model: Any, batch: Any) -> Output:
-    "The default task: the model computes its own loss."
-    return as_output(call(model, batch))
+    "The default task: the model computes its own loss. A Hugging Face model's counts the labels that it scores."
+    output = as_output(result := call(model, batch))
+    if isinstance(batch, Mapping) and output is not result:
+        output.weight = scored_labels(model, _keywords(batch), result)
+    return output
 
 
 class WithLoss:
