@@ -24,9 +24,11 @@ from torch import nn
 import trainlib
 from .backend import Backend
 from .callbacks.base import Callbacks
+from .cases import own_losses
 from .checks import choose_monitor, try_training_batch, try_validation
 from .clock import Clock
 from .data.batches import Batch
+from .data.curriculum import CurriculumFeed, with_curriculum
 from .data.opening import open_feed
 from .defaults import in_use
 from .engine import Engine
@@ -124,6 +126,7 @@ class Assembly:
         "The session, or None if the run has already reached its end."
         settings, engine, device = self.settings, self.engine, self.engine.backend.device
         self.feed = open_feed(self.call.train, "the training set", settings, device, self.world, True, self.stopping)
+        self.feed = feed = with_curriculum(self.feed, settings, self.world)
         self.stack.callback(self.feed.close)
         self.evaluator = Evaluator(engine, self.call.val, stopping=self.stopping)
         self.stack.callback(self.evaluator.close)
@@ -139,6 +142,9 @@ class Assembly:
         if self.resumes and self._has_ended():
             return None
         engine.prepare()
+        if isinstance(feed, CurriculumFeed):  # only now do all processes have the same weights to rank with
+            feed.rank_by(lambda: own_losses(self.evaluator, feed))
+            self.batches = None
         clock, tally = Clock(), Tally(engine.task, settings.metrics, device, self.world)
         stepper = Stepper(engine, self.optimizer, tally, clock)
         self.interrupts.arm()

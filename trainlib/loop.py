@@ -88,10 +88,14 @@ class Loop:
             failure = batch.error or PeerError("another process could not load its samples.")
             s.stepper.gradient.agreed = True
         else:
+            splitter = s.stepper.gradient.splitter
+            size = splitter.size
             try:
                 s.stepper.gradient.compute(batch, step)
             except Exception as error:
                 failure = error
+            if splitter.size < size:
+                s.record.log(f"Out of memory at step {step}. micro_bs is now {splitter.size}.", notice=True)
         self.settle()
         if failure is not None:
             outcome = self.incidents.raised(failure, batch, step, fatal=dead)

@@ -18,6 +18,7 @@ from torch import nn
 from .assembly import Call
 from .backend import Backend, torch_flags
 from .callbacks.base import Callback
+from .data.curriculum import Curriculum
 from .data.opening import with_loader
 from .defaults import with_defaults
 from .engine import Engine
@@ -65,6 +66,7 @@ def train(
     freeze: str | Sequence[str] = (),
     init_from: str | os.PathLike[str] | None = None,
     collate_fn: Callable[..., Any] | None = None,
+    curriculum: Curriculum | None = None,
     callbacks: Sequence[Callback] = (),
     seed: int | None = None,
     deterministic: bool = False,
