@@ -61,7 +61,7 @@ def _mask_parameter(forward: Any) -> tuple[str, float] | None:
 
 def forward(model: Any, tokens: Tokens, **options: Any) -> Any:
     "`model` on `tokens`. A negative id, which can only be padding, reaches it as 0."
-    args, method = [tokens.ids.clamp(min=0), *tokens.more], type(uncompiled(model)).forward
+    args, method = [tokens.ids.clamp(min=0), *tokens.more], getattr(type(uncompiled(model)), "forward", None)
     if inspect.isfunction(method) and (wanted := _mask_parameter(method)):
         mask = tokens.ids.new_ones(tokens.ids.shape[:2], dtype=torch.bool) if tokens.mask is None else tokens.mask
         if wanted[1] < len(args):
