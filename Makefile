@@ -31,7 +31,7 @@ bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 
 cuda: .venv/dev.stamp
-	$(BIN)/python -m trainlib.cuda_check
+	$(BIN)/python -m trainlib.bench.cuda
 
 # Needs chromium on the PATH.
 browser: .venv/test.stamp
@@ -58,5 +58,5 @@ docs readme: .venv/dev.stamp
 
 # Wanted for their data or for a part that works without torchvision or TensorFlow.
 NO_DEPS_examples := stardist timm
-NO_DEPS_bench := fastai fasttransform fastdownload
+NO_DEPS_bench := fastai==2.8.7 fasttransform==0.0.2 fastdownload==0.0.7
 .PRECIOUS: .venv/%.stamp

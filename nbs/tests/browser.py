@@ -37,7 +37,13 @@ def start_lab(folder):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     token, home = secrets.token_hex(16), str(folder / ".jupyter")
-    options = [f"--port={port}", "--ip=127.0.0.1", "--no-browser", "--expose-app-in-browser", f"--notebook-dir={folder}"]
+    options = [
+        f"--port={port}",
+        "--ip=127.0.0.1",
+        "--no-browser",
+        "--expose-app-in-browser",
+        f"--notebook-dir={folder}",
+    ]
     options += ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     options += ["--LabApp.extension_manager=readonly", *["--allow-root"] * (os.geteuid() == 0)]
     env = {**ENV, "JUPYTER_TOKEN": token, "JUPYTER_CONFIG_DIR": home, "JUPYTER_RUNTIME_DIR": home}
