@@ -121,6 +121,9 @@ def profile(
         stepper = _stepper(model, settings, backend, first := load(), stack)
         take(1, first)
         take(2, load())
+        if "KINETO_LOG_LEVEL" not in os.environ:  # or it announces its start and stop on standard error
+            os.environ["KINETO_LOG_LEVEL"] = "6"
+            stack.callback(os.environ.pop, "KINETO_LOG_LEVEL")
         kinds = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * backend.cuda]
         with torch.profiler.profile(activities=kinds) as profiler:
             for step in range(WARMUP + 1, WARMUP + steps + 1):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..runs import files
 from ..runs.exhibits import write_exhibit
-from ..weights import load_own_state, own_name
+from ..weights import load_own_state
 
 if TYPE_CHECKING:
     from trainlib.session import Session
@@ -122,12 +122,6 @@ class State:
         if found := self._session.world.from_main((self.path / name).exists()):
             load_own_state(self.model, files.load(self.path / name))
         return found
-
-    def _gradient_norms(self) -> tuple[list[str], Tensor | None]:
-        "In `on_step`: the parameters that got a gradient, and its norms, unscaled, unclipped and on the device."
-        named = self.model.named_parameters()
-        names = [own_name(name) for name, p in named if p.requires_grad and p.grad is not None]
-        return names, self._session.stepper.norms if names else None
 
 
 class Callback:

@@ -51,8 +51,11 @@ class Board:
     def introduce(self, lines: list[str]) -> None:
         "Show the summary."
 
+    def advise(self, findings: list[str]) -> None:
+        "Show what seems to be wrong so far."
+
     def conclude(self, time_spent: str, findings: list[str]) -> None:
-        "Show where the time went, and what seems to be wrong."
+        "Show where the time went, and what seems to have been wrong."
 
     def notice(self, text: str) -> None:
         print(text, file=sys.stderr)
@@ -83,6 +86,7 @@ class TextBoard(Board):
         super().__init__(record)
         self.terminal = bool(getattr(sys.stdout, "isatty", bool)())
         self.widths: list[int] = []
+        self.advised: set[str] = set()
 
     def _print(self, text: str, end: str = "\n") -> None:
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
@@ -100,6 +104,12 @@ class TextBoard(Board):
     def introduce(self, lines: list[str]) -> None:
         for line in lines:
             self.write(line)
+
+    def advise(self, findings: list[str]) -> None:
+        for line in findings:
+            if (topic := line.split()[0]) not in self.advised:
+                self.advised.add(topic)
+                self.write(line)
 
     def conclude(self, time_spent: str, findings: list[str]) -> None:
         for line in filter(None, [time_spent, *findings]):
@@ -125,7 +135,7 @@ _PLAIN = 'class="tex2jax_ignore mathjax_ignore"'  # a user's $ is a dollar sign
 
 def html_table(header: list[str], rows: Iterable[list[str]], align: str = "right") -> str:
     def row(cells: list[str], tag: str) -> str:
-        style = f'style="text-align:{align};padding:2px 10px"'
+        style = f'style="text-align:{align};padding:2px 10px;white-space:nowrap"'
         return "<tr>" + "".join(f"<{tag} {style}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     body = "".join(row(cells, "td") for cells in rows)
@@ -190,7 +200,7 @@ class NotebookBoard(Board):
         self.rows: deque[list[str]] = deque(maxlen=MOST_ROWS)
         self.lines: deque[str] = deque(maxlen=MOST_ROWS)
         self.count, self.changed, self.table_at = 0, False, 0.0
-        self.summary = self.conclusion = ""
+        self.summary = self.advice = self.time_spent = ""
         _watched[record.path] = _this_cell()
         self.bars = Slot(self._bars())
         self.figure = Slot(f'<div style="height:{figure_height}px"></div>') if figure_height else None
@@ -206,14 +216,18 @@ class NotebookBoard(Board):
         done, epochs = self.child.value / self.child.total, self.main_bar.total
         epoch = done * epochs - min(int(done * epochs), epochs - 1)
         whole = bar(done, f"{self.progress()} {self.main_bar.comment}")
-        return self.summary + whole + bar(epoch, str(self.child.comment))
+        return self.summary + whole + bar(epoch, str(self.child.comment)) + self.advice
 
     def introduce(self, lines: list[str]) -> None:
         self.summary = html_text(printable("\n".join(lines)), f"{_FAINT};margin-bottom:6px") if lines else ""
         self.bars.set(self._bars())
 
+    def advise(self, findings: list[str]) -> None:
+        self.advice = "".join(map(html_finding, findings))
+
     def conclude(self, time_spent: str, findings: list[str]) -> None:
-        self.conclusion = html_text(time_spent, f"{_FAINT};min-height:20px") + "".join(map(html_finding, findings))
+        self.time_spent = html_text(time_spent, f"{_FAINT};min-height:20px")
+        self.advise(findings)
 
     def write(self, line: Any, table: bool = False) -> None:
         if not table:
@@ -259,4 +273,4 @@ class NotebookBoard(Board):
     def close(self, status: str) -> None:
         self._show_exhibits()
         self._show_table()
-        self.bars.set(self.summary + html_text(status, "min-height:20px") + self.conclusion, status)
+        self.bars.set(self.summary + html_text(status, "min-height:20px") + self.time_spent + self.advice, status)

@@ -53,6 +53,7 @@ class Picture(Figure):
         axes.tick_params(colors=GREY, labelsize=8.5, length=2.5, which="both")
         axes.grid(color=GREY, alpha=0.18, linewidth=0.7)
         axes.set_ylabel(literal(ylabel), color=GREY, fontsize=9)
+        axes.set_title("", y=1)  # or each drawing would measure the labels to place it
         axes.xaxis.label.set(color=GREY, fontsize=9)
         for axis, ticks in ((axes.xaxis, 6), (axes.yaxis, 4)):
             axis.set(major_locator=MaxNLocator(ticks, steps=[1, 2, 5, 10]), major_formatter=FuncFormatter(_short))
@@ -136,8 +137,10 @@ class Curves:
         )
         titles = ["loss", *(names[0] if len(names) == 1 else family for family, names in self.families.items()), "rate"]
         self.panels = [self.figure.panel(grid[i], title[:22]) for i, title in enumerate(titles)]
-        for axes in self.panels[:-1]:
-            axes.tick_params(labelbottom=False)
+        for axes, inches in zip(self.panels, heights):
+            axes.tick_params(labelbottom=axes is self.panels[-1])
+            axes.yaxis.set_label_coords(-0.078, 0.5)  # in line with one another, and with no measuring
+            axes.xaxis.set_label_coords(0.5, -0.25 / inches)
         self.loss, self.rate = self.panels[0], self.panels[-1]
         self.rate.set_xlabel("samples")
         self.lines: dict[Any, Any] = {}
@@ -215,7 +218,9 @@ class Curves:
         use_scale(axes, *self.limits[axes])
         if not len(values):
             del self.limits[axes]
-        axes.set_xlim(0, self.record.meta.get("total_samples", 1))
+        meta = self.record.meta
+        cut_short = final and meta.get("status") == "early_stopped" and self.record.step
+        axes.set_xlim(0, self.record.at(self.record.step)[0] if cut_short else meta.get("total_samples", 1))
         if was is None:
             legend(axes)
         self.background = None

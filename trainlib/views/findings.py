@@ -34,12 +34,13 @@ def rate_advice(record: Record) -> str:
     climbs = climbs[:-1] & climbs[1:]
     if not climbs.any():
         return ""
-    i = int(climbs.argmax())
-    step, rate = stretches[i, width // 2], steps["factor"][stretches[i, width // 2]] * record.meta["settings"]["lr"]
-    return (
-        f"The training loss climbed from {number(float(lows[i]))} to {number(float(medians[i]))} by step "
-        f"{step + 1:,}, at a rate of {rate:.2g}: unless the data changes there, lr is too high."
-    )
+    top = int(climbs.argmax())
+    points = []
+    for i in (int(medians[:top].argmin()), top):
+        middle = stretches[i, width // 2]
+        rate = steps["factor"][middle] * record.meta["settings"]["lr"]
+        points.append(f"{number(float(medians[i]))} at step {middle + 1:,} (rate {rate:.2g})")
+    return f"The training loss climbed from {' to '.join(points)}: unless the data changes there, lr is too high."
 
 
 def findings(record: Record) -> list[str]:

@@ -7,6 +7,7 @@ __all__ = ['LOW', 'HIGH', 'BROKEN', 'MOST_LABELS', 'gradient_picture']
 
 # %% ../../nbs/views/gradients.ipynb #3100ee19
 import math
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -17,9 +18,19 @@ from .curves import GREY, Picture, literal
 LOW, HIGH, BROKEN, MOST_LABELS = "#d9538c", "#f08a24", "#e02020", 40
 
 
+def _decades(logs: np.ndarray, low: float, high: float) -> np.ndarray:
+    "The powers of ten that span the healthy sizes: at least two decades, so that noise does not look like change."
+    healthy = logs[(logs >= math.log10(low)) & (logs <= math.log10(high))]
+    first, last = (math.floor(healthy.min()), math.ceil(healthy.max())) if healthy.size else (0, 0)
+    return np.arange(min(first, last - 2), last + 1.0)
+
+
+def _shades(logs: np.ndarray, decades: np.ndarray) -> np.ndarray:
+    return colormaps["viridis"](np.interp(logs, decades[[0, -1]], [0.22, 0.88]), bytes=True)
+
+
 def _colors(logs: np.ndarray, low: float, high: float) -> np.ndarray:
-    a, b = math.log10(low), math.log10(high)
-    colors = colormaps["viridis"](0.22 + 0.66 * np.nan_to_num((logs - a) / (b - a)).clip(0, 1), bytes=True)
+    a, b, colors = math.log10(low), math.log10(high), _shades(logs, _decades(logs, low, high))
     for where, color in ((logs < a, LOW), (logs > b, HIGH), (np.isinf(logs), BROKEN)):
         colors[where, :3] = list(bytes.fromhex(color[1:]))
     colors[np.isnan(logs), 3] = 0
@@ -49,12 +60,13 @@ def gradient_picture(
         style = {"color": LOW, "fontweight": "bold"} if names[i] in marked else {"color": GREY}
         where = axes.get_yaxis_transform()
         axes.text(-0.008, i, literal(labels[i]), transform=where, ha="right", va="center", fontsize=8, **style)
-    sizes = np.linspace(math.log10(low), math.log10(high), 4)
-    key = {f"below {low:g}": LOW} | {
-        f"{10**s:.2g}": c / 255 for s, c in zip(sizes, _colors(sizes, low / 1.01, high * 1.01))
+    decades = _decades(logs, low, high)
+    sizes = decades[:: -(-len(decades) // 5)]
+    key: dict[str, Any] = {f"below {low:g}": LOW} | {
+        f"{10**s:g}": c / 255 for s, c in zip(sizes, _shades(sizes, decades))
     }
     key |= {f"above {high:g}": HIGH, "not finite": BROKEN}
-    at, top = 0.27, 1 - 0.22 / height
+    at, top = 0.2, 1 - 0.22 / height
     figure.text(at - 0.01, top, "norm", color=GREY, fontsize=8.5, ha="right")
     for text, color in key.items():
         figure.text(at, top, "■", color=color, fontsize=10)

@@ -39,7 +39,8 @@ def time_line(record: Record) -> str:
     if not record.step or not seconds["compute"]:
         return ""
     split = ", ".join(f"{share:.0%} {WORDS[phase]}" for phase, share in shares(record).items() if share >= 0.005)
-    parts = [f"{duration(sum(seconds.values()))}: {split}"]
+    total = sum(seconds.values())
+    parts = [f"{duration(total) if total >= 10 else f'{total:.1f} s'}: {split}"]
     if rows:
         peaks = {name: max(row.get(f"{name}_bytes", 0) for row in rows) for name in ("host", "device")}
         parts.append(f"{scaled(rows[-1]['samples'] / training_seconds(rows[-1]))} samples/s")
