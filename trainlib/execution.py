@@ -48,7 +48,10 @@ def execute(call: Call, view: View, failed: Callable[[BaseException], None] = la
             if session is not None:
                 _lend_optimizer(session.engine.model, session.optimizer)
                 with view(session.record) if world.is_main else nullcontext(lambda: None) as update:
-                    Ending(session, update, failed).train(assembly.batches)
+                    try:
+                        Ending(session, update, failed).train(assembly.batches)
+                    finally:
+                        session.callbacks.call("_on_exit", session.state)
         except BaseException as error:
             failed(error)
             raise

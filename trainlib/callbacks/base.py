@@ -142,6 +142,9 @@ class Callback:
     def on_end(self, state: State) -> None:
         "However the call ends."
 
+    def _on_exit(self, state: State) -> None:
+        "After every `on_end` and the last save, either of which can still fail the run. It must not raise."
+
     def validation_weights(self, state: State) -> Mapping[str, Tensor] | None:
         "Tensors to validate with in place of the model's own, by `state_dict` key."
         return None
