@@ -8,10 +8,14 @@ from .callbacks.early_stopping import EarlyStopping
 from .callbacks.ema import EMA
 from .callbacks.generate import Generate
 from .callbacks.gradient_health import GradientHealth
+from .callbacks.notify import Notify
+from .callbacks.tensorboard import TensorBoard
+from .callbacks.wandb import WandB
 from .callbacks.worst_cases import WorstCases
 from .comparison import compare
 from .data.curriculum import Curriculum
 from .data.mix import Mix
+from .lr_search import lr_find
 from .profiling import profile
 from .run import Run
 from .shards.dataset import Shards
@@ -42,6 +46,10 @@ __all__ = [
     "EMA",
     "WorstCases",
     "GradientHealth",
+    "TensorBoard",
+    "WandB",
+    "Notify",
+    "lr_find",
     "Shards",
     "write_shards",
     "Mix",

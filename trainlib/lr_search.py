@@ -237,7 +237,8 @@ def lr_find(
     whole("steps", steps, least=20)
     if amount("start", start) >= amount("end", end):
         raise ValueError(f"start={start!r} must be below end={end!r}.")
-    settings = with_loader(Settings(**given | {"lr": end, "seed": default_seed(model) if seed is None else seed}), data)
+    given.update(lr=end, seed=default_seed(model) if seed is None else seed)
+    settings = with_loader(Settings(**given), data)
     with borrowed(model, *(part for part in (loss_fn, task) if isinstance(part, nn.Module))):
         rates, losses = map(np.array, _sweep(model, data, settings, start))
     return RangeTest(rates, losses, *suggest(rates, losses))

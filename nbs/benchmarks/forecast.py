@@ -28,7 +28,11 @@ from sklearn import datasets
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from trainlib import metrics, train
+from trainlib import lr_find, metrics, train
+from trainlib.errors import DivergedError
+from trainlib.forecast import forecast, levelling
+from trainlib.runs.record import Record
+from trainlib.schedules import Schedule
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 FIXTURE = Path(__file__).parent.parent / "tests/fixtures/forecast-held-out.json"
@@ -232,7 +236,79 @@ def train_set(name, file):
         Path(file).write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
+def record_at(run, share):
+    "The record that a stored run had after that share of its steps."
+    total, monitor = run["step"][-1], run["monitor"]
+    schedule, values = Schedule(run["lr_schedule"], total, run["warmup_steps"]), dict(zip(run["step"], run[monitor]))
+    meta = {"status": "stopped", "total_steps": total, "monitor": monitor, "best": None, "settings": run}
+    record = Record(Path(), meta | {"identity": {"lr_schedule": schedule.constants}})
+    for step in range(1, round(total * share) + 1):
+        record.add_step(0, 0.0, 0.0, schedule.factor(step - 1), 0.0, 0)
+        if step in values:
+            record.rows.append({"step": step, monitor: values[step], "seconds": step})
+            schedule.observe(values[step], run["maximize"])
+    return record
+
+
+def backtest(runs, share):
+    """How the forecasts made after that share of each run turned out.
+
+    An error is relative to the run's best value, or for an accuracy to its best error rate, of at least 1%.
+    """
+    rows = []
+    for run in runs:
+        record, sign = record_at(run, share), -1 if run["maximize"] else 1
+        if found := forecast(record):
+            costs = np.nan_to_num(sign * np.array(run[run["monitor"]]), nan=np.inf)
+            seen, truth = costs[: len(record.rows)], sign * costs.min()
+            guesses = np.array([found.value, sign * seen[-1], sign * seen.min()])
+            errors = abs(guesses - truth) / (max(1 - truth, 0.01) if run["maximize"] else truth)
+            off = abs(found.step - run["step"][levelling(costs)]) / run["step"][-1]
+            rows.append([found.low <= truth <= found.high, off, *errors])
+    held, off, *errors = np.array(rows).T
+    figures = {"runs": len(runs), "declined": len(runs) - len(rows), "held": int(held.sum()), "step": np.median(off)}
+    return figures | {"mean": np.mean(errors, 1), "median": np.median(errors, 1)}
+
+
+def score(file=FIXTURE):
+    runs = json.loads(Path(file).read_text())
+    cases = [(f"at {share:.0%}", runs, share) for share in (0.25, 0.35, 0.5, 0.75)]
+    for task in dict.fromkeys(run["task"] for run in runs):
+        cases.append((f"{task} at 50%", [run for run in runs if run["task"] == task], 0.5))
+    print("Errors are of the forecast / the last value / the best so far. The step's is a share of the run.")
+    print(f"{'':30}{'declined':>10}{'range held':>16}{'mean error, %':>22}{'median error, %':>22}{'step':>7}")
+    for name, some, share in cases:
+        f = backtest(some, share)
+        made = f["runs"] - f["declined"]
+        counts = f"{f['declined']:>4} of {f['runs']:<3}{f['held']:>4} of {made:<3} {f['held'] / made:4.0%}"
+        errors = "".join(f"{' / '.join(f'{100 * e:.1f}' for e in f[kind]):>22}" for kind in ("mean", "median"))
+        print(f"{name:30}{counts}{errors}{f['step']:7.0%}")
+
+
+def rates():
+    "The best validation loss of 300 steps at the suggested rate, over that at the best rate of a grid."
+    print(f"{'':32}{'suggested':>10}{'best of grid':>14}{'loss ratio':>12}{'at lr=1e-4':>12}")
+    for task in HELD_OUT:
+        for optimizer, grid in ((None, [1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1]), (sgd, [1e-4, 1e-2, 3e-2, 0.1, 0.3, 1])):
+            settings = {"bs": 64, "optimizer": optimizer, "weight_decay": 1e-4 if optimizer else 0.1}
+            torch.manual_seed(0)
+            model, data, _, scoring = task(64)
+            lr = lr_find(model, data, loss_fn=scoring["loss_fn"], drop_last=True, device="cpu", seed=0, **settings).lr
+            settings |= {"steps": 300, "run_valid_every_iters": 64 * 60}
+            losses = {rate: best_loss(task, lr=rate, **settings) for rate in [*grid, *[lr] * bool(lr)]}
+            best = min(grid, key=losses.get)
+            ratios = "".join(f"{losses.get(rate, np.nan) / losses[best]:12.2f}" for rate in (lr, 1e-4))
+            print(f"{task.__name__ + (', SGD' if optimizer else ', AdamW'):32}{lr!s:>10}{best:>14}{ratios}", flush=True)
+
+
+def best_loss(task, **settings):
+    try:
+        return np.nan_to_num(fit(task, 64, 0, **settings)[1].val_loss.min(), nan=np.inf)
+    except DivergedError:
+        return np.inf
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     command, *arguments = sys.argv[1:] or ["score"]
-    {"train": train_set}[command](*arguments)
+    {"train": train_set, "score": score, "rates": rates}[command](*arguments)
