@@ -155,8 +155,7 @@ def suggest(rates: np.ndarray, losses: np.ndarray) -> tuple[float | None, str]:
     noise = 1.05 * np.median(np.abs(np.diff(losses[: max(10, lowest + 1)])))
     if first - smooth[lowest] <= max(1.5 * noise, 1e-4 * abs(first)):
         return None, "No suggestion: the loss fell by no more than its noise. Try a larger bs, or more steps."
-    near = int(np.argmax(smooth <= smooth[lowest] + 0.1 * (first - smooth[lowest])))
-    lr = float(f"{rates[near] / 3:.1e}")
+    lr = float(f"{rates[lowest] / 3:.1e}")
     if lowest >= len(losses) - 2:
         return lr, f"Suggested lr={lr:g}. The loss was still falling at {rates[-1]:.2g}, so try a higher end."
     return lr, f"Suggested lr={lr:g}. The loss was lowest at {rates[lowest]:.2g}."
