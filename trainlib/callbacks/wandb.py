@@ -10,6 +10,7 @@ import html
 import os
 import sys
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import Any
 
 from .tracking import Report, Tracker, description, final_status, require
@@ -50,6 +51,7 @@ class WandB(Tracker):
         name = os.environ.get("WANDB_NAME") or f"{record.path.parent.name}/{record.path.name}"
         folder = os.environ.get("WANDB_DIR", record.path)
         options: dict[str, Any] = {"name": name, "notes": record.meta["note"] or None, "dir": folder, **self.options}
+        options.setdefault("settings", {"quiet": True})  # the run has a table of its own
         options["config"] = description(record) | dict(options.get("config") or {})
         self._run = wandb.init(id=identifier, resume="allow", reinit="create_new", **options)
         self._run.summary["status"] = "running"
@@ -62,12 +64,13 @@ class WandB(Tracker):
         import wandb
 
         values: dict[str, Any] = dict(report.numbers)
+        media: dict[str, Any] = {"image": wandb.Image} | ({"audio": wandb.Audio} if find_spec("soundfile") else {})
         for exhibit in report.exhibits:
             key = "samples/" + "".join(c if c.isalnum() or c in " -_" else "_" for c in exhibit.title)  # a file's name
-            for kind, media in (("image", wandb.Image), ("audio", wandb.Audio)):
+            for kind, wrap in media.items():
                 if items := [item for item in exhibit.items if item.kind == kind]:
-                    values[f"{key} {kind}"] = [media(str(item.path), caption=item.caption or None) for item in items]
-            if items := [item for item in exhibit.items if item.kind in ("text", "file")]:
+                    values[f"{key} {kind}"] = [wrap(str(item.path), caption=item.caption or None) for item in items]
+            if items := [item for item in exhibit.items if item.kind not in media]:
                 values[f"{key} text"] = wandb.Html(_page(items), inject=False)
         self._run.log(values, step=step, commit=True)
 
