@@ -18,6 +18,7 @@ from torch import nn
 from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
 from .errors import RunError
+from .forecast import Forecast, forecast
 from .graph import Finding
 from .outcomes import Outcome
 from .runs import crashes, files, usage
@@ -155,6 +156,10 @@ class Run:
     def report(self) -> Report:
         "The status, settings, curves, metrics and time. A `Run` shows this, except under its own live view."
         return Report(self._known)
+
+    def forecast(self, bound: float | None = None) -> Forecast:
+        "The best monitored value to expect by the last step, or why there is no telling. `bound` is the best possible."
+        return forecast(self._record, bound)
 
     def load(self, model: nn.Module, name: str | None = None) -> nn.Module:
         'Load the latest weights into `model`, or those of a file such as `"best"`, and return it.'
