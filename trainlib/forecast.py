@@ -207,8 +207,8 @@ def forecast(record: Record, bound: float | None = None) -> Forecast:
     if rows and not (finite.any() if ended else finite[-1]):
         return Forecast(monitor, reason="its last value is not finite", _curve=curve)
     if finite.sum() < (1 if ended else FEWEST):
-        reason = f"there {'is' if finite.sum() == 1 else 'are'} {plural(int(finite.sum()), 'validation')}"
-        return Forecast(monitor, reason=f"{reason}, and it takes {FEWEST}", _curve=curve)
+        few = f"there {'is' if finite.sum() == 1 else 'are'} {plural(int(finite.sum()), 'validation')}"
+        return Forecast(monitor, reason=f"{few}, and it takes {FEWEST}", _curve=curve)
     steps, values, sign = steps[finite], values[finite], -1 if meta["settings"]["maximize"] else 1
     costs, floor = sign * values, sign * _checked_bound(bound, values, sign < 0)
     # Like best.pt, the best value outlives a rollback.
@@ -241,6 +241,6 @@ def _outlook(record: Record, step: int, seconds: float) -> str:
     total, wait = record.meta["total_steps"], f"{duration(seconds)} of training from here"
     if step <= record.step:
         return f"It levelled off at step {step:,} of {total:,}."
-    if step == total:
-        return f"It should still be improving at the end, step {total:,}, {wait}."
+    if step >= 0.95 * total:
+        return f"It should still be improving near the end, at step {step:,} of {total:,}, {wait}."
     return f"It should level off near step {step:,} of {total:,}, {wait}."

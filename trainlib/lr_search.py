@@ -152,8 +152,9 @@ def suggest(rates: np.ndarray, losses: np.ndarray) -> tuple[float | None, str]:
     smooth = _smooth(losses)
     lowest = int(smooth.argmin())
     first = np.median(losses[: max(3, len(losses) // 10)])
-    noise = 1.05 * np.median(np.abs(np.diff(losses[: max(10, lowest + 1)])))
-    if first - smooth[lowest] <= max(1.5 * noise, 1e-4 * abs(first)):
+    moves = np.abs(np.diff(losses[: max(10, lowest + 4)]))
+    noise = max(np.median(moves), np.median(moves[-10:]))  # it often grows with the rate
+    if first - smooth[lowest] <= max(1.6 * noise, 1e-4 * abs(first)):
         return None, "No suggestion: the loss fell by no more than its noise. Try a larger bs, or more steps."
     lr = float(f"{rates[lowest] / 3:.1e}")
     if lowest >= len(losses) - 2:
@@ -169,6 +170,7 @@ class RangeTest:
     losses: np.ndarray
     lr: float | None
     _verdict: str
+    _corrected: np.ndarray | None = None  # the losses, less how hard each batch is
 
     def plot(self) -> "Picture":
         "The loss against the rate."
@@ -177,12 +179,14 @@ class RangeTest:
         from trainlib.views.curves import COLORS, GREY, Picture
 
         figure = Picture(7.2, 3.2)
-        axes = figure.panel(figure.add_gridspec(left=0.1, right=0.97, top=0.88, bottom=0.16)[0], "loss")
+        grid = figure.add_gridspec(left=0.1, right=0.97, top=0.88, bottom=0.16)
+        axes = figure.panel(grid[0], "loss" if self._corrected is None else "loss, corrected for each batch")
         axes.set(xscale="log", xlabel="learning rate")
         axes.set_title(self._verdict, color=GREY, fontsize=9.5, loc="left")
         labels = FuncFormatter(lambda rate, _: f"{rate:g}")
         axes.xaxis.set(major_locator=LogLocator(numticks=12), minor_locator=NullLocator(), major_formatter=labels)
-        rates, losses = self.rates[np.isfinite(self.losses)], self.losses[np.isfinite(self.losses)]
+        losses = self.losses if self._corrected is None else self._corrected
+        rates, losses = self.rates[np.isfinite(losses)], losses[np.isfinite(losses)]
         if len(losses) > 1:
             smooth = _smooth(losses)
             axes.plot(rates, losses, color=COLORS[0], alpha=0.3, linewidth=0.8)
@@ -238,6 +242,16 @@ def lr_find(
         raise ValueError(f"start={start!r} must be below end={end!r}.")
     given.update(lr=end, seed=default_seed(model) if seed is None else seed)
     settings = with_loader(Settings(**given), data)
-    with borrowed(model, *(part for part in (loss_fn, task) if isinstance(part, nn.Module))):
-        rates, losses = map(np.array, _sweep(model, data, settings, start))
-    return RangeTest(rates, losses, *suggest(rates, losses))
+
+    def sweep(scale: float) -> np.ndarray:
+        with borrowed(model, *(part for part in (loss_fn, task) if isinstance(part, nn.Module))):
+            return np.array(_sweep(model, data, replace(settings, lr=end * scale), start * scale))
+
+    rates, losses = sweep(1)
+    found = RangeTest(rates, losses, *suggest(rates, losses))
+    if found.lr is None and np.isfinite(losses).sum() >= 10:
+        untrained = sweep(1e-20 / end)[1][: len(losses)]
+        if len(untrained) == len(losses) and np.isfinite(untrained).any():
+            even = losses - untrained + untrained[np.isfinite(untrained)].mean()
+            found = RangeTest(rates, losses, *suggest(rates, even), even)
+    return found
