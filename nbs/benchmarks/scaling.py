@@ -76,12 +76,8 @@ def main():
         ratios.append(hand / two)
     print("speed of 2 processes")
     for name, values in {"one process": speedups, "a hand-written DDP loop": ratios}.items():
-        print(
-            f"  over {name}: {statistics.median(values):.2f}x ({min(values):.2f} to {max(values):.2f})"
-        )
-    print(
-        f"FSDP: {one / fsdp[0]:.2f}x one process; optimizer {fsdp[1] / 1e6:.1f} MB each, of {whole / 1e6:.1f} MB"
-    )
+        print(f"  over {name}: {statistics.median(values):.2f}x ({min(values):.2f} to {max(values):.2f})")
+    print(f"FSDP: {one / fsdp[0]:.2f}x one process; optimizer {fsdp[1] / 1e6:.1f} MB each, of {whole / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":
