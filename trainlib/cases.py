@@ -26,11 +26,12 @@ from .rng import derive, seed_all
 from .tasks.base import Output
 
 # %% ../nbs/cases.ipynb #210172c8
-def _numbered(evaluator: Evaluator, feed: Feed) -> Iterator[tuple[list[int], Batch]]:
-    "This process's share of every sample, in stored order, with the indices."
+def _numbered(evaluator: Evaluator, feed: Feed, sampled: bool = False) -> Iterator[tuple[list[int], Batch]]:
+    "This process's share of every sample, in stored order or as `sampled`, with the indices."
     if isinstance(feed, IndexedFeed):
         n, bs, world = len(feed.dataset), feed.loading.bs, evaluator.world
-        for batch in evaluator.checked(feed.read(StoredOrder(n, 0, bs), 0, 0, -(-n // bs))):
+        batches = feed.once() if sampled else feed.read(StoredOrder(n, 0, bs), 0, 0, -(-n // bs))
+        for batch in evaluator.checked(batches):
             yield batch.indices.tolist(), batch
         return
     seen, world = 0, evaluator.world
@@ -40,15 +41,16 @@ def _numbered(evaluator: Evaluator, feed: Feed) -> Iterator[tuple[list[int], Bat
         yield list(range(first, first + batch.size)), batch
 
 
-def each_case(evaluator: Evaluator, feed: Feed) -> Iterator[tuple[int, Any, Output]]:
+def each_case(evaluator: Evaluator, feed: Feed, sampled: bool = False) -> Iterator[tuple[int, Any, Output]]:
     """The index, the batch of one and the `Output` of each sample in this process's share of `feed`.
 
+    With `sampled`, they are those that a validation takes, which a DataLoader's sampler may have chosen.
     Every process must read it to its end. Eval mode holds until then, so read it inside `closing`.
     """
     engine, backend = evaluator.engine, evaluator.backend
     splitter = Splitter(1, feed.loading.bs, evaluator.world)
     with evaluator.mode():
-        for indices, batch in _numbered(evaluator, feed):
+        for indices, batch in _numbered(evaluator, feed, sampled):
             for i, (piece, size) in enumerate(splitter.pieces(backend.move(batch.data), batch.size)):
                 if size or engine.sharded:  # under FSDP, a process with no sample still takes part
                     seed_all(derive(feed.loading.seed, "case", indices[i] if size else 0), backend.device)

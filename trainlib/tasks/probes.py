@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..rng import preserved
 from ..weights import in_mode
@@ -22,8 +23,8 @@ def uncompiled(model: Any) -> Any:
 
 
 def tried(model: Any, f: Callable[[Any], Any], device: torch.device) -> Any:
-    "`f(model)`, as a trial."
-    with in_mode(uncompiled(model), False), torch.no_grad(), preserved(device):
+    "`f(model)`, as a trial, which the summary's count of operations does not see."
+    with in_mode(uncompiled(model), False), torch.no_grad(), preserved(device), _disable_current_modes():
         return f(uncompiled(model))
 
 # %% ../../nbs/tasks/probes.ipynb #66401775
