@@ -315,7 +315,7 @@ def backtest(runs, share):
             seen, truth = costs[: len(record.rows)], sign * costs.min()
             guesses = np.array([found.value, sign * seen[-1], sign * seen.min()])
             errors = abs(guesses - truth) / (max(1 - truth, 0.01) if run["maximize"] else truth)
-            off = abs(found.step - run["step"][levelling(costs)]) / run["step"][-1]
+            off = abs(found.step - run["step"][levelling(costs, -1 if run["maximize"] else 0)]) / run["step"][-1]
             rows.append([found.low <= truth <= found.high, off, *errors])
     held, off, *errors = np.array(rows).T
     figures = {"runs": len(runs), "declined": len(runs) - len(rows), "held": int(held.sum()), "step": np.median(off)}
