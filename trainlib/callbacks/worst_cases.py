@@ -135,7 +135,7 @@ class WorstCases(Callback):
         "The scores of this process's samples, and the worst of them."
         feed, scorer = next(iter(session.evaluator.feeds.values())), _Scorer(session, self.by)
         rows, worst = [], list[dict[str, Any]]()
-        with closing(each_case(session.evaluator, feed)) as cases:  # type: ignore[type-var]
+        with closing(each_case(session.evaluator, feed, sampled=True)) as cases:  # type: ignore[type-var]
             for index, piece, output in cases:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # a metric may complain of what one sample lacks
@@ -159,9 +159,7 @@ class WorstCases(Callback):
             try:
                 mine = self._score(session)
             except Exception as error:
-                add_note(
-                    error, "This came from WorstCases, which gives the model and the metrics one sample at a time."
-                )
+                add_note(error, "This came from WorstCases, which uses batches of one. Give any squeeze() its dim.")
                 raise
             everyone = session.world.gather(mine)
         if state.is_main:

@@ -16,7 +16,9 @@ def families(record: Record) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for kind, _, name in (column.partition("_") for column in columns):
         own_set = kind == "val" and any(name.startswith(f"{each}_") for each in sets)
-        if kind in ("train", "val") and name != "loss" and not own_set:
+        # A metric with several values is announced under its own name, and recorded with suffixes.
+        split = f"val_{name}" not in columns and any(other.startswith(f"val_{name}_") for other in columns)
+        if kind in ("train", "val") and name != "loss" and not own_set and not split:
             family = "loss parts" if name.endswith("loss") else "accuracy" if "acc" in name or "top" in name else name
             if name not in found.setdefault(family, []):
                 found[family].append(name)

@@ -70,7 +70,8 @@ def _masks(image: Tensor, target: Tensor, preds: Tensor) -> tuple[Tensor, Tensor
 def _brief(value: Any) -> str:
     if not isinstance(value, Tensor):
         return str(value)[:80]
-    return " ".join(map(number, value.flatten()[:6].tolist())) + " ..." * (value.numel() > 6)
+    most = 4 if value.is_floating_point() else 24
+    return " ".join(map(number, value.flatten()[:most].tolist())) + " ..." * (value.numel() > most)
 
 
 def _verdict(target: Any, preds: Any) -> str:
@@ -79,6 +80,8 @@ def _verdict(target: Any, preds: Any) -> str:
             scores = preds.float().flatten()
             chances = (torch.cat([torch.zeros(1), scores]) if len(scores) == 1 else scores).softmax(0)
             return f"label {int(target)}, predicted {int(chances.argmax())} ({float(chances.max()):.0%})"
+        if preds.ndim == target.ndim + 1 and target.shape in (preds.shape[:-1], preds.shape[1:]):
+            preds = preds.argmax(-1 if target.shape == preds.shape[:-1] else 0)  # a score per class at each place
     return f"target {_brief(target)}" + ("" if preds is None else f", predicted {_brief(preds)}")
 
 

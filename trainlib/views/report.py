@@ -90,6 +90,11 @@ class Report:
         heading, record = self._heading(), self._record
         lines = [heading, record.meta["note"], *findings(record), *self._notices()]
         lines += [text_table(HEADER, rows)] if (rows := metric_rows(record)) else []
+        for exhibit in read_exhibits(record.path):
+            captions = list(dict.fromkeys(item.caption[:200] for item in exhibit.items if item.caption))
+            lines += [f"{exhibit.title} at step {exhibit.step:,}:", *(f"  {text}" for text in captions[:4])] * bool(
+                captions
+            )
         return printable("\n".join(filter(None, [*lines, time_line(record), f"Settings: {self._settings(True)}"])))
 
     def _time(self) -> str:
