@@ -20,7 +20,7 @@ from .settings import Settings
 
 # %% ../nbs/backend.ipynb #b4c01cdb
 def choose_device(wanted: Any, local_rank: int | None = None) -> torch.device:
-    "The device for `wanted`, with its index. One of several processes takes the GPU of its `local_rank`."
+    "The device for `wanted`, with its index. By default that of a process is its `local_rank`."
     if wanted is None:
         mps = torch.backends.mps.is_available() and local_rank is None
         wanted = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
@@ -38,7 +38,8 @@ def choose_device(wanted: Any, local_rank: int | None = None) -> torch.device:
         )
     if device.type != "cuda":
         return device
-    index = next(i for i in (local_rank, device.index, torch.cuda.current_device()) if i is not None)
+    index = local_rank if device.index is None else device.index
+    index = torch.cuda.current_device() if index is None else index
     if index >= torch.cuda.device_count():
         raise ValueError(
             f"there is no cuda:{index}: torch sees {torch.cuda.device_count()} GPUs. Ask for one of those."

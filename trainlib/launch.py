@@ -58,6 +58,8 @@ def _check(call: Call) -> None:
     if settings.devices > 1 and settings.micro_bs == "auto":
         raise ValueError('micro_bs="auto" works in one process only. Pass the size that it finds there.')
     if settings.devices > 1:
+        if isinstance(settings.device, int) or str(settings.device).startswith("cuda:"):
+            raise ValueError(f"device={settings.device!r} is one GPU. Choose several with CUDA_VISIBLE_DEVICES.")
         choose_device(settings.device, settings.devices - 1)
     Callbacks(settings.callbacks)
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .adamw import AdamW
 from .settings import Settings, amount
 from .weights import is_sharded, own_name
 
@@ -117,7 +118,11 @@ def make_optimizer(model: nn.Module, groups: list[dict[str, Any]], settings: Set
         sparse = [name for name, m in model.named_modules() if getattr(m, "sparse", False) is True]
         if sparse:
             raise ValueError(f"AdamW cannot take the sparse gradients of {sparse[0]}. Set sparse=False there.")
-        optimizer: Any = torch.optim.AdamW(filled, lr=settings.lr, betas=(0.9, 0.95), fused=fused or None)
+        kinds = {(type(p), p.device, p.dtype) for group in filled for p in group["params"]}
+        lean = fused and len(kinds) == 1 and not is_sharded(filled[0]["params"][0])
+        optimizer: Any = (AdamW if lean else torch.optim.AdamW)(
+            filled, lr=settings.lr, betas=(0.9, 0.95), fused=fused or None
+        )
     else:
         optimizer = settings.optimizer(filled)
         if not isinstance(optimizer, torch.optim.Optimizer):

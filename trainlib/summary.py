@@ -77,7 +77,7 @@ def sizes(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     "The parameters, and the bytes of the whole model and of its optimizer, however they are spread over processes."
     params = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
     kind, state = type(optimizer).__name__, None
-    if kind in _COPIES and type(optimizer).__module__.startswith("torch."):
+    if kind in _COPIES and type(optimizer).__module__.startswith(("torch.", "trainlib.")):
         extras = ("amsgrad", "momentum", "centered")
         state = sum(
             _bytes(g["params"]) * (_COPIES[kind] + sum(bool(g.get(name)) for name in extras))

@@ -17,7 +17,7 @@ from kit import At, Augmented, Net, Spy, Stream, fit, jitter, raises, same, tens
 from torch import nn
 from torch.utils.data import DataLoader
 
-from trainlib import EMA, EarlyStopping, Output
+from trainlib import EMA, EarlyStopping, Output, Shards
 from trainlib.metrics import accuracy
 
 
@@ -95,7 +95,13 @@ def stopping(path, **more):
     return fit(path, Net(noisy=False), callbacks=callbacks, run_valid_every_iters=16, **more)
 
 
-def main(root, one_shard, three_shards):
+def remote(path, url, cache):
+    "Each process has a cache of its own, and its own address for the same server, which counts the bytes."
+    data = Shards(f"{url}/s.json", ("npy", "cls"), cache_dir=cache)
+    return fit(path, Net(noisy=False), data, None, bs=64, epochs=1, run_valid_every_iters=10**6)
+
+
+def main(root, one_shard, three_shards, *servers):
     root, rank = Path(root), int(os.environ["RANK"])
     for strategy in ("ddp", "fsdp"):
         at = root / strategy
@@ -126,6 +132,7 @@ def main(root, one_shard, three_shards):
     poisoned(root / "poisoned")
     streamed(root / "one_shard", one_shard)
     streamed(root / "three_shards", three_shards, dl_workers=1)
+    remote(root / "remote", servers[rank], root / f"cache-{rank}")
     fit(root / "one_stops", callbacks=[At(5, lambda state: rank and state.stop())])
 
     spy = fit(root / "spy", Spy(), torch.arange(21), torch.arange(13), epochs=1, run_valid_every_iters=100).model

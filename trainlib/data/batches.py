@@ -8,6 +8,7 @@ __all__ = ['map_leaves', 'leaves', 'map_tensors', 'outline', 'is_column', 'take'
 # %% ../../nbs/data/batches.ipynb #644d2585
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +26,13 @@ def map_leaves(f: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool
         items = [map_leaves(f, item, is_leaf) for item in tree]
         return tree._make(items) if hasattr(tree, "_make") else items if isinstance(tree, list) else tuple(items)
     if isinstance(tree, Mapping):
-        return {key: map_leaves(f, item, is_leaf) for key, item in tree.items()}
+        mapped = {key: map_leaves(f, item, is_leaf) for key, item in tree.items()}
+        if type(tree) is dict or not isinstance(tree, dict | UserDict):
+            return mapped
+        same_kind = copy.copy(tree)  # such as a tokenizer's output, whose keys are attributes too
+        for key, item in mapped.items():
+            same_kind[key] = item
+        return same_kind
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         new = copy.copy(tree)
         for each in dataclasses.fields(tree):
