@@ -152,6 +152,8 @@ class Settings:
     def named(self) -> dict[str, str]:
         "The names of the functions and objects that were passed."
         names = {n: describe(getattr(self, n)) for n in (*_FUNCTIONS, "lr_schedule") if callable(getattr(self, n))}
+        kind = getattr(self.curriculum, "kind", "")
+        names["curriculum"] = kind if isinstance(kind, str) else describe(kind)
         names["metrics"] = ", ".join(self.metrics or ())
         names["callbacks"] = ", ".join(map(describe, self.callbacks))
         return {name: text for name, text in names.items() if text}
