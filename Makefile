@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
 export PATH := $(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lab lint guides bench cuda browser wheel docs readme
 
@@ -44,6 +45,7 @@ wheel: .venv/test.stamp
 docs readme: .venv/dev.stamp
 	@command -v quarto >/dev/null || { echo "This needs quarto on the PATH: https://quarto.org"; exit 1; }
 	$(BIN)/nbdev_$@
+	sed -i.old -E 's#\(guides/([a-z_]+)\.(html|ipynb)#(nbs/guides/\1.ipynb#g; s#"plot.png"#"nbs/plot.png"#' README.md && rm README.md.old
 
 .venv/dev.stamp: settings.ini constraints.txt
 	$(PYTHON) -m venv .venv

@@ -23,6 +23,5 @@ setup(
     package_data={"trainlib": ["py.typed"]},
     install_requires=config["requirements"].split(),
     extras_require={k.removeprefix("extra_"): v.split() for k, v in config.items() if k.startswith("extra_")},
-    entry_points={"nbdev": ["trainlib=trainlib._modidx:d"]},
     classifiers=["Programming Language :: Python :: 3", "Framework :: Jupyter", "Typing :: Typed"],
 )

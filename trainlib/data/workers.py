@@ -245,3 +245,6 @@ class Workers:
             except psutil.Error:
                 pass
         closing.join(10)
+        for queue in running._index_queues:
+            if queue._thread:
+                queue._thread.join(1)
