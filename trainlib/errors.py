@@ -37,5 +37,7 @@ class SampleError(ValueError):
 
 # %% ../nbs/errors.ipynb #24e2f03b
 def add_note(error: BaseException, note: str) -> None:
-    "`BaseException.add_note`, which Python 3.10 lacks."
+    "`BaseException.add_note`. Python 3.10 shows no notes, so there it also goes into a plain message."
     error.__dict__.setdefault("__notes__", []).append(note)
+    if not hasattr(error, "add_note") and error.args == (str(error),):
+        error.args = (f"{error}\n{note}",)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .data.batches import Batch
+from .data.batches import Batch, outline
 from .data.feed import Feed
 from .data.opening import open_feed
 from .engine import Engine, Splitter
@@ -87,22 +87,26 @@ class Evaluator:
                     raise
 
     def score(self, feed: Feed, limit: int | None = None) -> dict[str, float]:
-        "The loss and the metrics of one set, or of its first `limit` batches."
+        "The loss and the metrics of one set, or of its first `limit` batches as a trial."
         tally = Tally(self.engine.task, self.settings.metrics, self.backend.device, self.world)
         splitter = Splitter(self.settings.micro_bs, feed.loading.bs, self.world)
         if splitter.auto and isinstance(self.largest, int):
             splitter.size = min(splitter.size, self.largest)
-        try:
-            with self.mode():
-                for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
-                    if i == 0 and self.world.many:
-                        feed.check_shared(batch, self.world)
-                    seed = derive(feed.loading.seed, "batch", i, self.world.rank)
+        with self.mode():
+            for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
+                if i == 0 and self.world.many:
+                    feed.check_shared(batch, self.world)
+                seed = derive(feed.loading.seed, "batch", i, self.world.rank)
+                try:
                     for entry in self.each_piece(batch, splitter, seed, lambda output, _: tally.measure(output)):
                         tally.add(entry)
-        except Exception as error:
-            add_note(error, f"This came from {feed.loading.name}, which must give batches like the training set's.")
-            raise
+                except Exception as error:
+                    where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
+                    if limit and not isinstance(error, torch.OutOfMemoryError):
+                        remedy = "Give it the same fields, shapes and types as the training set."
+                        raise ValueError(f"the model or a metric cannot take {where}: {error!r}. {remedy}") from error
+                    add_note(error, f"This came from {where}.")
+                    raise
         self.largest = splitter.size
         with warnings.catch_warnings():
             if limit:  # a metric may complain of what one batch lacks

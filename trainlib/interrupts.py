@@ -21,9 +21,6 @@ class Interrupts:
         self.requested = self.interrupted = self.insisted = self.terminated = False
         self._previous: dict[signal.Signals, Any] = {}
 
-    def __bool__(self) -> bool:
-        return self.requested
-
     def _handle(self, number: int, _: Any) -> None:
         self.requested = True
         if number == signal.SIGTERM:
