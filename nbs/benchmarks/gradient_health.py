@@ -13,27 +13,9 @@ import tempfile
 import time
 
 import torch
-import torch.nn.functional as F
-from torch import nn
-from torch.utils.data import TensorDataset
 
 from trainlib import Callback, GradientHealth, train
-
-
-class Transformer(nn.Module):
-    def __init__(self, vocab=256, width=256, length=64):
-        super().__init__()
-        self.embed, self.places = nn.Embedding(vocab, width), nn.Parameter(torch.zeros(length, width))
-        block = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True)
-        self.blocks, self.head = nn.TransformerEncoder(block, 4, enable_nested_tensor=False), nn.Linear(width, vocab)
-
-    def forward(self, x):
-        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1], device=x.device)
-        return self.head(self.blocks(self.embed(x) + self.places, mask, is_causal=True)).transpose(1, 2)
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
+from trainlib.bench.workloads import mlp, transformer
 
 
 class Timer(Callback):
@@ -42,28 +24,23 @@ class Timer(Callback):
         self.first = self.last if state.step == 1 else self.first
 
 
-def measure(make, data, bs, callbacks):
+def measure(work, callbacks):
     "Seconds per step, the callbacks' own seconds per step, and the seconds of drawing."
     with tempfile.TemporaryDirectory() as folder:
-        options = dict(bs=bs, epochs=2, run_valid_every_iters=10**9, chkpt_every_iters=10**9, seed=0, quiet=True)
-        run = train(
-            folder, make(), data, None, loss_fn=F.cross_entropy, callbacks=[*callbacks, t := Timer()], **options
-        )
+        options = dict(bs=work.bs, epochs=2, run_valid_every_iters=10**9, chkpt_every_iters=10**9, seed=0, quiet=True)
+        run = train(folder, work.new_model(), work.train, None, callbacks=[*callbacks, t := Timer()], **options)
         spent = run._record.meta["seconds"]
         return (t.last - t.first) / (run.step - 1), spent["callbacks"] / run.step, spent["drawing"]
 
 
 def main(rounds=5):
-    tokens = torch.randint(256, (8 * 20, 65))
-    work = {
-        "transformer": (Transformer, TensorDataset(tokens[:, :-1], tokens[:, 1:]), 8),
-        "MLP": (mlp, TensorDataset(torch.randn(64 * 1000, 64), torch.randint(10, (64 * 1000,))), 64),
-    }
+    torch.set_num_threads(1)
+    work = {"transformer": transformer(300), "MLP": mlp(20_000)}
     print(
         f"{'':12} {'step, ms':>9} {'with / without':>15} {'own time, ms':>13} {'of a step':>10} {'a picture, ms':>14}"
     )
     for name, job in work.items():
-        pairs = [(measure(*job, []), measure(*job, [GradientHealth()])) for _ in range(rounds)]
+        pairs = [(measure(job, []), measure(job, [GradientHealth()])) for _ in range(rounds)]
         step, ratio, own, picture = (
             statistics.median(column)
             for column in zip(*((off[0], on[0] / off[0], on[1] - off[1], on[2] - off[2]) for off, on in pairs))
