@@ -3,7 +3,6 @@
 __version__ = "0.1.0"
 
 from . import metrics
-from .callbacks.base import Callback
 from .callbacks.early_stopping import EarlyStopping
 from .callbacks.ema import EMA
 from .callbacks.generate import Generate
@@ -12,17 +11,18 @@ from .callbacks.notify import Notify
 from .callbacks.tensorboard import TensorBoard
 from .callbacks.wandb import WandB
 from .callbacks.worst_cases import WorstCases
-from .comparison import compare
 from .data.curriculum import Curriculum
 from .data.mix import Mix
-from .lr_search import lr_find
-from .profiling import profile
 from .run import Run
+from .running.hooks import Callback
 from .shards.dataset import Shards
 from .shards.writing import write_shards
 from .tasks.base import Output
 from .tasks.padded import Padded
 from .tasks.tokens import CompoundTokens, NextToken
+from .tools.comparison import compare
+from .tools.lr_search import lr_find
+from .tools.profiling import profile
 from .training import evaluate, train, validate
 from .views.visual import SimpleVisual
 

@@ -17,20 +17,21 @@ from torch import nn
 
 from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
+from .compute.graph import Finding
+from .compute.outcomes import Outcome
+from .core import files
+from .core.settings import Settings
+from .core.weights import load_own_state
 from .errors import RunError
-from .forecast import Forecast, forecast
-from .graph import Finding
-from .outcomes import Outcome
-from .runs import crashes, files, usage
+from .runs import crashes, usage
 from .runs.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked
 from .runs.initial import latest_weights
 from .runs.record import Printed, Record
-from .settings import Settings
 from .views.boards import shown_in_this_cell
+from .views.forecast import Forecast, forecast
 from .views.live import live
 from .views.report import Report
 from .views.visual import SimpleVisual
-from .weights import load_own_state
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -15,21 +15,21 @@ from typing import Any
 
 from torch import nn
 
-from .assembly import Call
-from .backend import Backend, torch_flags
-from .callbacks.base import Callback
+from .compute.backend import Backend, torch_flags
+from .compute.engine import Engine
+from .compute.evaluation import Evaluator
+from .core.defaults import with_defaults
+from .core.settings import Settings
+from .core.world import World, local_rank
 from .data.curriculum import Curriculum
 from .data.opening import with_loader
-from .defaults import with_defaults
-from .engine import Engine
-from .evaluation import Evaluator
-from .execution import execute
 from .run import Run
-from .settings import Settings
+from .running.assembly import Call
+from .running.execution import execute
+from .running.hooks import Callback
 from .tasks.base import Task, choose_task
 from .views.live import live
 from .views.visual import SimpleVisual
-from .world import World, local_rank
 
 # %% ../nbs/training.ipynb #f3f37bc1
 @with_defaults
@@ -122,7 +122,7 @@ def _dispatch(call: Call) -> Path:
         if settings.background or settings.devices not in (1, count, int(os.environ.get("LOCAL_WORLD_SIZE", count))):
             raise ValueError(f"this is one of {count} processes already. Leave out devices= and background=.")
     elif settings.background or settings.devices > 1:
-        from trainlib import launch
+        from trainlib.launching import launch
 
         return launch.background(call) if settings.background else launch.foreground(call)
     return execute(call, lambda record: live(record, call.model, settings.visual_class, settings.quiet))

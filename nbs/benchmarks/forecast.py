@@ -31,10 +31,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from trainlib import lr_find, metrics, train
+from trainlib.core.schedules import Schedule
 from trainlib.errors import DivergedError
-from trainlib.forecast import forecast, levelling
 from trainlib.runs.record import Record
-from trainlib.schedules import Schedule
+from trainlib.views.forecast import forecast, levelling
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 FIXTURE = Path(__file__).parent.parent / "tests/fixtures/forecast-held-out.json"

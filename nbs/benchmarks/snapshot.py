@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trainlib import Callback, train
-from trainlib.loop import Loop
+from trainlib.running.review import Review
 
 held, plain, memory = [], [], []
 
@@ -30,7 +30,7 @@ class Compare(Callback):
             plain.append(time.perf_counter() - began)
 
 
-def timed_review(self, review=Loop.review):
+def timed_review(self, review=Review.after_step):
     "All that the loop does at a snapshot, the check of the weights included."
     began = time.perf_counter()
     review(self)
@@ -39,7 +39,7 @@ def timed_review(self, review=Loop.review):
 
 
 if __name__ == "__main__":
-    Loop.review = timed_review
+    Review.after_step = timed_review
     model = nn.Sequential(*(nn.Linear(2500, 2500) for _ in range(8)))
     size = 3 * sum(p.nbytes for p in model.parameters())
     data = [(torch.randn(2500), torch.randn(2500))] * 4

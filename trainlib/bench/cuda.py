@@ -19,12 +19,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ..backend import torch_flags
 from .workloads import MLP, by_hand, mlp, race, transformer, with_trainlib
-from ..callbacks.base import Callback, State
 from ..callbacks.ema import EMA
+from ..compute.backend import torch_flags
 from ..metrics import accuracy
 from ..run import Run
+from ..running.hooks import Callback, State
 from ..tasks.base import Output
 from ..training import train
 

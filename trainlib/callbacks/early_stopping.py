@@ -9,9 +9,9 @@ __all__ = ['EarlyStopping']
 import math
 from typing import Any
 
-from .base import Callback, State
-from ..schedules import Patience
-from ..settings import amount, whole
+from ..core.schedules import Patience
+from ..core.settings import amount, whole
+from ..running.hooks import Callback, State
 
 # %% ../../nbs/callbacks/early_stopping.ipynb #139a84d7
 class EarlyStopping(Callback):

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import Callback, State
-from ..settings import amount
-from ..weights import local, own_name, placed_like
+from ..core.settings import amount
+from ..core.weights import local, own_name, placed_like
+from ..running.hooks import Callback, State
 
 # %% ../../nbs/callbacks/ema.ipynb #eea497fe
 class EMA(Callback):

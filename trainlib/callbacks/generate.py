@@ -17,14 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import Callback, State
+from ..core.rng import derive, seed_all
+from ..core.settings import whole
+from ..core.weights import Buffers
 from ..data.batches import leaves, map_tensors, outline, take
-from ..rng import derive, seed_all
+from ..running.hooks import Callback, State
 from ..runs.exhibits import captioned, encoded
-from ..settings import whole
 from ..tasks.sampling import Absent, Sampler, absences
 from ..tasks.tokens import CompoundTokens, Tokens, TokenTask
-from ..weights import Buffers
 
 # %% ../../nbs/callbacks/generate.ipynb #82840657
 def _first_rows(state: State, count: int) -> list[Any]:

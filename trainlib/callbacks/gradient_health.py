@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .base import Callback, State
+from ..compute.outcomes import Outcome
+from ..core import files
+from ..core.settings import amount
+from ..core.weights import own_name
 from ..errors import RunError
-from ..outcomes import Outcome
-from ..runs import files
+from ..running.hooks import Callback, State
 from ..runs.record import Tail
-from ..settings import amount
-from ..weights import own_name
 
 # %% ../../nbs/callbacks/gradient_health.ipynb #d75343f3
 KINDS = ("vanishing", "exploding", "not_finite", "absent")

@@ -13,8 +13,8 @@ import subprocess
 from collections.abc import Callable
 from typing import Any
 
-from .base import State
 from .tracking import Reporter, final_status
+from ..running.hooks import State
 from ..runs.record import printable
 from ..views.text import status_line
 

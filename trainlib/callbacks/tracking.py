@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from .base import Callback, State
+from ..core import files
+from ..core.settings import whole
 from ..errors import RunError
-from ..runs import files
+from ..running.hooks import Callback, State
 from ..runs.exhibits import Exhibit, Exhibits
 from ..runs.record import Record
-from ..settings import whole
 
 # %% ../../nbs/callbacks/tracking.ipynb #4901f6e8
 def require(package: str) -> None:

@@ -18,18 +18,18 @@ import torch
 from torch import Tensor
 
 from .. import metrics
-from .base import Callback, State
-from ..cases import each_case, own_loss
+from ..compute.cases import each_case, own_loss
+from ..compute.tally import Tally
+from ..core import files
+from ..core.settings import one_of, whole
+from ..core.world import World
 from ..data.batches import is_column
 from ..errors import RunError, add_note
-from ..runs import files
-from ..settings import one_of, whole
-from ..tally import Tally
+from ..running.hooks import Callback, State
 from ..tasks.base import Output
-from ..world import World
 
 if TYPE_CHECKING:
-    from trainlib.session import Session
+    from trainlib.running.session import Session
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #f8aab77d
 def _kept(leaf: Any) -> Any:

@@ -17,14 +17,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.rng import derive, preserved, seed_all
+from ..core.settings import Settings
+from ..core.world import World
 from .batches import Batch
 from .feed import Feed
 from .indexed import IndexedFeed
 from .order import Order, SamplerOrder
 from ..errors import SampleError, add_note
-from ..rng import derive, preserved, seed_all
-from ..settings import Settings
-from ..world import World
 
 # %% ../../nbs/data/curriculum.ipynb #4dcc77f5
 def _growing(e: int, epochs: int) -> tuple[Fraction, Fraction]:

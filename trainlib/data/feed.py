@@ -12,10 +12,10 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from ..core.plan import Plan
+from ..core.world import World
 from .batches import Batch
 from ..errors import add_note
-from ..plan import Plan
-from ..world import World
 
 # %% ../../nbs/data/feed.ipynb #c8339cfe
 @dataclass(frozen=True)

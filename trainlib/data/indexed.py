@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from ..core.rng import SEEDERS, derive, preserved, seed_all
 from .batches import Batch
 from .feed import Feed, Loading
 from .order import Order, StoredOrder, share
 from .workers import Workers, caught
 from ..errors import SampleError
-from ..rng import SEEDERS, derive, preserved, seed_all
 
 # %% ../../nbs/data/indexed.ipynb #c858bc2b
 def unwrapped(dataset: Any, indices: np.ndarray) -> tuple[Any, np.ndarray]:

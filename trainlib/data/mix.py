@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
+from ..core.rng import derive
 from .order import Order
-from ..rng import derive
 
 # %% ../../nbs/data/mix.ipynb #3ad59342
 def apportion(total: int, weights: Sequence[int]) -> list[int]:

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch.utils import data as torch_data
 
+from ..core.rng import derive
+from ..core.settings import Settings
+from ..core.world import World
 from .feed import Feed, Loading
 from .indexed import IndexedFeed, in_memory
 from .order import Order, SamplerOrder, StoredOrder
 from .streams import StreamFeed
-from ..rng import derive
-from ..settings import Settings
-from ..world import World
 
 # %% ../../nbs/data/opening.ipynb #fcc225ef
 def _batching(loader: torch_data.DataLoader[Any]) -> torch_data.BatchSampler | None:

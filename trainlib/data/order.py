@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..rng import derive, permutation, preserved, seed_all
+from ..core.rng import derive, permutation, preserved, seed_all
 
 # %% ../../nbs/data/order.ipynb #164f20ec
 def share(n: int, rank: int, world: int) -> slice:

@@ -17,12 +17,12 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data._utils import worker as torch_worker
 
+from ..core.rng import derive, seed_all
+from ..core.settings import whole
 from .batches import is_column, leaves, outline, take
 from .feed import Loading
 from .pipelines import Traits, seeded
 from .workers import Workers, caught
-from ..rng import derive, seed_all
-from ..settings import whole
 
 # %% ../../nbs/data/readers.ipynb #79805bbb
 def _fields(item: Any) -> list[Any]:

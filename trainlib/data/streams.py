@@ -18,15 +18,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.rng import derive, permutation, seed_all
+from ..core.settings import whole
+from ..core.world import World
 from .batches import Batch, leaves
 from .feed import Feed, Loading
 from .order import share
 from .readers import Readers, blocks
 from .workers import Workers
 from ..errors import add_note
-from ..rng import derive, permutation, seed_all
-from ..settings import whole
-from ..world import World
 
 # %% ../../nbs/data/streams.ipynb #a77e4bd4
 def checksum(block: list[Any]) -> int:

@@ -14,18 +14,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..backend import Backend
+from ..compute.backend import Backend
+from ..compute.engine import Splitter
+from ..compute.graph import Finding, Tracer, all_finite
+from ..core import files
+from ..core.rng import preserved, seed_all
+from ..core.settings import Settings
+from ..core.weights import load_own_state, own_name
+from ..core.world import World
 from ..data.batches import map_leaves
-from ..engine import Splitter
 from ..errors import RunError
-from ..graph import Finding, Tracer, all_finite
-from ..rng import preserved, seed_all
-from . import files
 from .staging import Stage, unstaged
-from ..settings import Settings
 from ..tasks.base import choose_task, run_task
-from ..weights import load_own_state, own_name
-from ..world import World
 
 # %% ../../nbs/runs/crashes.ipynb #fec943e7
 MOST_BUNDLES = 3

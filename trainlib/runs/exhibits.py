@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core import files
 from ..errors import RunError
-from . import files
 from .record import Tail
 
 # %% ../../nbs/runs/exhibits.ipynb #cc97bd43

@@ -16,8 +16,8 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+from ..core.files import PARTIAL, partial_name
 from ..errors import RunError
-from .files import PARTIAL, partial_name
 
 # %% ../../nbs/runs/folder.ipynb #76eb79f4
 STOP_FILE, ERROR_FILE, OUTPUT_FILE = ".stop", "error.txt", "output.txt"

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from ..core.files import shown
+from ..core.settings import Settings
 from ..errors import ResumeError
-from .files import shown
-from ..settings import Settings
 
 # %% ../../nbs/runs/identity.ipynb #cc7b627f
 _MATHS = ("bs", "lr", "weight_decay", "warmup_steps", "clip_gradient_norm", "drop_last", "seed", "monitor", "maximize")

@@ -14,11 +14,11 @@ from typing import Any
 
 from torch import nn
 
-from . import files
+from ..core import files
+from ..core.weights import load_own_state, own_name, own_state, shapes
 from .folder import find_run
 from .record import read_meta
 from .snapshots import read_snapshot, snapshot_files
-from ..weights import load_own_state, own_name, own_state, shapes
 
 # %% ../../nbs/runs/initial.ipynb #fb8c8fab
 def latest_weights(run: Path) -> dict[str, Any]:

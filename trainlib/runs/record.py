@@ -19,9 +19,9 @@ from typing import Any
 
 import numpy as np
 
+from ..compute.outcomes import Outcome
+from ..core.files import explained, write_text
 from ..errors import RunError
-from ..outcomes import Outcome
-from .files import explained, write_text
 from .folder import is_locked
 
 # %% ../../nbs/runs/record.ipynb #65181c20

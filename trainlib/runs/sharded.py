@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..weights import is_sharded
+from ..core.weights import is_sharded
 
 # %% ../../nbs/runs/sharded.ipynb #13cf5db6
 _STUB = "__sharded__"

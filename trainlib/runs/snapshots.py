@@ -17,12 +17,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..core import files
+from ..core.world import World
 from ..errors import RunError
-from . import files, sharded
+from . import sharded
 from .folder import link_weights
 from .record import Record
 from .staging import Stage, Writer, unstaged
-from ..world import World
 
 # %% ../../nbs/runs/snapshots.ipynb #f296e52a
 def snapshot_files(run: Path) -> list[tuple[int, Path]]:

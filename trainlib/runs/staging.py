@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .files import atomic
+from ..core.files import atomic
 
 # %% ../../nbs/runs/staging.ipynb #5282ed7c
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)

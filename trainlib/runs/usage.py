@@ -10,9 +10,9 @@ import math
 
 import torch
 
-from ..clock import PHASES, Clock
+from ..core.clock import PHASES, Clock
+from ..core.world import World
 from .record import Record
-from ..world import World
 
 # %% ../../nbs/runs/usage.ipynb #5bb7dd1a
 COLUMNS = ("step", "samples", "samples_per_second", "host_bytes", "device_bytes", *(f"{p}_seconds" for p in PHASES))

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.rng import derive, permutation, scramble
 from ..data.order import Order, share
-from ..rng import derive, permutation, scramble
 from .store import Ahead, Store
 
 # %% ../../nbs/shards/order.ipynb #0f58cab3

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.files import atomic
 from ..errors import ShardError
-from ..runs.files import atomic
 
 # %% ../../nbs/shards/tars.ipynb #5bddd3fb
 class Cut(ShardError):

@@ -24,7 +24,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from ..runs.files import partial_name, sync_folder
+from ..core.files import partial_name, sync_folder
 from .dataset import Shards, field_names, whole_number
 from .decoding import BUILT_IN, IMAGES, alternatives, decode_int, decode_json, decode_text
 from .progress import Progress

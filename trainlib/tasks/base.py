@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.settings import Settings
 from ..data.batches import outline
-from ..settings import Settings
 from .probes import scored_labels
 
 # %% ../../nbs/tasks/base.ipynb #336619ea

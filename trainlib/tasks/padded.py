@@ -12,8 +12,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.settings import one_of, whole
 from ..data.batches import leaves, map_tensors, outline
-from ..settings import one_of, whole
 from .base import Output, Task, WithLoss
 
 # %% ../../nbs/tasks/padded.ipynb #3e83c03a

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..rng import preserved
-from ..weights import in_mode
+from ..core.rng import preserved
+from ..core.weights import in_mode
 
 # %% ../../nbs/tasks/probes.ipynb #4eba1521
 def uncompiled(model: Any) -> Any:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.settings import amount, whole
 from ..data.batches import outline
-from ..settings import amount, whole
 from .probes import uncompiled
 from .tokens import CompoundTokens, Tokens, forward, logits_in
 

@@ -19,11 +19,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.settings import amount
+from ..core.weights import is_sharded
 from ..data.batches import leaves, outline, take
-from ..settings import amount
 from .base import LossError, Output
 from .probes import tried, uncompiled
-from ..weights import is_sharded
 
 # %% ../../nbs/tasks/tokens.ipynb #b396c84a
 class Tokens(NamedTuple):

@@ -15,10 +15,13 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from ..core.plan import Plan
+from ..core.settings import Settings
 from ..runs.exhibits import Exhibits
 from ..runs.record import Record, printable
 from .exhibits import html_of
@@ -44,6 +47,19 @@ class Board:
         self.row: dict[str, float] = {}  # the latest validation that the visual has been given
         self.seconds = 0.0  # the time of the latest step
         self.replaying = False  # whether the rows are those of an earlier call
+
+    @cached_property
+    def _plan(self) -> Plan:
+        meta = self.record.meta
+        sizes = meta.get("epoch_sizes") or [meta["total_samples"] // meta["epochs"]]
+        return Plan(sizes, Settings(bs=meta["settings"]["bs"]))
+
+    def epoch(self) -> tuple[int, float]:
+        "The epoch of the latest step, counted from 1, and the share of it that is done."
+        if not self.child.value:
+            return 1, 0.0
+        epoch, before = self._plan.locate(self.child.value - 1)
+        return epoch + 1, (before + 1) / self._plan.epoch_steps(epoch)
 
     def write(self, line: Any, table: bool = False) -> None:
         "Add a row to the table, whose first row is its header, or a line of text."
@@ -127,7 +143,7 @@ class TextBoard(Board):
     def close(self, status: str) -> None:
         self._print(printable(status))
 
-# %% ../../nbs/views/boards.ipynb #050e8cce
+# %% ../../nbs/views/boards.ipynb #ce262385
 MOST_ROWS = 40
 _FAINT = "opacity:0.75;font-size:90%;font-variant-numeric:tabular-nums"
 _PLAIN = 'class="tex2jax_ignore mathjax_ignore"'  # a user's $ is a dollar sign
@@ -213,8 +229,7 @@ class NotebookBoard(Board):
             label = html_text(text, f"{_FAINT};white-space:nowrap;overflow:hidden")
             return f'<div style="display:flex;gap:10px;align-items:center;height:20px">{meter}{label}</div>'
 
-        done, epochs = self.child.value / self.child.total, self.main_bar.total
-        epoch = done * epochs - min(int(done * epochs), epochs - 1)
+        done, epoch = self.child.value / self.child.total, self.epoch()[1]
         whole = bar(done, f"{self.progress()} {self.main_bar.comment}")
         return self.summary + whole + bar(epoch, str(self.child.comment)) + self.advice
 

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from ..runs import files
+from ..core import files
 from ..runs.record import Record
 from .curves import COLORS, Picture, legend, literal, png, thinned, use_scale
 from .layout import families

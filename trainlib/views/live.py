@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from ..runs import files
+from ..compute.summary import summary_lines
+from ..core import files
 from ..runs.record import Record
-from ..summary import summary_lines
 from .boards import Board, NotebookBoard, TextBoard, in_notebook
 from .findings import findings
 from .layout import figure_heights

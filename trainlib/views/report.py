@@ -11,10 +11,10 @@ import math
 from html import escape
 from typing import Any
 
+from ..compute.summary import summary_lines
+from ..core.settings import Settings
 from ..runs.exhibits import read_exhibits
 from ..runs.record import Record, printable
-from ..settings import Settings
-from ..summary import summary_lines
 from .boards import html_finding, html_table, html_text
 from .exhibits import html_of
 from .findings import findings

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ..outcomes import Outcome
-from ..runs.files import shown
+from ..compute.outcomes import Outcome
+from ..core.files import shown
 from ..runs.record import Record
 
 # %% ../../nbs/views/text.ipynb #8d1e77fb

@@ -9,11 +9,11 @@ __all__ = ['WORDS', 'NOTICEABLE_SECONDS', 'phase_seconds', 'shares', 'time_line'
 import math
 import time
 
-from ..clock import PHASES
-from ..plan import VALIDATIONS
+from ..compute.summary import scaled
+from ..core.clock import PHASES
+from ..core.plan import VALIDATIONS
 from ..runs.record import Record
 from ..runs.usage import training_seconds
-from ..summary import scaled
 from .text import duration
 
 # %% ../../nbs/views/timing.ipynb #3340612f

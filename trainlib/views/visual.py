@@ -103,7 +103,7 @@ class SimpleVisual:
         self.masterbar.write([it, *(number(float(v)) for v in values), duration(self.masterbar.seconds)], table=True)
 
     def on_iter(self, bar: Any, it: int, train_loss: float, val_loss: float) -> None:
-        epoch = -(-it * self.epochs // self.total_steps)
+        epoch = self.masterbar.epoch()[0]
         bar.comment = f"epoch {epoch}/{self.epochs}, loss {number(train_loss)}, val {number(val_loss)}"
 
     @property
