@@ -32,7 +32,8 @@ class EarlyStopping(Callback):
 
     def on_end(self, state: State) -> None:
         if self.restore_best and state.status in ("finished", "early_stopped"):
-            state.load_weights("best.pt")
+            if not state.load_weights("best.pt"):
+                state.log("There is no best.pt to restore, so the model keeps its last weights.", show=True)
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._count.best, "waited": self._count.waited}

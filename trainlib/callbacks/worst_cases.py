@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import metrics
 from ..compute.cases import each_case, own_loss
+from ..compute.checks import more_is_better
 from ..compute.tally import Tally
 from ..core import files
 from ..core.settings import one_of, whole
@@ -79,8 +79,6 @@ class _Scorer:
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #d8af51f6
 FORMAT, FILE = 1, "cases/worst.pt"
-_MORE_IS_BETTER = dict.fromkeys((metrics.accuracy, metrics.top_k_accuracy, metrics.dice, metrics.iou), True)
-_MORE_IS_BETTER |= dict.fromkeys((metrics.mae, metrics.mse), False)
 
 
 class WorstCases(Callback):
@@ -118,8 +116,7 @@ class WorstCases(Callback):
         known = (
             self.maximize,
             state.maximize if state.monitor == f"val_{self.by}" else None,
-            False if self.by.endswith("loss") else getattr(metric, "higher_is_better", None),
-            next((more for f, more in _MORE_IS_BETTER.items() if f is getattr(metric, "func", metric)), None),
+            more_is_better(self.by, metric),
         )
         self._more = next((answer for answer in known if answer is not None), None)
         if self._more is None:

@@ -69,6 +69,8 @@ class Engine:
     def __init__(self, model: nn.Module, task: Task, backend: Backend, world: World):
         self.original = self.model = model
         self.task, self.backend, self.world = task, backend, world
+        if getattr(task, "sums", False) and (world.many or backend.settings.micro_bs):
+            raise ValueError('a loss_fn with reduction="sum" would change with the split of a step. Use "mean".')
         self.sharded = world.many and backend.settings.strategy == "fsdp"
         self.host: Any = None
         self.compiled: Any = None

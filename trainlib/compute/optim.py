@@ -128,6 +128,12 @@ def make_optimizer(model: nn.Module, groups: list[dict[str, Any]], settings: Set
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer(groups) returned {type(optimizer).__name__}. Return a torch optimizer.")
         _warn_of_unused(optimizer, groups, settings)
+        if not any("names" in group for group in optimizer.param_groups):
+            warnings.warn(
+                "the optimizer was not built from the groups that it was given, so lr, weight_decay and lr_scale do "
+                "not apply, and the recorded lr is not its own. Pass optimizer=lambda groups: SGD(groups), say.",
+                stacklevel=2,
+            )
     for group in optimizer.param_groups:
         group["peak_lr"] = float(settings.lr if group.get("lr") is None else group["lr"])
     return optimizer
@@ -135,7 +141,9 @@ def make_optimizer(model: nn.Module, groups: list[dict[str, Any]], settings: Set
 
 def _fusable(p: torch.Tensor) -> bool:
     plain = type(p) is nn.Parameter or is_sharded(p)
-    return plain and p.is_floating_point() and p.device.type in ("cpu", "cuda", "mps")
+    # A fused kernel takes a tensor for one run of memory, which a view with gaps is not.
+    dense = p.is_contiguous() or torch.empty_like(p, device="meta").stride() == p.stride()
+    return plain and dense and p.is_floating_point() and p.device.type in ("cpu", "cuda", "mps")
 
 
 def _warn_of_unused(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]], settings: Settings) -> None:

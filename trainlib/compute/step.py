@@ -119,6 +119,12 @@ class Stepper:
         own = [{k: g[k] for k in ("fused", "foreach", "capturable") if k in g} for g in self.optimizer.param_groups]
         groups = [{**group, **mine} for group, mine in zip(saved["param_groups"], own)]
         self.optimizer.load_state_dict({**saved, "state": moments, "param_groups": groups})
+        # A fused kernel pairs elements by their place in memory, and a snapshot does not keep a layout.
+        for p, each in self.optimizer.state.items():
+            for key, value in each.items():
+                if isinstance(value, Tensor) and not value.is_sparse and value.shape == p.shape:
+                    if value.stride() != p.stride():
+                        each[key] = torch.empty_like(p, dtype=value.dtype).copy_(value)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         if state["micro_bs"] and self.gradient.splitter.auto:

@@ -60,7 +60,7 @@ class Tally:
     def measure(self, output: Output) -> Entry:
         "What a batch would add. `output` is from `run_task`."
         sums = {_LOSS + name: _weighted(loss, output.weight[name]) for name, loss in output.loss.items()}
-        weight = next(iter(output.weight.values()))
+        weight = next(iter(output.weight.values())) if output._items is None else output._items
         for name, value in output.metrics.items():
             taken = name.endswith("_loss") and name.removesuffix("_loss") in output.loss
             if taken or name == "loss" or name in self.functions or name in self.objects:

@@ -69,12 +69,19 @@ def _overridden(given: dict[str, Any], values: dict[str, Any]) -> set[str]:
     return {*given, *(name for name, yes in cancelled.items() if yes)}
 
 
+_ELSEWHERE = {"batch_size": "bs", "learning_rate": "lr", "num_workers": "dl_workers", "criterion": "loss_fn"}
+
+
 def with_defaults(f: Callable[P, T]) -> Callable[P, T]:
     "`f`, with the project's settings for the arguments that a call leaves out."
-    names = list(inspect.signature(f).parameters)
+    parameters = inspect.signature(f).parameters
+    names, open_ended = list(parameters), any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
     @functools.wraps(f)
     def filled(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name in () if open_ended else kwargs.keys() - names:
+            near = [_ELSEWHERE[name]] if name in _ELSEWHERE else get_close_matches(name, names, n=1)
+            raise TypeError(f"{f.__name__}() has no argument {name!r}." + "".join(f" Did you mean {n}?" for n in near))
         try:
             path = find_file(Path.cwd())
         except OSError:  # the working directory is gone, or one above it is closed to us

@@ -133,6 +133,9 @@ class Settings:
         for name in _FUNCTIONS:
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise TypeError(f"{name} must be callable, not {getattr(self, name)!r}.")
+        for name in ("loss_fn", "task"):
+            if isinstance(given := getattr(self, name), type):
+                raise TypeError(f"{name} is the class {given.__name__}. Add the parentheses.")
         if self.loss_fn is not None and self.task is not None:
             raise ValueError("loss_fn and task both say how the loss is computed. Pass one of them.")
         if self.metrics is not None and not hasattr(self.metrics, "items"):

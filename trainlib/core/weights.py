@@ -49,8 +49,23 @@ def placed_like(value: Any, like: Any) -> Any:
     return distribute_tensor(value, like.device_mesh, like.placements)
 
 
+def _fit_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
+    "A buffer that `forward` fills or grows takes the size that it had in `state`."
+    device = next((p.device for p in model.parameters()), "cpu")
+    for prefix, module in model.named_modules():
+        for name, buffer in module._buffers.items():
+            saved = state.get(f"{own_name(prefix)}.{name}".lstrip("."))
+            fits = buffer is not None and (
+                nn.parameter.is_lazy(buffer) or buffer.shape == getattr(saved, "shape", None)
+            )
+            if isinstance(saved, Tensor) and not fits:
+                module._buffers[name] = torch.empty_like(saved, device=device if buffer is None else buffer.device)
+
+
 def load_own_state(model: nn.Module, state: Mapping[str, Any], strict: bool = True) -> None:
     "Load what `own_state` gave, whichever parts of `model` are compiled or sharded."
+    if strict:
+        _fit_buffers(model, state)
     current = model.state_dict()
     keys = {own_name(key): key for key in current}
     renamed = OrderedDict((keys.get(k, k), placed_like(v, current.get(keys.get(k, k)))) for k, v in state.items())

@@ -164,6 +164,8 @@ class StreamFeed(Feed):
         try:
             return Batch(self.loading.collate(mine or samples[:1]), len(mine), dropped=dropped, mark=mark)
         except Exception as error:
+            if self.readers.batched:
+                add_note(error, "A stream's own batches are taken apart, mixed and cut to bs.")
             return Batch(None, 0, dropped=dropped, error=error, mark=mark)
 
     def epoch(self, epoch: int, start: int, stop: int) -> Iterator[Batch]:

@@ -24,7 +24,13 @@ from torch import nn
 import trainlib
 from ..compute.backend import Backend
 from ..compute.cases import own_losses
-from ..compute.checks import choose_monitor, try_training_batch, try_validation
+from trainlib.compute.checks import (
+    choose_monitor,
+    try_single_sample,
+    try_training_batch,
+    try_validation,
+    warn_of_surprises,
+)
 from ..compute.engine import Engine
 from ..compute.evaluation import Evaluator
 from ..compute.optim import freezing, make_optimizer, plan_groups
@@ -38,7 +44,7 @@ from ..core.plan import Plan
 from ..core.rng import derive
 from ..core.schedules import Schedule
 from ..core.settings import Settings
-from ..core.weights import in_mode, load_own_state, own_name, own_state, shapes
+from ..core.weights import in_mode, load_own_state, own_name, shapes
 from ..core.world import World
 from ..data.batches import Batch
 from ..data.curriculum import CurriculumFeed, with_curriculum
@@ -68,7 +74,7 @@ class Call:
     def run_to_resume(self) -> Path | None:
         resume = self.settings.resume
         if isinstance(resume, bool) or resume is None:
-            return folder.find_run(self.root) if resume else None
+            return folder.find_run(self.root, intact=True) if resume else None
         named = Path(getattr(resume, "path", resume)).expanduser()  # type: ignore[arg-type]
         if found := folder.find_run(self.root / named) or folder.find_run(named.absolute()):
             return found
@@ -119,6 +125,7 @@ class Assembly:
         self.callbacks = Callbacks(settings.callbacks)
         self.engine = Engine(call.model, choose_task(settings), backend, world)
         self.lines: list[str] = []
+        self.notices: list[str] = []
         self.columns: list[str] = []
         self.facts: dict[str, Any] = {"defaults": call.defaults}  # for the summary
         self.batches: Iterator[Batch] | None = None
@@ -142,6 +149,8 @@ class Assembly:
         )
         if self.resumes and self._has_ended():
             return None
+        if self.world.is_main:
+            warn_of_surprises(engine.original, settings, monitor)
         engine.prepare()
         if isinstance(feed, CurriculumFeed):  # only now do all processes have the same weights to rank with
             feed.rank_by(lambda: own_losses(self.evaluator, feed))
@@ -165,7 +174,8 @@ class Assembly:
         # A model that is in train mode keeps any module that the user has put in eval mode there.
         self.stack.enter_context(in_mode(model, None if model.training else True))
         resting = [own_name(name) for name, module in model.named_modules() if not module.training]
-        self.lines += [f"{len(resting)} modules stay in eval mode, from {resting[0]} on"] if resting else []
+        if resting:
+            self.notices.append(f"{resting[0]} was in eval mode and stays so. Call model.train() first to change that.")
         if not self.engine.sharded:
             self.engine.place()
         self.stack.enter_context(freezing(model, self.settings))
@@ -175,7 +185,8 @@ class Assembly:
             self.engine.place()
 
     def _shapes(self) -> dict[str, list[int]]:
-        state = own_state(self.engine.model)
+        "Of the parameters alone, since a buffer may be a cache that grows."
+        state = {own_name(name): p for name, p in self.engine.model.named_parameters(remove_duplicate=False)}
         before = self.old.meta["identity"]["shape of"] if self.old and self.resumes else {}
         lazy = {name: before[name] for name, value in state.items() if nn.parameter.is_lazy(value) and name in before}
         return shapes(state) | lazy
@@ -193,6 +204,7 @@ class Assembly:
                     add_note(first.error, "This came from loading the first training batch.")
                     raise first.error
                 names = try_training_batch(self.engine, first, self.facts)
+                try_single_sample(self.engine, first, self.plan)
             except Exception as error:
                 if (
                     self.settings.on_error == "raise"
@@ -220,6 +232,10 @@ class Assembly:
         ended = meta["status"] in ("finished", "early_stopped") and self.plan.total == meta["total_steps"]
         if ended := self.world.from_main(ended and (self.old.path / "last.pt").exists()):
             load_own_state(self.call.model, files.load(self.old.path / "last.pt"))
+            if self.world.is_main and not self.settings.quiet:
+                print(
+                    f"{files.shown(self.old.path)} has already ended. Its weights are loaded, and nothing was trained."
+                )
         return ended
 
     def _open_record(self) -> Record:
@@ -245,7 +261,7 @@ class Assembly:
             self._note_changes(s)
         description = self._description(s.monitor)
         description["columns"] = list(dict.fromkeys([*meta.get("columns", ()), *self.columns]))
-        self.facts |= sizes(self.engine.model, self.optimizer) | data_facts(self.feed, [*self.evaluator.feeds.values()])
+        self.facts |= sizes(self.engine.model, self.optimizer) | self._data_facts()
         description["summary"] = meta.get("summary", {}) | self.facts
         s.record.write_meta(**description, status="running", error=None, note=self.settings.note or meta["note"])
         if self.old and not self.resumes:
@@ -257,10 +273,16 @@ class Assembly:
         for line in [*summary_lines(meta), *self.lines]:
             s.record.log(line)
 
+        for line in self.notices:
+            s.record.log(line, notice=not self.settings.quiet)
+
     def _note_changes(self, s: Session) -> None:
         meta, backend = s.record.meta, self.engine.backend
         if self.plan.total != meta["total_steps"]:
             s.record.log(f"Extended from {meta['total_steps']} to {self.plan.total} steps, on that schedule.", True)
+        counts = [facts.get("validation_samples") for facts in (meta.get("summary", {}), self._data_facts())]
+        if meta["best"] and counts[0] not in (None, counts[1]) and self.world.is_main:
+            warnings.warn("the validation set has another size, so best.pt was chosen by another score.", stacklevel=2)
         now = {"device": backend.device.type, "processes": self.world.size}
         was = {"device": meta["device"].split(":")[0], "processes": meta["processes"]}
         for name in ("loss_fn", "task", "collate_fn"):
@@ -270,6 +292,9 @@ class Assembly:
             warnings.warn(
                 f"the run goes on from the same sample, but not to the bit: {'; '.join(changes)}.", stacklevel=2
             )
+
+    def _data_facts(self) -> dict[str, int]:
+        return data_facts(self.feed, [*self.evaluator.feeds.values()])
 
     def _description(self, monitor: str) -> dict[str, Any]:
         params = {own_name(name): p for name, p in self.engine.model.named_parameters()}

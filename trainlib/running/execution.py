@@ -144,7 +144,8 @@ class Ending:
             s.record.log(f"Ended as {status} at step {s.step}." + (f" {reason}" if reason else ""))
         with self.quietly():
             counts = {"bad_samples": s.recovery.bad_samples, "seconds": s.clock.totals()}
-            s.record.write_meta(status=status, error=reason, **counts)
+            paused = s.step >= (s.settings.stop_at or s.plan.total + 1)
+            s.record.write_meta(status=status, error=reason, paused=paused, **counts)
             if s.world.is_main:
                 (s.record.path / STOP_FILE).unlink(missing_ok=True)
             if whole:

@@ -7,6 +7,7 @@ __all__ = ['T', 'State', 'Callback', 'Callbacks']
 
 # %% ../../nbs/running/hooks.ipynb #b156b70a
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -167,6 +168,12 @@ class Callbacks:
             if not isinstance(callback, Callback):
                 hint = "Add the parentheses." if isinstance(callback, type) else "Subclass trainlib.Callback."
                 raise TypeError(f"callbacks holds {callback!r}, which is not an instance of Callback. {hint}")
+            for name in dir(callback):
+                if name.startswith("on_") and not hasattr(Callback, name) and callable(getattr(callback, name)):
+                    hooks = ", ".join(hook for hook in vars(Callback) if hook.startswith("on_"))
+                    warnings.warn(
+                        f"{type(callback).__name__}.{name} is never called. The hooks are {hooks}.", stacklevel=2
+                    )
             counts[name := type(callback).__name__] += 1
             self.named[f"{name}-{counts[name]}"] = callback
 

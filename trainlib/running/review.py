@@ -22,6 +22,7 @@ FLUSH_SECONDS = 0.25
 class Review:
     def __init__(self, session: Session, settle: Callable[[], None], watch: Callable[[], None]):
         self.s, self.settle, self._watch, self.flushed_at = session, settle, watch, 0.0
+        self.warned = False
 
     def watch(self) -> None:
         with self.s.clock("drawing"):
@@ -86,6 +87,9 @@ class Review:
             s.schedule.observe(row.get(s.monitor, math.nan), s.settings.maximize)
             improved = s.improved(row)
             s.record.log(", ".join(f"{name} {value:.6g}" for name, value in row.items()))
+            if not math.isfinite(row.get(s.monitor, math.nan)) and not self.warned:
+                self.warned = True
+                s.record.log(f"{s.monitor} is not finite at step {s.step}, so it cannot be the best.", notice=True)
             self.watch()
             s.call("on_validation")
         add_usage(s.record, s.clock, s.engine.backend.device, s.world)

@@ -64,7 +64,9 @@ class Session:
     never_finite: set[str] = field(default_factory=set)  # such as a mask of -inf
 
     def __post_init__(self) -> None:
-        self.state = State(self)
+        self.state, self.groups = State(self), len(self.optimizer.param_groups)
+        self.modes = [(module, module.training) for module in self.engine.model.modules()]
+        self.trainable = {name for name, p in self.engine.model.named_parameters() if p.requires_grad}
         self.never_finite = set().union(*self.world.gather(not_finite(self.engine.model)))
 
     def _parts(self) -> dict[str, Any]:
@@ -83,6 +85,20 @@ class Session:
         if self.callbacks:
             with self.clock("callbacks"):
                 self.callbacks.call(hook, self.state)
+                if hook != "on_step" or len(self.optimizer.param_groups) != self.groups:
+                    self._check_trainable()
+                if not self.engine.model.training:  # a callback forgot model.train()
+                    for module, training in self.modes:
+                        module.training = training
+
+    def _check_trainable(self) -> None:
+        named = self.engine.model.named_parameters()
+        added = [name for name, p in named if p.requires_grad and name not in self.trainable]
+        if added or len(self.optimizer.param_groups) != self.groups:
+            raise ValueError(
+                f"a callback {f'unfroze {added[0]}' if added else 'added a parameter group'}, but a run's groups are "
+                "fixed at its start. Train each stage with a call of its own, with its own freeze=."
+            )
 
     def save(self, weights: dict[str, dict[str, Any]] | None = None) -> None:
         "Start writing a snapshot, if the run has moved since the last, and `weights` under their file names."
@@ -100,7 +116,8 @@ class Session:
 
     def restore(self, state: dict[str, Any]) -> None:
         "Go back to a snapshot, and forget what came after it."
-        load_own_state(self.engine.model, state["model"])
+        # A buffer that was None then may have been filled since.
+        load_own_state(self.engine.model, {**own_state(self.engine.model), **state["model"]})
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self.step, self.reviewed, self.ending_early = self.saved = (

@@ -32,8 +32,11 @@ def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
 
 
-def find_run(path: Path) -> Path | None:
-    "`path` if it is a run, else the newest run under it."
+def find_run(path: Path, intact: bool = False) -> Path | None:
+    "`path` if it is a run, else the newest run under it. With `intact`, a newer one that is damaged is an error."
+    for _, newest in _numbered(path)[-1:] if intact else ():
+        if not is_run(newest) and any(newest.glob("state/*.pt")):
+            raise RunError(f"{newest} has lost its run.json. Put it back, or start from its weights with init_from=.")
     return path if is_run(path) else next((p for _, p in reversed(_numbered(path)) if is_run(p)), None)
 
 

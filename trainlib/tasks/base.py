@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.settings import Settings
@@ -28,6 +29,7 @@ class Output:
     target: Any = None  # by default the batch's last item
     weight: Any = None  # how many items the loss is a mean of (by default the samples); for parts, may be a dict
     metrics: Mapping[str, Any] = field(default_factory=dict)  # to record: name -> mean, or (mean, count)
+    _items: Any = field(default=None, init=False, repr=False)  # what metrics are means of, if not `weight`
 
 
 Task = Callable[[Any, Any], Output]
@@ -57,6 +59,8 @@ def as_output(result: Any) -> Output:
         output = Output(result[-1], result[0] if len(result) > 1 else None)
     else:
         output = Output(result)
+    if isinstance(result, tuple | list) and getattr(output.preds, "ndim", 1) == 0 and getattr(output.loss, "ndim", 0):
+        raise LossError(f"the model returned {outline(result)}, like (loss, predictions). Put the loss last.")
     if not _is_loss(output.loss):
         what = f"a tensor of shape {tuple(result.shape)}" if isinstance(result, Tensor) else outline(result)
         raise LossError(f"the model returned {what} and no loss (one number, or one per sample). {_REMEDY}")
@@ -86,7 +90,14 @@ class WithLoss:
     "The task of `loss_fn=`: the batch's last item is the target, and the model gets the rest."
 
     def __init__(self, loss_fn: Callable[..., Any]):
-        self.loss_fn = loss_fn
+        self.loss_fn, f = loss_fn, getattr(loss_fn, "func", loss_fn)
+        stock = f in (F.cross_entropy, F.nll_loss) or type(f) in (nn.CrossEntropyLoss, nn.NLLLoss)
+        self.sums = self._option("reduction") == "sum"
+        self.classifies = stock and self._option("reduction", "mean") == "mean"
+
+    def _option(self, name: str, default: Any = None) -> Any:
+        "An attribute of a loss module, or a keyword of a `partial`."
+        return getattr(self.loss_fn, "keywords", {}).get(name, getattr(self.loss_fn, name, default))
 
     def __call__(self, model: Any, batch: Any) -> Output:
         if not isinstance(batch, tuple | list) or len(batch) < 2:
@@ -95,7 +106,14 @@ class WithLoss:
                 "Make the samples tuples, or pass task=."
             )
         preds = model(*batch[:-1])
-        return Output(self.loss_fn(preds, batch[-1]), preds, batch[-1])
+        output = Output(self.loss_fn(preds, target := batch[-1]), preds, target)
+        if self.classifies and not target.is_floating_point():
+            # These losses leave some labels out of their mean, and weigh the rest by class.
+            counted = target != self._option("ignore_index", -100)
+            output.weight = output._items = counted.sum()
+            if (by_class := self._option("weight")) is not None:
+                output.weight = (by_class[target * counted] * counted).sum()
+        return output
 
 
 def choose_task(settings: Settings) -> Task:
@@ -135,4 +153,6 @@ def run_task(task: Task, model: Any, batch: Any, size: int) -> Output:
     elif target is None and isinstance(batch, Mapping):
         keys = [key for key in batch if not str(key).startswith("__")]
         target = batch["labels" if "labels" in batch else keys[-1]]
-    return Output(parts, output.preds, target, part_weights(output.weight, parts, size), output.metrics)
+    plain = Output(parts, output.preds, target, part_weights(output.weight, parts, size), output.metrics)
+    plain._items = output._items
+    return plain

@@ -221,7 +221,7 @@ class NotebookBoard(Board):
         self.bars = Slot(self._bars())
         self.figure = Slot(f'<div style="height:{figure_height}px"></div>') if figure_height else None
         self.exhibits, self.exhibit, self.table = Exhibits(record.path), Slot(), Slot()
-        self.exhibit_at = 0.0
+        self.exhibit_at, self.drawn = 0.0, False
 
     def _bars(self) -> str:
         def bar(value: float, text: str) -> str:
@@ -279,13 +279,15 @@ class NotebookBoard(Board):
             self._show_table()
 
     def picture(self, content: Any) -> None:
-        self.figure = self.figure or Slot()
+        self.figure, self.drawn = self.figure or Slot(), True
         if isinstance(content, bytes):
             self.figure.set_png(content)
         else:
             self.figure.handle.update(content)
 
     def close(self, status: str) -> None:
+        if self.figure and not self.drawn:  # the visual has shown its figure by itself
+            self.figure.set("")
         self._show_exhibits()
         self._show_table()
         self.bars.set(self.summary + html_text(status, "min-height:20px") + self.time_spent + self.advice, status)

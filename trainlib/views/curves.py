@@ -99,7 +99,7 @@ def use_scale(axes: Any, log: bool, low: float, high: float) -> None:
     axes.set_ylim(low, high)
     decades = math.log10(high / low) if log else 0
     steps = [1, 2, 5] if decades < 2.2 else [1]
-    locator = LogLocator(subs=steps, numticks=7) if decades > 0.8 else MaxNLocator(4, steps=[1, 2, 5, 10])
+    locator = LogLocator(subs=steps, numticks=7) if decades > 1.15 else MaxNLocator(4, steps=[1, 2, 5, 10])
     axes.yaxis.set(major_locator=locator, minor_locator=NullLocator(), major_formatter=FuncFormatter(_short))
 
 # %% ../../nbs/views/curves.ipynb #05020163
@@ -127,25 +127,28 @@ MOST_LINES = 6
 class Curves:
     "Draws a record."
 
-    def __init__(self, record: Record):
-        self.record, self.families = record, dict(list(families(record).items())[:MOST_PANELS])
-        heights, height = figure_heights(record)
-        self.figure = Picture(height=height)
-        margins = {"left": 0.09, "right": 0.975, "top": 1 - 0.28 / height, "bottom": 0.48 / height}
-        grid = self.figure.add_gridspec(
-            len(heights), 1, height_ratios=heights, hspace=GAP / np.mean(heights), **margins
-        )
-        titles = ["loss", *(names[0] if len(names) == 1 else family for family, names in self.families.items()), "rate"]
-        self.panels = [self.figure.panel(grid[i], title[:22]) for i, title in enumerate(titles)]
-        for axes, inches in zip(self.panels, heights):
-            axes.tick_params(labelbottom=axes is self.panels[-1])
-            axes.yaxis.set_label_coords(-0.078, 0.5)  # in line with one another, and with no measuring
-            axes.xaxis.set_label_coords(0.5, -0.25 / inches)
-        self.loss, self.rate = self.panels[0], self.panels[-1]
-        self.rate.set_xlabel("samples")
+    def __init__(self, record: Record, given: tuple[Any, Any] | None = None):
+        "`given` are axes of another figure, for the loss and the rates."
+        self.record, self.families = record, {} if given else dict(list(families(record).items())[:MOST_PANELS])
+        self.panels = list(given or self._new_panels())
+        self.loss, self.rate, self.figure = self.panels[0], self.panels[-1], self.panels[0].figure
         self.lines: dict[Any, Any] = {}
         self.limits: dict[Any, tuple[bool, float, float]] = {}
         self.background: Any = None
+
+    def _new_panels(self) -> list[Any]:
+        heights, height = figure_heights(self.record)
+        figure = Picture(height=height)
+        margins = {"left": 0.09, "right": 0.975, "top": 1 - 0.28 / height, "bottom": 0.48 / height}
+        grid = figure.add_gridspec(len(heights), 1, height_ratios=heights, hspace=GAP / np.mean(heights), **margins)
+        titles = ["loss", *(names[0] if len(names) == 1 else family for family, names in self.families.items()), "rate"]
+        panels = [figure.panel(grid[i], title[:22]) for i, title in enumerate(titles)]
+        for axes, inches in zip(panels, heights):
+            axes.tick_params(labelbottom=axes is panels[-1])
+            axes.yaxis.set_label_coords(-0.078, 0.5)  # in line with one another, and with no measuring
+            axes.xaxis.set_label_coords(0.5, -0.25 / inches)
+        panels[-1].set_xlabel("samples")
+        return panels
 
     def _line(self, axes: Any, key: str, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
         line = self.lines.get((axes, key))

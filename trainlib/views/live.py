@@ -161,7 +161,8 @@ class Live:
     def close(self) -> None:
         try:
             self._follow()
-            self._table_row()
+            if self.data_it == self.it:  # or the row would repeat an earlier validation as if it were new
+                self._table_row()
             self._file(self._draw(final=True) if self.board.draws else None)
             if self.record.writes and self.record.rows:
                 from trainlib.views.charts import save_charts
@@ -171,6 +172,8 @@ class Live:
         finally:
             self.board.close(status_line(self.record))
             self.visual.hide()
+            if isinstance(self.visual, SimpleVisual):
+                self.visual._close()
 
 
 @contextmanager

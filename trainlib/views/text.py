@@ -53,7 +53,8 @@ def status_line(record: Record) -> str:
     parts += [f"Best {best['monitor']} {number(best['value'])} at step {best['step']:,}"] if best else []
     parts += [", ".join(found)] if (found := troubles(record)) else []
     if status == "stopped":
-        parts.append("Continue with run.resume(), or the same call with resume=True")
+        paused = " and no stop_at" if meta.get("paused") else ""
+        parts.append(f"Continue with run.resume(), or the same call with resume=True{paused}")
     if status == "failed" and meta.get("error"):
         parts.append(meta["error"].splitlines()[0][:300].rstrip("."))
     return ". ".join(parts) + "."

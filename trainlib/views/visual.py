@@ -7,6 +7,7 @@ __all__ = ['MOST_COLUMNS', 'GraphOut', 'SimpleVisual']
 
 # %% ../../nbs/views/visual.ipynb #ff0ac311
 import math
+import sys
 import time
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -57,7 +58,8 @@ class SimpleVisual:
     def _curves(self) -> "Curves":
         from trainlib.views.curves import Curves
 
-        return Curves(self.masterbar.record)
+        own = vars(self)  # a subclass may have made its own figure
+        return Curves(self.masterbar.record, (own["loss_p"], own["lr_p"]) if {"loss_p", "lr_p"} <= set(own) else None)
 
     @cached_property
     def graph_fig(self) -> Any:
@@ -80,6 +82,7 @@ class SimpleVisual:
 
     def show(self) -> None:
         self.start_t = time.time()
+        self.graph_out = getattr(self, "graph_out", None) or GraphOut(self.masterbar)
         names = [column.partition("_")[2] for column in self._columns]
         self.masterbar.write(["samples", "train", "val", *names, "time"], table=True)
 
@@ -109,6 +112,11 @@ class SimpleVisual:
     @property
     def _customised(self) -> bool:
         return type(self).plot is not SimpleVisual.plot
+
+    def _close(self) -> None:
+        "pyplot would keep a subclass's own figure open, and show it again at the end of the cell."
+        if "graph_fig" in vars(self) and (pyplot := sys.modules.get("matplotlib.pyplot")):
+            pyplot.close(self.graph_fig)
 
     def _render(self) -> "Image | None":
         "The figure as it should now be, or None if there is nothing new to show."
