@@ -65,7 +65,7 @@ def drawing():
 
     for name in ("__init__", "update", "close"):
         setattr(Live, name, timed(getattr(Live, name)))
-    lines, work, steps = [], mlp(20_000), 130_000
+    lines, work, steps = [], mlp(20_000), 65_000
     for which in ("a kernel's first run", "its second"):
         spent[0], began = 0.0, time.perf_counter()
         with_trainlib(work, steps=steps, run_valid_every_iters=steps * 64 // 20)

@@ -33,7 +33,7 @@ def measure(work, callbacks):
         return (t.last - t.first) / (run.step - 1), spent["callbacks"] / run.step, spent["drawing"]
 
 
-def main(rounds=5):
+def main(rounds=3):
     torch.set_num_threads(1)
     work = {"transformer": transformer(300), "MLP": mlp(20_000)}
     print(

@@ -28,7 +28,7 @@ class Plain(torch.utils.data.Dataset):
 def measure(case):
     torch.set_num_threads(1)
     small = case in ("mlp", "dataset", "peers")
-    steps = {"peers": 10_000, "bf16": 400}.get(case, 20_000 if small else 240)
+    steps = {"mlp": 20_000, "dataset": 12_000, "peers": 6000, "transformer": 160, "bf16": 40, "compile": 120}[case]
     work = mlp(steps) if small else transformer(steps)
     if case == "dataset":
         work = replace(work, train=Plain(work.train), val=Plain(work.val))
@@ -41,7 +41,7 @@ def measure(case):
     for runner in runners.values():  # imports and compiling are paid once in a kernel, by either side
         runner(replace(work, train=work.val, epochs=4))
     timed = {name: partial(runner, work) for name, runner in runners.items()}
-    return [f"{case}: {work.steps:,} steps", *race(timed, 5 if case in ("mlp", "dataset") else 3, work.steps)]
+    return [f"{case}: {work.steps:,} steps", *race(timed, 3, work.steps)]
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import inspect
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # %% ../../nbs/compute/adamw.ipynb #c13793cf
 class AdamW(torch.optim.AdamW):
@@ -20,8 +21,16 @@ class AdamW(torch.optim.AdamW):
     load_state_dict = inspect.unwrap(torch.optim.AdamW.load_state_dict)
 
     def step(self, closure: Any = None) -> Any:
+        if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or _GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1]:
+            return self.profile_hook_step(AdamW._step)(self, closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]  # or torch wraps it for hooks, even with none to call
+
+    def _step(self, closure: Any) -> Any:
         if closure is not None or any(g["amsgrad"] or g["maximize"] for g in self.param_groups):
-            return super().step(closure)
+            plain = torch.optim.AdamW.step
+            return (plain.__wrapped__ if hasattr(plain, "hooked") else plain)(self, closure)  # type: ignore[attr-defined]
         bad, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         with torch.no_grad():
             for group in self.param_groups:
@@ -57,4 +66,5 @@ class AdamW(torch.optim.AdamW):
         return self.state[p]
 
 
+_GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 _ONE = torch.tensor(1.0, dtype=torch.float32, device="cpu")  # a number would be made into a tensor for each parameter

@@ -55,7 +55,7 @@ class Backend:
 
     def __init__(self, settings: Settings, local_rank: int | None = None):
         self.settings, self.device = settings, choose_device(settings.device, local_rank)
-        self.cuda = self.device.type == "cuda"
+        self.cuda, self.on_cpu = self.device.type == "cuda", self.device.type == "cpu"
         self.precision = settings.precision or ("fp16" if settings.half and self.cuda else "fp32")
         self.lags = self.cuda  # whether a step's result is read only during the next step
         self._copies = torch.cuda.Stream(self.device) if self.cuda else None
@@ -96,6 +96,8 @@ class Backend:
         return data
 
     def _moved(self, leaf: Any) -> Any:
+        if type(leaf) is Tensor and leaf.is_cpu and self.on_cpu:
+            return leaf
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             leaf = torch.from_numpy(leaf.copy())
         return leaf.to(self.device) if hasattr(leaf, "to") else leaf

@@ -30,9 +30,9 @@ def _stateful(metric: Any) -> bool:
 
 def _number(value: Any) -> Any:
     "A float, or a tensor that is left on its device."
-    if isinstance(value, Tensor) and not value.is_cpu:
-        return value.detach().to(torch.float64 if value.is_cuda else torch.float32)
-    return float(value.detach() if isinstance(value, Tensor) else value)
+    if not isinstance(value, Tensor):
+        return float(value)
+    return float(value.item()) if value.is_cpu else value.detach().to(torch.float64 if value.is_cuda else torch.float32)
 
 
 def _weighted(mean: Any, count: Any) -> tuple[Any, Any]:

@@ -27,6 +27,8 @@ def unwrapped(dataset: Any, indices: np.ndarray) -> tuple[Any, np.ndarray]:
     "The dataset under any `Subset`s, and `indices` as places in it."
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, np.array([int(dataset.indices[i]) for i in indices.tolist()], np.int64)
+        if (indices < 0).any():
+            indices[indices < 0] += len(dataset)
     return dataset, indices
 
 
@@ -43,7 +45,7 @@ def _is_tensors(dataset: Any) -> bool:
 def _gathered(dataset: Any, indices: np.ndarray) -> Any:
     "The collated batch, if there is a way to get it whole."
     if isinstance(dataset, Tensor) or _is_tensors(dataset):
-        rows = torch.from_numpy(indices) % len(dataset) if indices.min() < 0 else torch.from_numpy(indices)
+        rows = torch.from_numpy(indices)
         if isinstance(dataset, Tensor):
             return dataset.index_select(0, rows.to(dataset.device))
         if all(isinstance(t, Tensor) for t in dataset.tensors):

@@ -39,6 +39,7 @@ class LossError(ValueError):
     "The model or task does not give a loss that can be trained on."
 
 # %% ../../nbs/tasks/base.ipynb #984e9795
+_SEQUENCES = (tuple, list)
 _REMEDY = "Return (predictions, loss) from forward(), or pass loss_fn=."
 
 
@@ -51,6 +52,9 @@ def as_output(result: Any) -> Output:
     "Whatever the model returned, as an `Output`."
     if isinstance(result, Output):
         return result
+    if type(result) is tuple and len(result) == 2 and isinstance(loss := result[1], Tensor) and loss.ndim == 0:
+        if loss.is_floating_point():  # the usual case, on the path of every step
+            return Output(loss, result[0])
     if isinstance(result, Mapping) or hasattr(result, "loss"):
         get = result.get if isinstance(result, Mapping) else lambda name: getattr(result, name, None)
         preds = next((get(name) for name in ("logits", "preds", "predictions") if get(name) is not None), None)
@@ -73,9 +77,11 @@ def _keywords(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def call(model: Any, batch: Any) -> Any:
     "`model` on the items of `batch`."
+    if isinstance(batch, _SEQUENCES):
+        return model(*batch)
     if isinstance(batch, Mapping):
         return model(**_keywords(batch))
-    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    return model(batch)
 
 
 def model_loss(model: Any, batch: Any) -> Output:
@@ -124,6 +130,8 @@ def choose_task(settings: Settings) -> Task:
 # %% ../../nbs/tasks/base.ipynb #e6ba388c
 def part_weights(weight: Any, names: Any, size: int) -> dict[str, Any]:
     "The weight of each part of the loss, for a batch of `size` samples."
+    if weight is None:
+        return dict.fromkeys(names, float(size))
     given = weight if isinstance(weight, Mapping) else dict.fromkeys(names, weight)
     if unknown := set(given) - set(names):
         raise LossError(f"Output.weight names {sorted(unknown)}, which are not parts of Output.loss.")
@@ -141,14 +149,15 @@ def part_weights(weight: Any, names: Any, size: int) -> dict[str, Any]:
 def run_task(task: Task, model: Any, batch: Any, size: int) -> Output:
     "Run `task` on a batch of `size` samples."
     output = as_output(task(model, batch))
-    parts = dict(output.loss) if isinstance(output.loss, Mapping) else {"": output.loss}
+    in_parts = not isinstance(output.loss, Tensor) and isinstance(output.loss, Mapping)
+    parts = dict(output.loss) if in_parts else {"": output.loss}
     for name, loss in parts.items():
         if not isinstance(loss, Tensor):
             raise LossError(f"the loss is a {type(loss).__name__}, not a tensor. Return it without .item() or float().")
         if loss.ndim:
             parts[name] = loss.mean()
     target = output.target
-    if target is None and isinstance(batch, tuple | list):
+    if target is None and isinstance(batch, _SEQUENCES):
         target = batch[-1]
     elif target is None and isinstance(batch, Mapping):
         keys = [key for key in batch if not str(key).startswith("__")]

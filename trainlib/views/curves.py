@@ -95,7 +95,8 @@ def legend(axes: Any, columns: int = 6) -> None:
 
 def use_scale(axes: Any, log: bool, low: float, high: float) -> None:
     "Set the y axis. Its labels are plain numbers, which draw far faster than matplotlib's powers of ten."
-    axes.set_yscale("log" if log else "linear")
+    if axes.get_yscale() != (scale := "log" if log else "linear"):  # setting it makes every tick anew
+        axes.set_yscale(scale)
     axes.set_ylim(low, high)
     decades = math.log10(high / low) if log else 0
     steps = [1, 2, 5] if decades < 2.2 else [1]
@@ -213,7 +214,7 @@ class Curves:
         if was and not final and was[0] == log and was[1] <= low and high <= was[2] and self.background is not None:
             return
         # Live limits leave room for the curve to go on.
-        room = 0.06 if final or axes is self.rate else 0.3
+        room = 0.06 if final or axes is self.rate else 0.5 if axes is self.loss else 0.3
         a, b = (math.log(low), math.log(high)) if log else (low, high)
         span = (b - a) or abs(b) * 0.1 or 1.0
         a, b = a - span * room, b + span * (0.06 if axes is self.loss else room)

@@ -42,7 +42,7 @@ def lend_visual(model: Any, visual: Any) -> None:
         vars(model)["visual"] = visual
 
 # %% ../../nbs/views/live.ipynb #2ee627f7
-DRAW_SHARE, FIRST_DRAWING, BAR_SECONDS, FILE_SECONDS = 0.007, 0.3, 0.2, 60.0
+DRAW_SHARE, FIRST_DRAWING, BAR_SECONDS, FILE_SECONDS = 0.004, 0.3, 0.3, 60.0
 ADVICE_SECONDS, ADVICE_SHARE = 10.0, 0.0005
 
 
@@ -60,6 +60,7 @@ class Live:
         self.visual = visual_class(model, self.board, record.meta["total_samples"])
         if model is not None:
             lend_visual(model, self.visual)
+        self.each_step = visual_class is not SimpleVisual  # which shows no more than the latest
         self.every = record.meta["settings"]["table_row_every_iters"]
         self.seen = self.rows_seen = self.notices_seen = self.it = self.data_it = self.table_it = 0
         self.recent: deque[float] = deque(maxlen=5)
@@ -71,20 +72,25 @@ class Live:
         self.visual.show()
         self._catch_up()
 
+    def _eventful(self) -> list[int]:
+        "The unseen steps that have a validation or a table row, and the latest."
+        record = self.record
+        due = {int(row["step"]) for row in record.rows[self.rows_seen :]} | {record.step}
+        if self.every:
+            periods = np.diff(record.steps(self.seen)["samples"] // self.every, prepend=self.it // self.every)
+            due |= set((np.flatnonzero(periods > 0) + self.seen + 1).tolist())
+        return sorted(step for step in due if self.seen < step <= record.step)
+
     def _catch_up(self) -> None:
         "Give the visual the validations and table rows from before this call."
-        record, steps = self.record, self.record.steps()
-        due = {int(row["step"]) for row in record.rows if row["step"] <= record.step} | {record.step}
-        if self.every:
-            due |= set((np.flatnonzero(np.diff(steps["samples"] // self.every, prepend=0) > 0) + 1).tolist())
         self.board.replaying = True
-        for step in sorted(due - {0}):
-            self.recent.extend(steps["loss"][max(step - 5, self.seen) : step - 1].tolist())
+        for step in self._eventful():
             self._read(step)
             self._rows()
         self.board.replaying = False
 
     def _read(self, step: int) -> None:
+        self.recent.extend(self.record.at(before)[1] for before in range(max(step - 4, self.seen + 1), step))
         self.it, loss, _, _, self.board.seconds, _ = self.record.at(step)
         self.recent.append(loss)
         self.train_loss = sum(self.recent) / len(self.recent)
@@ -113,7 +119,7 @@ class Live:
     def _follow(self) -> None:
         record = self.record
         self.seen, self.rows_seen = min(self.seen, record.step), min(self.rows_seen, len(record.rows))
-        for step in range(self.seen + 1, record.step + 1):
+        for step in range(self.seen + 1, record.step + 1) if self.each_step else self._eventful():
             self._read(step)
             self.visual.on_iter(self.board.child, self.it, self.train_loss, self.val_loss)
             self._rows()
@@ -124,9 +130,11 @@ class Live:
             self.notices_seen += 1
 
     def update(self) -> None:
-        self._follow()
-        now = perf_counter()
-        if now - self.shown_at > BAR_SECONDS:
+        now, record = perf_counter(), self.record
+        due = now - self.shown_at > BAR_SECONDS
+        if due or self.each_step or self.rows_seen != len(record.rows) or self.notices_seen != len(record.notices):
+            self._follow()
+        if due:
             self.shown_at = now
             if now >= self.advise_at:
                 self.board.advise(findings(self.record))
