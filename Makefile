@@ -23,10 +23,11 @@ lint: .venv/test.stamp
 	$(BIN)/mypy
 
 # Runs every guide whole, slow cells included, and stores the outputs.
-guides: .venv/examples.stamp
+guides: .venv/test.stamp .venv/examples.stamp
 	for guide in nbs/guides/*.ipynb; do $(BIN)/jupyter execute --inplace $$guide || exit 1; done
 	$(BIN)/nbdev_clean
 
+# Over an hour in all. Pick some with BENCHMARKS=step. Two need Debian's dataset-fashion-mnist.
 BENCHMARKS ?= step footprint snapshot kills scaling shards fashion gradient_health forecast
 bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
@@ -58,7 +59,6 @@ docs readme: .venv/dev.stamp
 	$(if $(NO_DEPS_$*),$(PIP) --no-deps $(NO_DEPS_$*))
 	touch $@
 
-# Wanted for their data or for a part that works without torchvision or TensorFlow.
-NO_DEPS_examples := stardist timm
+# fastai asks for torchvision and spaCy, which its training loop does not need.
 NO_DEPS_bench := fastai==2.8.7 fasttransform==0.0.2 fastdownload==0.0.7
 .PRECIOUS: .venv/%.stamp

@@ -4,12 +4,16 @@ Usage: python step.py [mlp] [dataset] [peers] [transformer] [bf16] [compile]
 """
 
 import sys
+import time
+from collections import deque
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import torch
 
-from trainlib.bench.workloads import by_hand, mlp, race, transformer, with_trainlib
+from trainlib import Callback
+from trainlib.bench.workloads import by_hand, hand_steps, mlp, race, transformer, with_trainlib
 
 
 class Plain(torch.utils.data.Dataset):
@@ -25,27 +29,65 @@ class Plain(torch.utils.data.Dataset):
         return self.x[i], self.y[i]
 
 
+class TakeTurns(Callback):
+    "Lets the hand loop take as many steps as trainlib just has, so that both meet the same state of the machine."
+
+    def __init__(self, hand, every):
+        self.hand, self.every, self.seconds = hand, every, 0.0
+
+    def advance(self, steps):
+        began = time.perf_counter()
+        deque(islice(self.hand, steps), maxlen=0)
+        self.seconds += time.perf_counter() - began
+
+    def on_step(self, state):
+        if state.step % self.every == 0:
+            self.advance(self.every)
+
+
+def paired(work, every, **options):
+    "The seconds of the hand loop, and those of trainlib's whole call without them."
+    turns, began = TakeTurns(hand_steps(work, **options), every), time.perf_counter()
+    with_trainlib(work, callbacks=[turns], **options)
+    turns.advance(None)
+    return turns.seconds, time.perf_counter() - began - turns.seconds
+
+
+CASES = {  # the workload, the steps in a turn, the rounds and the options
+    "mlp": (partial(mlp, 20_000), 500, 3, {}),
+    "dataset": (partial(mlp, 20_000), 500, 1, {}),
+    "transformer": (partial(transformer, 200), 2, 1, {}),
+    "bf16": (partial(transformer, 160, bs=1), 2, 1, {"precision": "bf16"}),  # slow on most CPUs
+    "compile": (partial(transformer, 200), 2, 1, {"compile": True}),
+}
+
+
 def measure(case):
     torch.set_num_threads(1)
-    small = case in ("mlp", "dataset", "peers")
-    steps = {"mlp": 20_000, "dataset": 12_000, "peers": 6000, "transformer": 160, "bf16": 40, "compile": 120}[case]
-    work = mlp(steps) if small else transformer(steps)
+    make, every, rounds, options = CASES[case]
+    work = make()
     if case == "dataset":
         work = replace(work, train=Plain(work.train), val=Plain(work.val))
-    options = {"bf16": {"precision": "bf16"}, "compile": {"compile": True}}.get(case, {})
-    runners = {"hand loop": partial(by_hand, **options), "trainlib": partial(with_trainlib, **options)}
-    if case == "peers":
-        import peers
+    paired(replace(work, train=work.val, epochs=4), 1, **options)  # imports and compiling are paid once in a kernel
+    times = [paired(work, every, **options) for _ in range(rounds)]
+    each = [
+        f"{ours / work.steps * 1e3:.3f} / {hand / work.steps * 1e3:.3f} ms = {ours / hand:.3f}x" for hand, ours in times
+    ]
+    return [f"{case}, {work.steps:,} steps: {', '.join(each)}"]
 
-        runners |= peers.RUNNERS
-    for runner in runners.values():  # imports and compiling are paid once in a kernel, by either side
+
+def beside_peers():
+    import peers
+
+    torch.set_num_threads(1)
+    work, runners = mlp(6000), {"hand loop": by_hand, "trainlib": with_trainlib, **peers.RUNNERS}
+    for runner in runners.values():
         runner(replace(work, train=work.val, epochs=4))
-    timed = {name: partial(runner, work) for name, runner in runners.items()}
-    return [f"{case}: {work.steps:,} steps", *race(timed, 3, work.steps)]
+    return ["peers", *race({name: partial(runner, work) for name, runner in runners.items()}, 3, work.steps)]
 
 
 if __name__ == "__main__":
     from in_kernel import in_kernel
 
-    for case in sys.argv[1:] or ["mlp", "dataset", "peers", "transformer", "bf16", "compile"]:
-        in_kernel("step", f"measure({case!r})")
+    for case in sys.argv[1:] or [*CASES, "peers"]:
+        in_kernel("step", "beside_peers()" if case == "peers" else f"measure({case!r})")

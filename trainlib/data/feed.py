@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from ..core.plan import Plan
@@ -40,6 +42,9 @@ class Loading:
         if self.collate_fn:
             return self.collate_fn(samples)
         try:
+            if type(first := samples[0]) is tuple and all(type(field) is Tensor and field.is_cpu for field in first):
+                if len(set(map(len, samples))) == 1:  # the usual case, without default_collate's questions
+                    return [torch.stack(column) for column in zip(*samples)]
             return default_collate(samples)
         except (RuntimeError, TypeError) as error:
             add_note(

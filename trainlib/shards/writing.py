@@ -25,7 +25,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ..core.files import partial_name, sync_folder
-from .dataset import Shards, field_names, whole_number
+from ..core.settings import whole
+from .dataset import Shards, field_names
 from .decoding import BUILT_IN, IMAGES, alternatives, decode_int, decode_json, decode_text
 from .progress import Progress
 from .sources import Shard, is_local, shown, write_manifest
@@ -222,7 +223,7 @@ def write_shards(
     A shard ends at `maxcount` samples or `maxsize` bytes. Returns `Shards(manifest, fields, **options)`.
     """
     path_of, manifest = naming_of(os.fspath(pattern))
-    maxcount, maxsize = whole_number("maxcount", maxcount), whole_number("maxsize", maxsize)
+    maxcount, maxsize = whole("maxcount", maxcount), whole("maxsize", maxsize)
     names = None if fields is None else field_names(fields)
     if names and len({alternatives(name)[0] for name in names}) < len(names):
         raise ValueError(f"fields {names} repeats an extension. Tell them apart, like ('input.npy', 'target.npy').")
