@@ -21,11 +21,12 @@ from trainlib.views.live import Live
 
 class Marks(Callback):
     def __init__(self, every):
-        self.every, self.times, self.memory = every, [], []
+        self.every, self.times, self.cpu, self.memory = every, [], [], []
 
     def on_step(self, state):
         if state.step == 1 or state.step % self.every == 0:
             self.times.append(time.perf_counter())
+            self.cpu.append(time.thread_time())
             self.memory.append(psutil.Process().memory_info().rss / 1e6)
 
 
@@ -91,9 +92,9 @@ def million():
             began = time.perf_counter()
             each.resume(stop_at=each.step + 1, callbacks=[resumed := Marks(1)], quiet=True)
             delays.append(resumed.times[0] - began)
-    tenths = np.diff(marks.times) / 100_000 * 1e6
+    tenths = np.diff(marks.cpu) / 100_000 * 1e6
     return [
-        f"a million steps: {' '.join(f'{us:.0f}' for us in tenths)} µs a step, by tenths; memory grew {memory:.0f} MB",
+        f"a million steps: {' '.join(f'{us:.0f}' for us in tenths)} CPU µs a step, by tenths; grew {memory:.0f} MB",
         f"resuming to the next step: {delays[0]:.2f} s at step 10, {delays[1]:.2f} s at step 999,990",
     ]
 

@@ -12,7 +12,7 @@ from torch import nn
 from trainlib import Callback, train
 from trainlib.running.review import Review
 
-held, plain, memory = [], [], []
+held, plain, memory, staged = [], [], [], []
 
 
 class Compare(Callback):
@@ -21,6 +21,7 @@ class Compare(Callback):
     def on_step(self, state):
         state._session.snapshots.writer.wait()
         memory.append(psutil.Process().memory_info().rss)
+        staged.append(sum(t.nbytes for kind in state._session.snapshots.stage.buffers.values() for t in kind))
         if state.step % 2:
             began = time.perf_counter()
             with open(state.path / "plain", "wb") as file:
@@ -51,4 +52,5 @@ if __name__ == "__main__":
     for name, seconds in {"the first": held[0], "later ones": statistics.median(held[1:])}.items():
         print(f"  snapshot, {name}: {seconds:.3f} s ({seconds / sync:.1%})")
     # At step 1, the initial snapshot already holds a copy of the weights, which are a third of the state.
-    print(f"  extra memory: {(max(memory) - memory[0] + size / 3) / size:.2f} copies")
+    grown = max(memory) - memory[0] + size / 3
+    print(f"  extra memory: {max(staged) / size:.2f} copies in buffers, {grown / size:.2f} in resident size")

@@ -70,9 +70,8 @@ def measure(case):
         work = replace(work, train=Plain(work.train), val=Plain(work.val))
     paired(replace(work, train=work.val, epochs=4), 1, **options)  # imports and compiling are paid once in a kernel
     times = [paired(work, every, **options) for _ in range(rounds)]
-    each = [
-        f"{ours / work.steps * 1e3:.3f} / {hand / work.steps * 1e3:.3f} ms = {ours / hand:.3f}x" for hand, ours in times
-    ]
+    per_step = [(hand / work.steps * 1e3, ours / work.steps * 1e3) for hand, ours in times]
+    each = [f"{ours:.3f} / {hand:.3f} ms = {ours / hand:.3f}x" for hand, ours in per_step]
     return [f"{case}, {work.steps:,} steps: {', '.join(each)}"]
 
 

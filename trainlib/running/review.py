@@ -58,6 +58,7 @@ class Review:
             self.flushed_at = s.clock.elapsed()
             s.record.flush()
             s.snapshots.writer.check()
+            s.snapshots.prepare(s.optimizer)
             if s.world.is_main and (s.record.path / STOP_FILE).exists():
                 s.interrupts.requested = True
 

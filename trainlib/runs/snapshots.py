@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ..core import files
@@ -45,8 +46,15 @@ class Snapshots:
 
     def __init__(self, record: Record, world: World, mesh: Any = None):
         self.record, self.world, self.mesh, self.folder = record, world, mesh, record.path / "state"
-        self.stage, self.writer = Stage(), Writer()
+        self.stage, self.writer, self.prepared = Stage(), Writer(), False
         self.group = dist.new_group(backend="gloo") if mesh is not None else None  # the writer's own
+
+    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        "The first snapshot has no optimizer state. Once there is some, room is made for it in the background."
+        if not self.prepared and self.record.writes and optimizer.state and self.writer.done.is_set():
+            values = [value for each in optimizer.state.values() for value in each.values()]
+            self.prepared, tensors = True, [value for value in values if type(value) is torch.Tensor]
+            self.writer.submit(lambda: self.stage.reserve(tensors))
 
     def save(self, state: dict[str, Any] | None, weights: dict[str, dict[str, Any]], suspect: int = 0) -> None:
         "Copy `state` and `weights`, a state dict per file name, and return while they are written."
@@ -61,6 +69,7 @@ class Snapshots:
         self.record.flush()
         if state is not None:
             self.record.meta["saved_step"] = state["step"]
+            self.prepared |= state["step"] > 0
         meta = self.record.meta_text()
 
         def job() -> None:

@@ -30,6 +30,12 @@ class Stage:
     def __init__(self) -> None:
         self.buffers: dict[Any, list[Tensor]] = {}
 
+    def reserve(self, tensors: list[Tensor]) -> None:
+        "Make buffers for `tensors` ahead of time. New memory costs several times what the copy does."
+        for t in tensors:
+            buffer = torch.zeros(t.shape, dtype=t.dtype, device="cpu", pin_memory=t.is_cuda)
+            self.buffers.setdefault((t.shape, t.dtype), []).append(buffer)
+
     def __call__(self, tree: Any, unknown: Callable[[Any], Any] | None = None) -> Any:
         "`unknown` converts a value that cannot be stored. Without it, such a value raises."
         spare, self.buffers = self.buffers, defaultdict(list)
