@@ -131,7 +131,7 @@ class Live:
 
     def update(self) -> None:
         now, record = perf_counter(), self.record
-        due = now - self.shown_at > BAR_SECONDS
+        due = now - self.shown_at > (BAR_SECONDS if now - self.started < 10 else 1.0)
         if due or self.each_step or self.rows_seen != len(record.rows) or self.notices_seen != len(record.notices):
             self._follow()
         if due:
@@ -143,7 +143,7 @@ class Live:
             if self.board.draws and now >= self.draw_at:
                 self._draw(final=False)
                 done = perf_counter()
-                self.draw_at = done + min(done - self.started, (done - now) / DRAW_SHARE)
+                self.draw_at = done + min(1.5 * (done - self.started), (done - now) / DRAW_SHARE)
             elif now - self.filed_at > FILE_SECONDS:
                 self._file(self.image)
 
