@@ -7,7 +7,6 @@ format:
   html:
     theme: { light: cosmo, dark: darkly }
     toc: true
-  commonmark: default
 
 website:
   title: trainlib
