@@ -108,6 +108,7 @@ class Session:
                 state = {name: part.state_dict() for name, part in self._parts().items()}
                 state.update(step=self.step, reviewed=self.reviewed, ending_early=self.ending_early)
                 state.update(model=own_state(self.engine.model), recovery=self.recovery.state_dict())
+                state.update(best=self.record.meta["best"])
                 state.update(rows=len(self.record.rows), never_finite=sorted(self.never_finite))
             self.record.meta["seconds"] = self.clock.totals()
             if state or weights:
@@ -126,6 +127,11 @@ class Session:
             state["ending_early"],
         )
         self.never_finite = set(state["never_finite"])
+        # A kill may have come between the snapshot and run.json. The later of the two describes best.pt.
+        bests = filter(None, [self.record.meta["best"], state.get("best")])
+        self.record.meta["best"] = (max if self.settings.maximize else min)(
+            bests, key=lambda b: b["value"], default=None
+        )
         if self.world.is_main and (self.record.step < self.step or len(self.record.rows) < state["rows"]):
             warnings.warn(f"the record of {self.record.path} has lost rows. Training is not affected.", stacklevel=2)
         self.snapshots.drop_after(self.step)
