@@ -6,6 +6,8 @@
 __all__ = ['accuracy', 'top_k_accuracy', 'mae', 'mse', 'dice', 'iou']
 
 # %% ../nbs/metrics.ipynb #b9017d3e
+import math
+
 import torch
 from torch import Tensor
 
@@ -29,19 +31,32 @@ def _class_dim(preds: Tensor, target: Tensor) -> int:
     raise ValueError(f"scores of shape {tuple(preds.shape)} do not fit labels of shape {tuple(target.shape)}.")
 
 
+def _share_right(right: Tensor, labels: Tensor, classes: float = math.inf) -> Tensor:
+    "Each sample's share of `right` among its labels that are a class. `_counts` has how many those are."
+    known = ((labels.long() >= 0) & (labels.long() < classes)).reshape(len(labels), -1)
+    counts = known.sum(1)
+    shares = (right.reshape(known.shape) & known).sum(1) / counts
+    shares._counts = counts  # type: ignore[attr-defined]
+    return shares
+
+
 def accuracy(preds: Tensor, target: Tensor) -> Tensor:
-    "The share of right labels. `preds` has a score per class, or a logit for each yes-or-no target."
+    "The share of right labels. `preds` has a score per class, a logit for each yes-or-no target, or labels."
     if preds.numel() == target.numel():
-        return _per_sample((_matched(preds, target) > 0) == (target > 0.5))
+        preds = _matched(preds, target)
+        yes_or_no = preds.is_floating_point() or preds.dtype == torch.bool
+        return _share_right((preds > 0) == (target > 0.5) if yes_or_no else preds == target, target)
     if target.ndim == preds.ndim:
         target = target.squeeze(1)
-    return _per_sample(preds.argmax(_class_dim(preds, target)) == target)
+    dim = _class_dim(preds, target)
+    return _share_right(preds.argmax(dim) == target, target, preds.shape[dim])
 
 
 def top_k_accuracy(preds: Tensor, target: Tensor, k: int = 5) -> Tensor:
     "The share of labels among the `k` best scores."
     dim = _class_dim(preds, target)
-    return _per_sample((preds.topk(min(k, preds.shape[dim]), dim).indices == target.unsqueeze(dim)).any(dim))
+    best = preds.topk(min(k, preds.shape[dim]), dim).indices
+    return _share_right((best == target.unsqueeze(dim)).any(dim), target, preds.shape[dim])
 
 
 def mae(preds: Tensor, target: Tensor) -> Tensor:
@@ -58,6 +73,8 @@ def _overlap(preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     "For each sample and class: the pixels in both masks, and the sum of the two masks' sizes."
     n = len(target)
     if preds.numel() == target.numel():
+        if not preds.is_floating_point() and preds.dtype != torch.bool and preds.max() > 1:
+            raise ValueError("masks of several classes need a score per class as predictions, not labels.")
         found, true = (_matched(preds, target) > 0).reshape(n, 1, -1), (target > 0.5).reshape(n, 1, -1)
         return (found & true).sum(2), found.sum(2) + true.sum(2)
     if target.ndim == preds.ndim:

@@ -26,7 +26,8 @@ from .errors import RunError
 from .runs import crashes, usage
 from .runs.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked
 from .runs.initial import latest_weights
-from .runs.record import Printed, Record
+from .runs.record import Record
+from .runs.tails import Printed
 from .views.boards import shown_in_this_cell
 from .views.forecast import Forecast, forecast
 from .views.live import live

@@ -16,6 +16,7 @@ from typing import Any
 from torch import nn
 
 from .compute.backend import Backend, torch_flags
+from .compute.checks import check_model
 from .compute.engine import Engine
 from .compute.evaluation import Evaluator
 from .core.defaults import with_defaults
@@ -24,7 +25,7 @@ from .core.world import World, local_rank
 from .data.curriculum import Curriculum
 from .data.opening import with_loader
 from .run import Run
-from .running.assembly import Call
+from .running.call import Call
 from .running.execution import execute
 from .running.hooks import Callback
 from .tasks.base import Task, choose_task
@@ -92,18 +93,11 @@ def train(
     return _train(dict(locals()))
 
 
-def _check_model(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        raise TypeError(f"pass the model itself, not a {type(model).__name__}, and devices= for more GPUs.")
-
-
 def _train(arguments: dict[str, Any]) -> Run:
     root, model, data, val = (arguments.pop(name) for name in ("checkpoint_path", "model", "train", "val"))
     if not isinstance(root, str | os.PathLike):
         raise TypeError(f"the first argument is checkpoint_path, a folder for the runs, not a {type(root).__name__}.")
-    _check_model(model)
+    check_model(model)
     settings = with_loader(Settings(**arguments), data)
     call = Call(Path(root).expanduser().absolute(), model, data, val, settings)
     run = Run(_dispatch(call))
@@ -147,7 +141,7 @@ def evaluate(
 ) -> dict[str, float]:
     "The `loss` and every metric of `model` on `val`. A dict of sets also gives `<set>_<name>` for each."
     settings = Settings(**{name: value for name, value in locals().items() if name not in ("model", "val")})
-    _check_model(model)
+    check_model(model)
     if val is None or (isinstance(val, Mapping) and not val):
         raise ValueError("there is no validation set. Pass a dataset as val.")
     backend = Backend(replace(settings, seed=seed or 0), local_rank())

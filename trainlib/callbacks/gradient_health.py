@@ -22,7 +22,7 @@ from ..core.settings import amount
 from ..core.weights import own_name
 from ..errors import RunError
 from ..running.hooks import Callback, State
-from ..runs.record import Tail
+from ..runs.tails import Tail
 
 # %% ../../nbs/callbacks/gradient_health.ipynb #d75343f3
 KINDS = ("vanishing", "exploding", "not_finite", "absent")
@@ -205,8 +205,7 @@ def read_gradients(run: Path) -> list[dict[str, Any]]:
         raise RunError(f"{files.shown(run)} has no record of gradients. That comes from callbacks=[GradientHealth()].")
     rows = []
     for epoch in map(json.loads, Tail(run / FILE).read().splitlines()):
-        if epoch["format"] > FORMAT:
-            raise RunError(f"{run / FILE} is from a newer release. Upgrade trainlib.")
+        files.check_format(run / FILE, epoch["format"], FORMAT)
         for i, name in enumerate(epoch["parameter"]):
             row = {"epoch": epoch["epoch"], "parameter": name, "steps": epoch["steps"], "norm": epoch["norm"][i]}
             rows.append(row | {kind: epoch[kind][i] / epoch["steps"] for kind in KINDS})

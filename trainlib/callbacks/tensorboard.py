@@ -38,8 +38,7 @@ def _value(tag: str, item: Item) -> dict[str, Any]:
     if item.kind == "audio":
         kind = f"audio/{item.path.suffix[1:]}"
         return {"tag": tag, "audio": {"encoded_audio_string": item.path.read_bytes(), "content_type": kind}}
-    text = item.text if item.kind == "text" else f"The run has the file {'/'.join(item.path.parts[-3:])}"
-    return _text(tag, f"{item.caption}\n\n{text}" if item.caption else text)
+    return _text(tag, f"{item.caption}\n\n{item.text}" if item.caption else item.text)
 
 # %% ../../nbs/callbacks/tensorboard.ipynb #b40eb64e
 class TensorBoard(Tracker):

@@ -20,7 +20,6 @@ import numpy as np
 
 from ..core import files
 from ..core.settings import whole
-from ..errors import RunError
 from ..running.hooks import Callback, State
 from ..runs.exhibits import Exhibit, Exhibits
 from ..runs.record import Record
@@ -127,8 +126,7 @@ class Tracker(Reporter):
         if not self._file.exists():
             return {"format": FORMAT, "id": secrets.token_hex(4), "sent": {}}
         marks = json.loads(self._file.read_text(encoding="utf-8"))
-        if marks["format"] > FORMAT:
-            raise RunError(f"{self._file} is from a newer release. Upgrade trainlib.")
+        files.check_format(self._file, marks["format"], FORMAT)
         return marks
 
     def _write(self, marks: dict[str, Any], sync: bool = True) -> None:

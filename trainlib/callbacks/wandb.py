@@ -6,11 +6,11 @@
 __all__ = ['WandB']
 
 # %% ../../nbs/callbacks/wandb.ipynb #f125c9f4
-import html
 import os
 import struct
 import sys
 from contextlib import ExitStack
+from html import escape
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,7 @@ from ..runs.record import Record
 
 # %% ../../nbs/callbacks/wandb.ipynb #d00abd54
 def _page(items: list[Item]) -> str:
-    parts = []
-    for item in items:
-        text = item.text if item.kind == "text" else f"The run has the file {'/'.join(item.path.parts[-3:])}"
-        parts.append(f'<b>{html.escape(item.caption)}</b><pre style="white-space:pre-wrap">{html.escape(text)}</pre>')
+    parts = (f'<b>{escape(i.caption)}</b><pre style="white-space:pre-wrap">{escape(i.text)}</pre>' for i in items)
     return '<meta charset="utf-8">' + "".join(parts).encode("ascii", "xmlcharrefreplace").decode()
 
 # %% ../../nbs/callbacks/wandb.ipynb #c7743988

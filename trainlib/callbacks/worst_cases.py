@@ -192,6 +192,6 @@ def read_cases(run: Path) -> dict[str, Any]:
     "What `WorstCases` has saved in the folder `run`."
     if not (run / FILE).exists():
         raise RunError(f"{files.shown(run)} has no cases. They come from callbacks=[WorstCases()], at a validation.")
-    if (saved := files.load(run / FILE))["format"] > FORMAT:
-        raise RunError(f"{run / FILE} is from a newer release. Upgrade trainlib.")
+    saved = files.load(run / FILE)
+    files.check_format(run / FILE, saved["format"], FORMAT)
     return saved

@@ -81,17 +81,13 @@ def _in_batches(evaluator: Evaluator, feed: Feed, losses: Any) -> Iterator[tuple
             raise ValueError(f"sample_losses gave shape {tuple(values.shape)} for {size} samples. Return one for each.")
         return values[:size].float()
 
+    def of_batch(i: int, batch: Batch) -> Tensor:
+        seed_all(derive(feed.loading.seed, "cases", i), backend.device)
+        return torch.cat([of(*piece) for piece in splitter.pieces(backend.move(batch.data), batch.size)])
+
     with evaluator.mode():
         for i, (indices, batch) in enumerate(_numbered(evaluator, feed)):
-            while True:
-                try:
-                    seed_all(derive(feed.loading.seed, "cases", i), backend.device)
-                    values = torch.cat([of(*piece) for piece in splitter.pieces(backend.move(batch.data), batch.size)])
-                    break
-                except Exception as error:
-                    if not splitter.halve_after(error):
-                        raise
-            yield indices, values
+            yield indices, splitter.fitting(of_batch, i, batch)
 
 
 def own_losses(evaluator: Evaluator, feed: IndexedFeed) -> np.ndarray:

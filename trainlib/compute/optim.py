@@ -19,7 +19,7 @@ from torch import nn
 
 from .adamw import AdamW
 from ..core.settings import Settings, amount
-from ..core.weights import is_sharded, own_name
+from ..core.weights import is_sharded, own_name, uncompiled
 
 # %% ../../nbs/compute/optim.ipynb #84ef1776
 def _frozen_ids(model: nn.Module, settings: Settings) -> set[int]:
@@ -74,7 +74,7 @@ def _marks(
     module: nn.Module, prefix: str = "", scale: float = 1.0, no_decay: bool = False, listed: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, nn.Parameter, tuple[float, bool]]]:
     "Each parameter under every one of its names, with its scale and whether it is free of decay."
-    module = getattr(module, "_orig_mod", module)
+    module = uncompiled(module)
     scale, no_decay = _marked(module, prefix[:-1], scale, no_decay or _lists(listed, prefix[:-1]))
     if callable(method := getattr(module, "no_weight_decay", None)):
         listed += tuple(prefix + name for name in method())

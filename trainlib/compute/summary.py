@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from ..core.weights import uncompiled
 from ..data.batches import outline
 from ..data.feed import Feed
 from ..tasks.base import Output
@@ -84,7 +85,7 @@ def sizes(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
             for g in optimizer.param_groups
         )
     return {
-        "model": type(getattr(model, "_orig_mod", model)).__name__,
+        "model": type(uncompiled(model)).__name__,
         "trainable": sum(p.numel() for p in params if p.requires_grad),
         "frozen": sum(p.numel() for p in params if not p.requires_grad),
         "weight_bytes": _bytes([*params, *model.buffers()]),

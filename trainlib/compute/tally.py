@@ -75,7 +75,9 @@ class Tally:
             value = f(preds, output.target)
             if isinstance(value, np.ndarray | list):
                 value = torch.as_tensor(value)
-            if isinstance(value, Tensor) and value.ndim:
+            if (counts := getattr(value, "_counts", None)) is not None:  # a sample with no label is NaN
+                sums[name] = _number((value * counts).nansum()), _number(counts.sum())
+            elif isinstance(value, Tensor) and value.ndim:
                 sums[name] = _number(value.sum(dtype=torch.float32)), value.numel()
             else:
                 sums[name] = _weighted(value, weight)

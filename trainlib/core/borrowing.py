@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .weights import is_writable
+
 # %% ../../nbs/core/borrowing.ipynb #c2fb1df0
 def _keep_tensor(tensor: Tensor, undo: ExitStack, values: bool) -> None:
     kind, data = type(tensor), tensor.data
@@ -26,7 +28,7 @@ def _keep_tensor(tensor: Tensor, undo: ExitStack, values: bool) -> None:
     if nn.parameter.is_lazy(tensor):
         undo.callback(setattr, tensor, "__class__", kind)
     elif values and data.layout == torch.strided and not data.is_meta and not data.is_inference():
-        if 0 not in data.stride() or data.is_contiguous():  # an expanded view cannot be written to
+        if is_writable(data):
             undo.callback(data.copy_, data.to("cpu", copy=True))
 
 

@@ -23,7 +23,7 @@ from ..core.world import World
 from .batches import Batch
 from .feed import Feed
 from .indexed import IndexedFeed
-from .order import Order, SamplerOrder
+from .order import Order, SamplerOrder, shuffle_of
 from ..errors import SampleError, add_note
 
 # %% ../../nbs/data/curriculum.ipynb #4dcc77f5
@@ -163,7 +163,7 @@ class CurriculumFeed(IndexedFeed):
                     f"epoch {epoch} of the curriculum {why}: its part is {start} to {stop} of {n} samples. "
                     "Use fewer epochs, more samples or wider parts."
                 )
-        shuffle = getattr(type(dataset), "_order", lambda _, *own: Order(n, *own))(dataset, loading.seed, loading.bs)
+        shuffle = shuffle_of(dataset, loading.seed, loading.bs)
         if type(shuffle) is not Order and np.bincount(shuffle.indices(0)).max() > 1:
             raise ValueError("a curriculum and the weights of a Mix both choose the samples. Leave the weights out.")
         super().__init__(dataset, loading, CurriculumOrder(shuffle, bounds, curriculum.kind == "hard_first"))

@@ -19,7 +19,7 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from ..core.rng import derive
-from .order import Order
+from .order import Order, shuffle_of
 
 # %% ../../nbs/data/mix.ipynb #3ad59342
 def apportion(total: int, weights: Sequence[int]) -> list[int]:
@@ -41,7 +41,7 @@ class MixOrder(Order):
         self.orders: list[Order] = []
         for k, (dataset, weight) in enumerate(zip(datasets, weights)):
             own = derive(seed, "mix", k), max(1, round(bs * weight / sum(weights)))
-            self.orders.append(dataset._order(*own) if hasattr(type(dataset), "_order") else Order(sizes[k], *own))
+            self.orders.append(shuffle_of(dataset, *own))
 
     def pieces(self, epoch: int, i: int) -> Iterator[tuple[int, int, int, int, int]]:
         "What batch `i` is made of: a dataset, its pass, its batch in that pass, and a range of that batch."

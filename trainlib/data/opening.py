@@ -19,7 +19,7 @@ from ..core.settings import Settings
 from ..core.world import World
 from .feed import Feed, Loading
 from .indexed import IndexedFeed, in_memory
-from .order import Order, SamplerOrder, StoredOrder
+from .order import Order, SamplerOrder, StoredOrder, shuffle_of
 from .streams import StreamFeed
 
 # %% ../../nbs/data/opening.ipynb #fcc225ef
@@ -62,7 +62,7 @@ def _order(dataset: Any, sampler: Any, loading: Loading, training: bool) -> Orde
         return SamplerOrder(sampler, seed, bs)
     if not training:
         return StoredOrder(n, seed, bs)
-    return dataset._order(seed, bs) if hasattr(type(dataset), "_order") else Order(n, seed, bs)
+    return shuffle_of(dataset, seed, bs)
 
 
 def _is_stream(data: Any) -> bool:

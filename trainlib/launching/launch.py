@@ -22,14 +22,17 @@ from typing import Any
 import torch
 
 from ..compute.backend import choose_device
+from ..compute.engine import check_micro_bs
+from ..core.processes import is_alive
 from ..errors import RunError
 from ..run import POLL_SECONDS, Run, follow
-from ..running.assembly import Call, default_seed, first_meta
+from ..running.call import Call, default_seed, first_meta
 from ..running.hooks import Callback, Callbacks
 from ..running.interrupts import Interrupts
 from ..runs import folder
-from ..runs.record import Printed, Record
+from ..runs.record import Record
 from ..runs.snapshots import read_snapshot, snapshot_files
+from ..runs.tails import Printed
 
 # %% ../../nbs/launching/launch.ipynb #d0c2ca49
 _BOOTSTRAP = """
@@ -55,8 +58,7 @@ def _check(call: Call) -> None:
         raise ValueError("a profiler cannot follow a run into other processes. Leave out devices= and background=.")
     if settings.background and not hasattr(os, "fork"):
         raise ValueError("background=True needs Linux or macOS.")
-    if settings.devices > 1 and settings.micro_bs == "auto":
-        raise ValueError('micro_bs="auto" works in one process only. Pass the size that it finds there.')
+    check_micro_bs(settings.micro_bs, settings.devices)
     if settings.devices > 1:
         if isinstance(settings.device, int) or str(settings.device).startswith("cuda:"):
             raise ValueError(f"device={settings.device!r} is one GPU. Choose several with CUDA_VISIBLE_DEVICES.")
@@ -233,8 +235,6 @@ def background(call: Call) -> Path:
 
 
 def _await_start(exchange: Path, path: Path) -> None:
-    from trainlib.launching.launched import is_alive
-
     pid = int((exchange / "pid-0").read_text())
     while is_alive(pid) and not (exchange / "ready").exists():
         time.sleep(POLL_SECONDS / 2)

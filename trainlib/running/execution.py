@@ -6,7 +6,6 @@
 __all__ = ['View', 'execute', 'Ending']
 
 # %% ../../nbs/running/execution.ipynb #cd214975
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -22,12 +21,13 @@ from ..core.weights import load_own_state, own_state
 from ..core.world import joined, local_rank
 from ..data.batches import Batch
 from ..errors import DivergedError, PeerError, add_note
-from .assembly import Assembly, Call
+from .assembly import Assembly
+from .call import Call
 from .interrupts import Interrupts
 from .loop import Loop
 from .recovery import Rollback
 from .session import Session
-from ..runs.folder import ERROR_FILE, STOP_FILE
+from ..runs.folder import STOP_FILE, write_error
 from ..runs.record import Record
 
 # %% ../../nbs/running/execution.ipynb #7ab858da
@@ -98,8 +98,7 @@ class Ending:
         add_note(error, f"The run is in {files.shown(self.s.record.path)}, and resume=True continues it.")
         if not isinstance(error, PeerError):
             self.failed(error)
-            with suppress(OSError), open(self.s.record.path / ERROR_FILE, "x", errors="backslashreplace") as file:
-                file.writelines(traceback.format_exception(error))
+            write_error(self.s.record.path, error)
 
     def rescue(self, error: BaseException) -> bool:
         "Save the state from before `error`, if there still is one."

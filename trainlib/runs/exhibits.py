@@ -21,8 +21,7 @@ import numpy as np
 import torch
 
 from ..core import files
-from ..errors import RunError
-from .record import Tail
+from .tails import Tail
 
 # %% ../../nbs/runs/exhibits.ipynb #cc97bd43
 FORMAT, INDEX = 1, "exhibits/index.jsonl"
@@ -42,7 +41,15 @@ class Item:
         return _KINDS.get(self.path.suffix, "file")
 
     @property
+    def name(self) -> str:
+        "Its path in the run's folder."
+        return "/".join(self.path.parts[-3:])
+
+    @property
     def text(self) -> str:
+        "Its content if it is text, or else a pointer to it."
+        if self.kind != "text":
+            return f"The run has the file {self.name}"
         return self.path.read_bytes().decode(errors="replace")
 
 
@@ -169,8 +176,7 @@ class Exhibits:
         return new
 
     def _parsed(self, line: dict[str, Any]) -> Exhibit:
-        if line["format"] > FORMAT:
-            raise RunError(f"{self.tail.path} is from a newer release. Upgrade trainlib.")
+        files.check_format(self.tail.path, line["format"], FORMAT)
         own = [item for item in line["items"] if _FILE.fullmatch(item["file"])]
         items = (Item(self.tail.path.parent / i["file"], str(i["caption"]), int(i["prompt"])) for i in own)
         return Exhibit(str(line["title"]), int(line["step"]), tuple(items))

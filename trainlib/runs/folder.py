@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['STOP_FILE', 'ERROR_FILE', 'OUTPUT_FILE', 'is_run', 'find_run', 'check_writable', 'make_run', 'link_weights',
-           'remove_partials', 'Lock', 'is_locked']
+           'write_error', 'remove_partials', 'Lock', 'is_locked']
 
 # %% ../../nbs/runs/folder.ipynb #ac86ac28
 import errno
@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import time
+import traceback
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -97,6 +98,12 @@ def link_weights(file: Path) -> None:
             os.link(file, partial)
         os.replace(partial, link)
     partial.unlink(missing_ok=True)
+
+
+def write_error(run: Path, error: BaseException) -> None:
+    "Keep the traceback of the first process to fail."
+    with suppress(OSError), open(run / ERROR_FILE, "x", errors="backslashreplace") as file:
+        file.writelines(traceback.format_exception(error))
 
 
 def remove_partials(run: Path) -> None:

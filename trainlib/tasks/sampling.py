@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ..core.settings import amount, whole
+from ..core.weights import uncompiled
 from ..data.batches import outline
-from .probes import uncompiled
 from .tokens import CompoundTokens, Tokens, forward, logits_in
 
 # %% ../../nbs/tasks/sampling.ipynb #697f1ebb

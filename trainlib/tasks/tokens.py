@@ -20,10 +20,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.settings import amount
-from ..core.weights import is_sharded
+from ..core.weights import is_sharded, uncompiled
 from ..data.batches import leaves, outline, take
 from .base import LossError, Output
-from .probes import tried, uncompiled
+from .probes import tried
 
 # %% ../../nbs/tasks/tokens.ipynb #b396c84a
 class Tokens(NamedTuple):

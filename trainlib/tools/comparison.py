@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ..run import Run
 from ..runs.folder import is_run
 from ..runs.record import Record
-from ..views.boards import html_table
-from ..views.report import html_figure, text_table
+from ..views.markup import html_figure, html_table, text_table
 from ..views.text import duration, number
 
 if TYPE_CHECKING:
@@ -101,8 +100,8 @@ class Comparison:
 
     def plot(self) -> "Figure":
         "A panel per column, with a line per run."
-        from trainlib.views.charts import column_points, draw_line, fit_limits
-        from trainlib.views.curves import COLORS, GREY, Picture, literal
+        from trainlib.views.charts import draw_line, fit_limits
+        from trainlib.views.curves import COLORS, GREY, Picture, column_points, literal
 
         across, labels = min(len(self._columns), 2), [literal(name[-40:]) for name in self._records]
         down, per_row = math.ceil(len(self._columns) / across), max(1, min(6, 100 // (8 + max(map(len, labels)))))

@@ -11,7 +11,6 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ParamSpec
 
@@ -19,28 +18,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..compute.backend import Backend, torch_flags
-from ..compute.checks import try_training_batch
-from ..compute.engine import Engine
-from ..compute.optim import freezing, make_optimizer, plan_groups
+from ..compute.checks import check_model
+from ..compute.optim import make_optimizer, plan_groups
 from ..compute.outcomes import Outcome
-from ..compute.step import Stepper
-from ..compute.tally import Tally
 from ..core.borrowing import borrowed
-from ..core.clock import Clock
 from ..core.defaults import with_defaults
-from ..core.plan import Plan
-from ..core.rng import preserved
 from ..core.schedules import Schedule
 from ..core.settings import Settings, amount, whole
-from ..core.weights import in_mode
-from ..core.world import World, local_rank
-from ..data.opening import open_feed, with_loader
-from ..running.assembly import default_seed
+from ..data.opening import with_loader
+from ..running.call import default_seed
 from ..running.recovery import IN_A_ROW
-from ..runs import initial
-from ..tasks.base import Task, choose_task
-from ..training import _check_model
+from ..tasks.base import Task
+from .rehearsal import rehearsal
 
 if TYPE_CHECKING:
     from trainlib.views.curves import Picture
@@ -57,50 +46,30 @@ def _blown_up(losses: list[float]) -> bool:
     return not any(loss <= first + max(abs(first), 2 * (first - min(finite))) for loss in losses[-IN_A_ROW:])
 
 
-def _optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
-    made = [make_optimizer(model, plan_groups(model, s), s) for s in (settings, replace(settings, lr=settings.lr / 2))]
-    if all(a["peak_lr"] == b["peak_lr"] for a, b in zip(made[0].param_groups, made[1].param_groups)):
+def _check_follows_lr(optimizer: torch.optim.Optimizer, model: nn.Module, settings: Settings) -> None:
+    slower = replace(settings, lr=settings.lr / 2)
+    other = make_optimizer(model, plan_groups(model, slower), slower)
+    if all(a["peak_lr"] == b["peak_lr"] for a, b in zip(optimizer.param_groups, other.param_groups)):
         raise ValueError(
             "the optimizer has a rate of its own, so lr has no effect on it. Build it from the groups that it is "
             "given: optimizer=lambda groups: torch.optim.SGD(groups), say."
         )
-    return made[0]
 
 
 def _sweep(model: nn.Module, data: Any, settings: Settings, start: float) -> tuple[list[float], list[float]]:
     "The rate and the loss of each step from `start` to `settings.lr`."
-    backend, world = Backend(settings, local_rank()), World()
-    engine = Engine(model, choose_task(settings), backend, world)
-    with ExitStack() as stack:
-        stack.enter_context(torch_flags(backend.device, deterministic=False))
-        stack.enter_context(preserved(backend.device))
-        stack.enter_context(torch.enable_grad())
-        feed = stack.enter_context(closing(open_feed(data, "the data", settings, backend.device, world, True)))
-        plan = Plan(feed.epoch_sizes(settings.epochs, settings.steps), settings)
-        schedule = Schedule(lambda progress: (start / settings.lr) ** (1 - progress), plan.total, 0)
-        stack.enter_context(in_mode(model, None if model.training else True))
-        engine.place()
-        stack.enter_context(freezing(model, settings))
-        if settings.init_from is not None:
-            initial.init_from(model, settings.init_from)
-        rates: list[float] = []
-        losses: list[float] = []
-        for step, batch in enumerate(feed.batches(plan, 0)):
-            if batch.error is not None:
-                raise batch.error
-            if step == 0:
-                try_training_batch(engine, batch)
-                tally = Tally(engine.task, None, backend.device, world)
-                stepper = Stepper(engine, _optimizer(model, settings), tally, Clock())
-            rate = settings.lr * schedule.apply(stepper.optimizer, step)
-            stepper.gradient.compute(batch, step + 1)
-            verdict = stepper.update(batch, step + 1)
-            if verdict.wait() is not Outcome.EMPTY:
+    assert settings.steps
+    schedule = Schedule(lambda progress: (start / settings.lr) ** (1 - progress), settings.steps, 0)
+    rates: list[float] = []
+    losses: list[float] = []
+    with rehearsal(model, data, settings) as step:
+        _check_follows_lr(step.optimizer, model, settings)
+        while step.taken < settings.steps and not _blown_up(losses):
+            rate, verdict = settings.lr * schedule.apply(step.optimizer, step.taken), step()
+            if verdict.outcome is not Outcome.EMPTY:
                 rates.append(rate)
                 losses.append(verdict.loss)
-            if _blown_up(losses):
-                break
-        return rates, losses
+    return rates, losses
 
 # %% ../../nbs/tools/lr_search.ipynb #d9c9a976
 def _smooth(losses: np.ndarray) -> np.ndarray:
@@ -217,7 +186,7 @@ def lr_find(
     The other arguments are those of `train()`. The model and the random generators are left as they were.
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data", "start", "end")}
-    _check_model(model)
+    check_model(model)
     whole("steps", steps, least=20)
     if amount("start", start) >= amount("end", end):
         raise ValueError(f"start={start!r} must be below end={end!r}.")

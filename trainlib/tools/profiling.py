@@ -8,28 +8,18 @@ __all__ = ['WARMUP', 'profile']
 # %% ../../nbs/tools/profiling.ipynb #c3993dd6
 import copy
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from ..compute.backend import Backend, torch_flags
-from ..compute.checks import try_training_batch
-from ..compute.engine import Engine
-from ..compute.optim import freezing, make_optimizer, plan_groups
-from ..compute.step import Stepper
-from ..compute.tally import Tally
-from ..core.clock import Clock
+from ..compute.checks import check_model
 from ..core.defaults import with_defaults
-from ..core.plan import Plan
-from ..core.rng import preserved
 from ..core.settings import Settings, whole
-from ..core.weights import in_mode
-from ..core.world import World
-from ..data.opening import open_feed, with_loader
-from ..tasks.base import choose_task
+from ..data.opening import with_loader
+from .rehearsal import rehearsal
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,17 +57,6 @@ def _copied(model: nn.Module, settings: Settings) -> tuple[nn.Module, Settings]:
     return model, replace(settings, **parts)
 
 
-def _stepper(model: nn.Module, settings: Settings, backend: Backend, first: Any, stack: ExitStack) -> Stepper:
-    engine = Engine(model, choose_task(settings), backend, World())
-    stack.enter_context(in_mode(model, None if model.training else True))
-    engine.place()
-    stack.enter_context(freezing(model, settings))
-    try_training_batch(engine, first)
-    optimizer = make_optimizer(model, plan_groups(model, settings), settings)
-    engine.prepare()
-    return Stepper(engine, optimizer, Tally(engine.task, settings.metrics, backend.device, World()), Clock())
-
-
 def profile(
     model: nn.Module,
     data: Any,
@@ -91,8 +70,7 @@ def profile(
 
     `options` are keywords of `train()`. `trace` is a file for the whole trace, which Perfetto opens.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    check_model(model)
     if unknown := sorted(options.keys() - vars(Settings()).keys()):
         raise TypeError(f"profile() takes the keywords of train(), and {unknown[0]!r} is not one.")
     if options.get("devices", 1) != 1:
@@ -100,34 +78,17 @@ def profile(
     steps, top = whole("steps", steps), whole("top", top)
     settings = with_defaults(lambda train, **given: with_loader(Settings(**given), train))(data, **options)
     model, settings = _copied(model, replace(settings, seed=settings.seed or 0, steps=WARMUP + steps))
-    backend = Backend(settings)
-    with ExitStack() as stack, preserved(backend.device), torch.enable_grad():
-        stack.enter_context(torch_flags(backend.device, settings.deterministic))
-        feed = stack.enter_context(closing(open_feed(data, "the data", settings, backend.device, World(), True)))
-        batches, clock = feed.batches(Plan(feed.epoch_sizes(settings.epochs, settings.steps), settings), 0), Clock()
-
-        def load() -> Any:
-            with clock("data"):
-                if (batch := next(batches)).error is not None:
-                    raise batch.error
-            feed.mark = batch.mark
-            return batch
-
-        def take(step: int, batch: Any) -> None:
-            stepper.gradient.compute(batch, step)
-            with clock.named("optimizer"):
-                stepper.update(batch, step).wait()
-
-        stepper = _stepper(model, settings, backend, first := load(), stack)
-        take(1, first)
-        take(2, load())
+    with rehearsal(model, data, settings) as step, ExitStack() as stack:
+        for _ in range(WARMUP):
+            step()
         if "KINETO_LOG_LEVEL" not in os.environ:  # or it announces its start and stop on standard error
             os.environ["KINETO_LOG_LEVEL"] = "6"
             stack.callback(os.environ.pop, "KINETO_LOG_LEVEL")
-        kinds = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * backend.cuda]
+        cuda = step.stepper.engine.backend.cuda
+        kinds = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * cuda]
         with torch.profiler.profile(activities=kinds) as profiler:
-            for step in range(WARMUP + 1, WARMUP + steps + 1):
-                take(step, load())
+            for _ in range(steps):
+                step()
     if trace is not None:
         with open(path := os.path.expanduser(trace), "wb"):  # torch would only log that it cannot write there
             pass

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['GREY', 'DPI', 'COLORS', 'MOST_LINES', 'literal', 'Picture', 'pixels_of', 'png', 'legend', 'use_scale', 'thinned',
-           'smoothed', 'Curves', 'group_label', 'picture_of']
+           'column_points', 'smoothed', 'Curves', 'group_label', 'picture_of']
 
 # %% ../../nbs/views/curves.ipynb #3a57869b
 import io
@@ -18,7 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from PIL import Image
 
 from ..runs.record import Record
-from .layout import GAP, MOST_PANELS, families, figure_heights
+from .layout import GAP, MOST_PANELS, families, figure_heights, val_columns
 
 # %% ../../nbs/views/curves.ipynb #2c41bd32
 GREY, DPI = "#848a93", 100
@@ -114,6 +114,11 @@ def thinned(x: np.ndarray, y: np.ndarray, most: int = 500) -> tuple[np.ndarray, 
     return x[(edges[:-1] + edges[1:]) // 2], np.add.reduceat(y, edges[:-1]) / np.diff(edges)
 
 
+def column_points(record: Record, column: str) -> tuple[np.ndarray, np.ndarray]:
+    "The finite values of a column of the history, against samples."
+    return thinned(*np.array([(row["samples"], row.get(column, math.nan)) for row in record.rows]).reshape(-1, 2).T)
+
+
 def smoothed(y: np.ndarray, share: float = 0.02) -> np.ndarray:
     at, reach = np.arange(len(y)), max(1, round(len(y) * share))
     back, ahead = np.minimum(at, reach), np.minimum(np.minimum(at, reach), len(y) - 1 - at)
@@ -164,14 +169,14 @@ class Curves:
     def _column(self, axes: Any, column: str, label: str | None, **style: Any) -> None:
         rows = self.record.rows
         if column in self.record.meta.get("columns", ()) or (rows and column in rows[-1]):
-            points = np.array([(row["samples"], row.get(column, math.nan)) for row in rows]).reshape(-1, 2)
-            self._line(axes, column, *thinned(*points.T), label=label and literal(label[:24]), marker="o", **style)
-
-    def _sets(self, name: str) -> list[tuple[str, str]]:
-        "The validation columns of a metric, with their labels."
-        return [
-            (f"val_{s}_{name}" if s else f"val_{name}", s or "validation") for s in self.record.meta.get("sets", ())
-        ]
+            self._line(
+                axes,
+                column,
+                *column_points(self.record, column),
+                label=label and literal(label[:24]),
+                marker="o",
+                **style,
+            )
 
     def update(self, final: bool = False) -> None:
         "Bring the lines up to date. `final` fits the limits closely."
@@ -179,7 +184,7 @@ class Curves:
         x, y = thinned(steps["samples"], steps["loss"])
         self._line(self.loss, "raw", x, y, color=COLORS[0], alpha=0.25, linewidth=0.8)
         self._line(self.loss, "smooth", x, smoothed(y), color=COLORS[0], label="training")
-        for i, (column, label) in enumerate(self._sets("loss")):
+        for i, (column, label) in enumerate(val_columns(self.record, "loss")):
             self._column(self.loss, column, label, color=COLORS[1 + i % 7])
         for axes, names in zip(self.panels[1:], self.families.values()):
             self._metrics(axes, names[:MOST_LINES])
@@ -192,7 +197,7 @@ class Curves:
             self._fit(axes, final)
 
     def _metrics(self, axes: Any, names: list[str]) -> None:
-        sets = self._sets(names[0])
+        sets = val_columns(self.record, names[0])
         if len(names) == 1:
             self._column(axes, f"train_{names[0]}", "training", color=COLORS[0])
             for i, (column, label) in enumerate(sets):

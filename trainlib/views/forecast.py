@@ -16,6 +16,7 @@ import numpy as np
 
 from ..core.schedules import Schedule
 from ..runs.record import Record
+from .markup import html_figure, html_text
 from .text import duration, number, plural
 
 if TYPE_CHECKING:
@@ -153,14 +154,9 @@ class Forecast:
         return figure
 
     def _repr_html_(self) -> str | None:
-        import base64
-
-        from trainlib.views.boards import html_text
-
         if self._band is None:
             return None
-        picture = base64.b64encode(self.plot()._repr_png_()).decode()
-        return f'{html_text(repr(self))}<img alt="The curve and its forecast" src="data:image/png;base64,{picture}">'
+        return html_text(repr(self)) + html_figure(self.plot(), "The curve and its forecast")
 
 # %% ../../nbs/views/forecast.ipynb #3707263e
 FURTHEST = 7

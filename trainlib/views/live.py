@@ -19,8 +19,9 @@ import numpy as np
 
 from ..compute.summary import summary_lines
 from ..core import files
+from ..core.console import in_notebook
 from ..runs.record import Record
-from .boards import Board, NotebookBoard, TextBoard, in_notebook
+from .boards import Board, NotebookBoard, TextBoard
 from .findings import findings
 from .layout import figure_heights
 from .text import status_line

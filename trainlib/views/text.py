@@ -36,9 +36,10 @@ def plural(n: int, noun: str) -> str:
 
 # %% ../../nbs/views/text.ipynb #6d1dcb82
 def troubles(record: Record) -> list[str]:
-    counts = np.bincount(record.steps()["outcome"], minlength=len(Outcome))
+    outcomes = record.steps()["outcome"]
     kinds = {Outcome.NOT_FINITE: "not finite", Outcome.ERROR: "raised", Outcome.PASSED_OVER: "passed over"}
-    found = [f"{plural(counts[kind], 'step')} skipped ({why})" for kind, why in kinds.items() if counts[kind]]
+    counts = {why: int(np.count_nonzero(outcomes == int(kind))) for kind, why in kinds.items()}
+    found = [f"{plural(n, 'step')} skipped ({why})" for why, n in counts.items() if n]
     totals = {"rollback": record.meta["rollbacks"], "bad sample": record.meta.get("bad_samples")}
     return found + [plural(n, noun) for noun, n in totals.items() if n]
 
