@@ -19,7 +19,7 @@ from trainlib import Callback, Shards, train
 from trainlib.bench.workloads import Workload
 from trainlib.metrics import accuracy
 
-TARGET, BS, EPOCHS, ROUNDS = 0.9, 100, 3, 1
+TARGET, BS, EPOCHS, ROUNDS = 0.9, 100, 3, 3
 
 
 class CNN(nn.Sequential):

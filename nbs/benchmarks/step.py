@@ -12,7 +12,6 @@ from itertools import islice
 
 import torch
 
-from trainlib import Callback
 from trainlib.bench.workloads import by_hand, hand_steps, mlp, race, transformer, with_trainlib
 
 
@@ -29,34 +28,38 @@ class Plain(torch.utils.data.Dataset):
         return self.x[i], self.y[i]
 
 
-class TakeTurns(Callback):
-    "Lets the hand loop take as many steps as trainlib just has, so that both meet the same state of the machine."
+class TakeTurns:
+    """Lets the hand loop take as many steps as trainlib just has, so that both meet the same state of the machine.
+
+    It stands in the place of a profiler, since a callback would add costs of its own to each step.
+    """
 
     def __init__(self, hand, every):
-        self.hand, self.every, self.seconds = hand, every, 0.0
+        self.hand, self.every, self.seconds, self.steps = hand, every, 0.0, 0
 
     def advance(self, steps):
         began = time.perf_counter()
         deque(islice(self.hand, steps), maxlen=0)
         self.seconds += time.perf_counter() - began
 
-    def on_step(self, state):
-        if state.step % self.every == 0:
+    def step(self):
+        self.steps += 1
+        if self.steps % self.every == 0:
             self.advance(self.every)
 
 
 def paired(work, every, **options):
     "The seconds of the hand loop, and those of trainlib's whole call without them."
     turns, began = TakeTurns(hand_steps(work, **options), every), time.perf_counter()
-    with_trainlib(work, callbacks=[turns], **options)
+    with_trainlib(work, profiler=turns, **options)
     turns.advance(None)
     return turns.seconds, time.perf_counter() - began - turns.seconds
 
 
 CASES = {  # the workload, the steps in a turn, the rounds and the options
     "mlp": (partial(mlp, 20_000), 500, 3, {}),
-    "dataset": (partial(mlp, 20_000), 500, 1, {}),
-    "transformer": (partial(transformer, 200), 2, 1, {}),
+    "dataset": (partial(mlp, 20_000), 500, 3, {}),
+    "transformer": (partial(transformer, 200), 2, 3, {}),
     "bf16": (partial(transformer, 160, bs=1), 2, 1, {"precision": "bf16"}),  # slow on most CPUs
     "compile": (partial(transformer, 200), 2, 1, {"compile": True}),
 }

@@ -130,7 +130,7 @@ class Generate(Callback):
             raise ValueError("samples and continuations are both 0, so there is nothing to draw.")
         self.every, self.prompt_tokens = whole("every", every), whole("prompt_tokens", prompt_tokens)
         self.seed, self.context = whole("seed", seed, 0), None if context is None else whole("context", context)
-        self.sampler = Sampler(new_tokens, top_k, top_p, temperature, end)
+        self._sampler = Sampler(new_tokens, top_k, top_p, temperature, end)
         try:
             self.start = None if start is None else torch.as_tensor(start).cpu()
         except (TypeError, ValueError, RuntimeError):
@@ -224,5 +224,7 @@ class Generate(Callback):
             result = self.generate(model, moved.ids, *moved.more)
         else:
             context = self.context or getattr(getattr(model, "config", None), "max_position_embeddings", width)
-            result = self.sampler(model, moved, engine.task, context if context and context > 0 else None, self._absent)
+            result = self._sampler(
+                model, moved, engine.task, context if context and context > 0 else None, self._absent
+            )
         return result, prompt.ids[0] if prompted else None

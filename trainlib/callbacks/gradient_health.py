@@ -115,10 +115,10 @@ class GradientHealth(Callback):
     def on_step(self, state: State) -> None:
         norms, record = state._session.stepper.norms, state._session.record
         # On a GPU, a step that did compute a gradient may not be in the record yet.
-        if norms is None or (record.step == state.step and record.at(state.step)[5] in _WITHOUT_GRADIENT):
+        if not norms or (record.step == state.step and record.at(state.step)[5] in _WITHOUT_GRADIENT):
             return
         present, self._count = tuple([p.grad is not None for p in self._params]), self._count + 1
-        self._waiting.setdefault(present, []).append((state.step, norms))
+        self._waiting.setdefault(present, []).append((state.step, torch.stack(norms)))
         if self._count >= MOST_WAITING:
             self._fold()
 

@@ -111,9 +111,9 @@ class Engine:
         with self.backend.autocast():
             return run_task(self.task, self.compiled if full and self.compiled is not None else self.model, data, size)
 
-    def training(self, work: Callable[[], T]) -> T:
-        "Run `work`, which returns the tensor to call `backward` on."
-        return work() if self.host is None else self.host(work)
+    def training(self, work: Callable[..., T], *args: Any) -> T:
+        "Run `work(*args)`, which returns the tensor to call `backward` on."
+        return work(*args) if self.host is None else self.host(lambda: work(*args))
 
     def inference(self, work: Callable[[], T]) -> T:
         "Run `work`, with no backward pass to follow. Under FSDP, every process must."

@@ -8,9 +8,9 @@ __all__ = ['Gradient']
 # %% ../../nbs/compute/gradient.ipynb #96c8923b
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import reduce
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -86,7 +86,7 @@ class Gradient:
         for i, (data, size) in enumerate(pieces):
             with self.engine.accumulating(last=i == len(pieces) - 1):
                 with self.clock.named("forward"):
-                    objective = self.engine.training(lambda: self._objective(data, size, totals, len(pieces)))  # noqa: B023
+                    objective = self.engine.training(self._objective, data, size, totals, len(pieces))
                 with self.clock.named("backward"):
                     if objective.requires_grad:
                         self.scaler.scale(objective).backward()
@@ -103,17 +103,21 @@ class Gradient:
                     "that method, the weights must follow from the batch and the global random generators."
                 )
 
+    @torch.no_grad()
     def _totals(self, batch: Batch, step: int) -> Counter[str]:
         "The weight of each part in the whole step."
         weigh, totals = getattr(self.engine.task, "weights", None), Counter[str]()
         seed_all(self.seed(step), self.device)
-        with torch.no_grad(), self._failing_together():
+        try:
             for data, size in self._pieces(batch):
                 if isinstance(given := weigh(data) if callable(weigh) else None, Mapping):
                     weights = part_weights(given, given, size)
                 else:
-                    weights = self.engine.inference(lambda: self.engine.output(data, size)).weight  # noqa: B023
+                    weights = self.engine.inference(partial(self.engine.output, data, size)).weight
                 totals.update({name: float(weight) for name, weight in weights.items()})  # type: ignore[misc]
+        except Exception:
+            self._tell_of_failure()
+            raise
         self.buffers.restore()
         return self._summed(totals)
 
@@ -123,17 +127,12 @@ class Gradient:
             self.entries.append(self.tally.measure(output))
         return output
 
-    @contextmanager
-    def _failing_together(self) -> Iterator[None]:
-        "An exception here is raised in the other processes too, by the `_summed` that follows."
-        try:
-            yield
-        except Exception:
-            if self.world.many and not self.engine.sharded:  # under FSDP the others are inside the model
-                with suppress(RuntimeError):
-                    self.world.gather(None)
-                    self.agreed = True
-            raise
+    def _tell_of_failure(self) -> None:
+        "Have the other processes raise too, from the `_summed` that they are about to call."
+        if self.world.many and not self.engine.sharded:  # under FSDP the others are inside the model
+            with suppress(RuntimeError):
+                self.world.gather(None)
+                self.agreed = True
 
     def _summed(self, weights: Mapping[str, Any]) -> Counter[str]:
         everyone, total = self.world.gather(weights), Counter[str]()
@@ -146,7 +145,7 @@ class Gradient:
 
     def _objective(self, data: Any, size: int, totals: Counter[str] | None, pieces: int) -> Tensor:
         "What to call `backward` on for one piece."
-        with self._failing_together():
+        try:
             output = self._forward(data, size)
             simple = len(output.loss) == 1 or getattr(self.engine.task, "_finite_when_empty", False)
             if simple and pieces == 1 and not self.world.many:
@@ -154,6 +153,9 @@ class Gradient:
                 self.loss, self.weight = loss.detach(), reduce(add, output.weight.values())
                 return loss
             own = {name: float(weight) for name, weight in output.weight.items()}
+        except Exception:
+            self._tell_of_failure()
+            raise
         weights = self._summed(own)
         if totals is None and pieces > 1 and set(weights) != {""}:
             self.in_parts = True

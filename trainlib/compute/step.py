@@ -35,25 +35,27 @@ class Stepper:
         self.lags = backend.lags and getattr(optimizer, "_step_supports_amp_scaling", False)
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
-        self.norms: Tensor | None = None  # of each gradient that is not None: unscaled, and before clipping
+        self.norms: tuple[Tensor, ...] = ()  # of each gradient that is not None: unscaled, and before clipping
         self._one = torch.ones((), device=backend.device)
         if self.needs_closure and self.scaler.is_enabled():
             raise ValueError(f'{type(optimizer).__name__} cannot be used with fp16. Pass precision="fp32".')
         if self.scaler.is_enabled() and any(p.dtype == torch.float16 for p in self.gradient.params):
             raise ValueError("fp16 training keeps its weights in fp32. Call model.float() first.")
 
-    def _norm(self, grads: list[Tensor]) -> Tensor:
-        dense = [g.coalesce().values() if g.is_sparse else g for g in grads]
-        self.norms = torch.stack(torch._foreach_norm(dense))
+    def _norm(self, grads: list[Tensor]) -> Any:
+        "The norm of the whole gradient: a tensor, or a float where reading it costs no wait."
+        self.norms = torch._foreach_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
         if self.engine.sharded:
-            squares = self.norms.float().square()
-            dist.all_reduce(squares)
-            self.norms = squares.sqrt()
-        return torch.linalg.vector_norm(self.norms)
+            dist.all_reduce(squares := torch.stack(self.norms).float().square())
+            self.norms = squares.sqrt().unbind()
+        elif self.engine.backend.on_cpu:
+            return math.hypot(*map(Tensor.item, self.norms))
+        return torch.linalg.vector_norm(torch.stack(self.norms))
 
-    def _clip(self, grads: list[Tensor], norm: Tensor) -> None:
+    def _clip(self, grads: list[Tensor], norm: Any) -> None:
         assert self.clip
-        torch._foreach_mul_(grads, (self.clip / (norm + 1e-6)).clamp(max=1.0))
+        factor = self.clip / (norm + 1e-6)
+        torch._foreach_mul_(grads, factor.clamp(max=1.0) if isinstance(factor, Tensor) else min(factor, 1.0))
 
     def _total_loss(self) -> Tensor:
         loss = self.gradient.loss
@@ -82,7 +84,7 @@ class Stepper:
             ]
             verdict.send(numbers := torch.stack(values))
             self._step_unless(~(numbers[:2].isfinite().all() & (numbers[2] > 0)), grads, norm)
-        elif verdict.judge(loss.item(), norm.item(), float(gradient.weight), float(scale)) is Outcome.APPLIED:
+        elif verdict.judge(loss.item(), float(norm), float(gradient.weight), float(scale)) is Outcome.APPLIED:
             if self.clip and verdict.norm + 1e-6 > self.clip:
                 self._clip(grads, norm)
             closure: list[Any] = [lambda: self._again(batch, step)] if self.needs_closure else []
@@ -92,7 +94,7 @@ class Stepper:
         scaler.update()
         return verdict
 
-    def _step_unless(self, bad: Tensor, grads: list[Tensor], norm: Tensor) -> None:
+    def _step_unless(self, bad: Tensor, grads: list[Tensor], norm: Any) -> None:
         if self.clip:
             self._clip(grads, norm)
         vars(self.optimizer).update(grad_scale=None, found_inf=bad.float())

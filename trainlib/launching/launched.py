@@ -67,7 +67,7 @@ class _Process:
         write_text(self.exchange / "ready", str(record.path), sync=False)
 
     @contextmanager
-    def view(self, record: Record) -> Iterator[Callable[[], None]]:
+    def view(self, record: Record) -> Iterator[Callable[[], bool]]:
         "The kernel has the display. All that is drawn here is `progress.png`."
         self.ready(record, len(record.notices))
         live = Live(record, None, None, quiet=True)

@@ -31,7 +31,7 @@ from ..runs.folder import STOP_FILE, write_error
 from ..runs.record import Record
 
 # %% ../../nbs/running/execution.ipynb #7ab858da
-View = Callable[[Record], AbstractContextManager[Callable[[], None]]]
+View = Callable[[Record], AbstractContextManager[Callable[[], bool]]]
 
 
 def execute(call: Call, view: View, failed: Callable[[BaseException], None] = lambda error: None) -> Path:
@@ -47,7 +47,7 @@ def execute(call: Call, view: View, failed: Callable[[BaseException], None] = la
             session = assembly.build()
             if session is not None:
                 _lend_optimizer(session.engine.model, session.optimizer)
-                with view(session.record) if world.is_main else nullcontext(lambda: None) as update:
+                with view(session.record) if world.is_main else nullcontext(bool) as update:
                     try:
                         Ending(session, update, failed).train(assembly.batches)
                     finally:
@@ -69,7 +69,7 @@ def _lend_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 class Ending:
     "Runs the loop, and ends the run."
 
-    def __init__(self, session: Session, update: Callable[[], None], failed: Callable[[BaseException], None]):
+    def __init__(self, session: Session, update: Callable[[], bool], failed: Callable[[BaseException], None]):
         self.s, self.failed, self.loop = session, failed, Loop(session, update)
         self.error: BaseException | None = None
 

@@ -22,7 +22,7 @@ SNAPSHOT_SECONDS = 300.0
 
 
 class Loop:
-    def __init__(self, session: Session, watch: Callable[[], None]):
+    def __init__(self, session: Session, watch: Callable[[], bool]):
         self.s, self.incidents, self.review = session, Incidents(session), Review(session, self.settle, watch)
         self.pending: Verdict | None = None
 
@@ -32,6 +32,7 @@ class Loop:
         while True:
             try:
                 with suppress(Interrupted):
+                    self.review.watch()
                     self.review.after_step()
                     self.train(batches or s.feed.batches(s.plan, s.step))
                     self.review.after_last_step()

@@ -20,13 +20,14 @@ FLUSH_SECONDS = 0.25
 
 
 class Review:
-    def __init__(self, session: Session, settle: Callable[[], None], watch: Callable[[], None]):
+    def __init__(self, session: Session, settle: Callable[[], None], watch: Callable[[], bool]):
         self.s, self.settle, self._watch, self.flushed_at = session, settle, watch, 0.0
-        self.warned = False
+        self.warned = self.each_step = False
 
     def watch(self) -> None:
+        "Update the view, which answers whether it wants every step."
         with self.s.clock("drawing"):
-            self._watch()
+            self.each_step = self._watch()
 
     def check(self) -> None:
         "Only a state that is known to be good is validated or saved."
@@ -53,8 +54,10 @@ class Review:
                 files[f"{s.plan.samples(s.step):08d}.pt"] = s.weights()
             if validates or numbered:
                 s.save(files)
-        self.watch()
-        if s.clock.elapsed() - self.flushed_at > FLUSH_SECONDS:
+        due = s.clock.elapsed() - self.flushed_at > FLUSH_SECONDS
+        if due or self.each_step:
+            self.watch()
+        if due:
             self.flushed_at = s.clock.elapsed()
             s.record.flush()
             s.snapshots.writer.check()

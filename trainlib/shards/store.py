@@ -58,8 +58,7 @@ class Store:
         url = self.shards[s].url
         for _ in range(100):
             index, copy = self.loaded.get(s) or self.load(s)
-            # Evicted, or removed: loading it again fetches it or says so.
-            with suppress(FileNotFoundError):
+            try:
                 if not copy:
                     descriptor = os.open(url, os.O_RDONLY)
                     if stamp(os.fstat(descriptor)) == index.version:
@@ -68,6 +67,8 @@ class Store:
                 elif not self.local[s] or stamp(os.stat(url)) == index.version:
                     touch(descriptor := os.open(copy, os.O_RDONLY))
                     return descriptor, index
+            except FileNotFoundError:  # Evicted, or removed: loading it again fetches it or says so.
+                pass
             self.forget(s)
         raise ShardError(f"{shown(url)} keeps changing, or being evicted. Let it be, or raise cache_size=.")
 

@@ -76,11 +76,11 @@ class Padded(nn.Module):
         if len(given) != 1 or not callable(given[0]):
             raise TypeError("Padded takes one function, loss_fn or task=, to compute the loss from cropped outputs.")
         one_of("mode", mode, ("constant", "reflect", "replicate", "circular"))
-        self.padding = whole("multiple", multiple), None if dims is None else whole("dims", dims), mode
+        self._padding = whole("multiple", multiple), None if dims is None else whole("dims", dims), mode
         self.loss_fn = loss_fn  # a module among these goes to the device with the task
         self.task = task if loss_fn is None else WithLoss(loss_fn)
         vars(self).update({name: getattr(task, name) for name in ("weights", "summarize") if hasattr(task, name)})
 
     def forward(self, model: Any, batch: Any) -> Output:
         assert self.task is not None
-        return self.task(_PaddedModel(model, *self.padding), batch)
+        return self.task(_PaddedModel(model, *self._padding), batch)

@@ -43,7 +43,7 @@ def lend_visual(model: Any, visual: Any) -> None:
         vars(model)["visual"] = visual
 
 # %% ../../nbs/views/live.ipynb #2ee627f7
-DRAW_SHARE, FIRST_DRAWING, BAR_SECONDS, FILE_SECONDS = 0.004, 0.3, 0.3, 60.0
+DRAW_SHARE, FIRST_DRAWING, BAR_SECONDS, FILE_SECONDS = 0.004, 0.2, 0.2, 60.0
 ADVICE_SECONDS, ADVICE_SHARE = 10.0, 0.0005
 
 
@@ -130,9 +130,10 @@ class Live:
             self.board.notice(record.notices[self.notices_seen])
             self.notices_seen += 1
 
-    def update(self) -> None:
+    def update(self) -> bool:
+        "Returns whether the visual wants a call after every step. If not, a few a second are enough."
         now, record = perf_counter(), self.record
-        due = now - self.shown_at > (BAR_SECONDS if now - self.started < 10 else 1.0)
+        due = now - self.shown_at > (BAR_SECONDS if now - self.started < 5 else 0.9)
         if due or self.each_step or self.rows_seen != len(record.rows) or self.notices_seen != len(record.notices):
             self._follow()
         if due:
@@ -147,6 +148,7 @@ class Live:
                 self.draw_at = done + min(1.5 * (done - self.started), (done - now) / DRAW_SHARE)
             elif now - self.filed_at > FILE_SECONDS:
                 self._file(self.image)
+        return self.each_step
 
     def _draw(self, final: bool) -> Any:
         image = self.visual._render() if isinstance(self.visual, SimpleVisual) else None
@@ -186,7 +188,7 @@ class Live:
 
 
 @contextmanager
-def live(record: Record, model: Any, visual_class: Any, quiet: bool) -> Iterator[Callable[[], None]]:
+def live(record: Record, model: Any, visual_class: Any, quiet: bool) -> Iterator[Callable[[], bool]]:
     "A `Live` view for the length of the block. It gives the function that updates it."
     view = Live(record, model, visual_class, quiet)
     try:
