@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from trainlib import Callback, train
 from trainlib.bench.workloads import transformer
 
-WARM, STEPS, BS, ROUNDS = 3, 23, 32, 3
+WARM, STEPS, BS, ROUNDS = 3, 23, 32, 5
 
 
 class Watch(Callback):

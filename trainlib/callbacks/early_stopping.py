@@ -27,7 +27,10 @@ class EarlyStopping(Callback):
 
     def on_validation(self, state: State) -> None:
         if self._count.observe(state.metrics.get(state.monitor, math.nan), state.maximize) >= self.patience:
-            state.log(f"Stopping early: {state.monitor} has not improved in {self._count.waited} validations.", True)
+            by = f" by over {self._count.min_delta:g}" if self._count.min_delta else ""
+            state.log(
+                f"Stopping early: {state.monitor} has not improved{by} in {self._count.waited} validations.", True
+            )
             state.stop()
 
     def on_end(self, state: State) -> None:

@@ -53,7 +53,8 @@ def _gathered(dataset: Any, indices: np.ndarray) -> Any:
     return dataset._batch(indices) if hasattr(type(dataset), "_batch") else None
 
 # %% ../../nbs/data/indexed.ipynb #49eeb059
-_DRAWS: tuple[Callable[[], Any], ...] = (lambda: torch.rand(1, device="cpu").item(), np.random.rand, random.random)
+_SCRATCH = torch.empty((), dtype=torch.float64, device="cpu")
+_DRAWS: tuple[Callable[[], Any], ...] = (lambda: _SCRATCH.uniform_().item(), np.random.rand, random.random)
 _GOLDEN = 0x9E3779B1
 
 
