@@ -27,7 +27,7 @@ guides: .venv/test.stamp .venv/examples.stamp
 	for guide in nbs/guides/*.ipynb; do $(BIN)/jupyter execute --inplace $$guide || exit 1; done
 	$(BIN)/nbdev_clean
 
-# Over an hour in all. Pick some with BENCHMARKS=step. Two need Debian's dataset-fashion-mnist.
+# About 75 minutes in all. Pick some with BENCHMARKS=step. Two need Debian's dataset-fashion-mnist.
 BENCHMARKS ?= step footprint snapshot kills scaling shards fashion gradient_health forecast
 bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
