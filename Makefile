@@ -14,7 +14,7 @@ test: .venv/test.stamp
 	@$(BIN)/python .ci/count_tests.py
 
 lab: .venv/dev.stamp
-	$(BIN)/jupyter lab nbs/guides/quickstart.ipynb
+	$(BIN)/jupyter lab $$([ "$$(id -u)" = 0 ] && echo --allow-root) nbs/guides/quickstart.ipynb
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check nbs .ci setup.py
