@@ -11,10 +11,11 @@ import os
 import threading
 import time
 
+# Not imported lazily: threads call `is_alive`, and a child forked during a thread's import would wait for it for ever.
+import psutil
+
 # %% ../../nbs/core/processes.ipynb #d6f1983a
 def is_alive(pid: int) -> bool:
-    import psutil
-
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -30,5 +31,4 @@ def end_with_parent() -> None:
             time.sleep(0.5)
         os._exit(1)
 
-    is_alive(os.getpid())  # its import must not be under way in a thread if the dataset forks
     threading.Thread(target=watch, daemon=True).start()

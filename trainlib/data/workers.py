@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import signal_handling
@@ -212,8 +213,6 @@ class Workers:
         running, self.loader = getattr(self.loader, "_iterator", None), None
         if running is None:
             return
-        import psutil
-
         if running._worker_pids_set:
             signal_handling._remove_worker_pids(id(running))
             running._worker_pids_set = False

@@ -8,6 +8,7 @@ __all__ = ['COLUMNS', 'training_seconds', 'add_usage']
 # %% ../../nbs/runs/usage.ipynb #0c11ec47
 import math
 
+import psutil
 import torch
 
 from ..core.clock import PHASES, Clock
@@ -19,8 +20,6 @@ COLUMNS = ("step", "samples", "samples_per_second", "host_bytes", "device_bytes"
 
 
 def _memory(device: torch.device) -> dict[str, int]:
-    import psutil
-
     memory = {"host_bytes": psutil.Process().memory_info().rss}
     if device.type == "cuda":
         memory["device_bytes"] = torch.cuda.memory_reserved(device)
