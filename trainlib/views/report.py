@@ -41,9 +41,6 @@ def metric_rows(record: Record) -> list[list[str]]:
             table[-1][2] = "+" * (change > 0) + table[-1][2]
     return table[:MOST_METRICS] + [[f"({len(table) - MOST_METRICS:,} more)"]] * (len(table) > MOST_METRICS)
 
-# %% ../../nbs/views/report.ipynb #408fd658
-#| export
-
 # %% ../../nbs/views/report.ipynb #1a2c9ade
 _TINTS = dict(zip(WORDS, ("#f08a24", "#3b8ede", "#2fae72", "#9a7be0", "#d9538c", "#b3a125")))
 
