@@ -32,8 +32,10 @@ BENCHMARKS ?= step footprint snapshot kills scaling shards fashion gradient_heal
 bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 
-cuda: .venv/dev.stamp
+cuda: .venv/test.stamp
+	$(BIN)/pytest nbs/tests/gpu
 	$(BIN)/python -m trainlib.bench.cuda
+	cd nbs/benchmarks && $(BIN)/python memory.py cuda
 
 # Needs chromium on the PATH.
 browser: .venv/test.stamp

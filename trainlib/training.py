@@ -15,10 +15,11 @@ from typing import Any
 
 from torch import nn
 
-from .compute.backend import Backend, torch_flags
+from .compute.backend import Backend
 from .compute.checks import check_model
 from .compute.engine import Engine
 from .compute.evaluation import Evaluator
+from .compute.flags import torch_flags
 from .core.defaults import with_defaults
 from .core.settings import Settings
 from .core.world import World, local_rank
@@ -144,7 +145,7 @@ def evaluate(
     check_model(model)
     if val is None or (isinstance(val, Mapping) and not val):
         raise ValueError("there is no validation set. Pass a dataset as val.")
-    backend = Backend(replace(settings, seed=seed or 0), local_rank())
+    backend = Backend(replace(settings, seed=seed or 0), model, local_rank())
     backend.place(model)
     evaluator = Evaluator(Engine(model, choose_task(settings), backend, World()), val, drop_last)
     with closing(evaluator), torch_flags(backend.device, deterministic=False):

@@ -42,7 +42,9 @@ class Lm(nn.Module):
         )
 
     def hidden(self, ids):
-        return self.drop((self.embed(ids) + self.places(torch.arange(ids.shape[1]))).cumsum(1).mul(0.3).tanh())
+        return self.drop(
+            (self.embed(ids) + self.places(torch.arange(ids.shape[1], device=ids.device))).cumsum(1).mul(0.3).tanh()
+        )
 
     def forward(self, ids):
         logits = self.head(self.hidden(ids))

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.buffers import Buffers
 from ..core.rng import derive, seed_all
 from ..core.settings import whole
-from ..core.weights import Buffers
 from ..data.batches import leaves, map_tensors, outline, take
 from ..running.hooks import Callback, State
 from ..runs.exhibits import captioned, encoded

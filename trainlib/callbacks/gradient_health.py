@@ -77,7 +77,6 @@ def verdict(trouble: dict[str, list[str]], layers: int, low: float, high: float)
 # %% ../../nbs/callbacks/gradient_health.ipynb #e2013f30
 FORMAT, FILE = 1, "gradients.jsonl"
 STRETCHES, MOST_WAITING, DRAW_SHARE = 64, 256, 0.003
-_WITHOUT_GRADIENT = (Outcome.ERROR, Outcome.PASSED_OVER, Outcome.EMPTY)
 
 
 class GradientHealth(Callback):
@@ -110,20 +109,24 @@ class GradientHealth(Callback):
         if state.step == 0 or names != self._names:
             self._reset(names)
         self._params, self._draw_at = state._session.stepper.gradient.params, 0.0
+        self._record = state._session.record
         self._write(state)
 
     def on_step(self, state: State) -> None:
-        norms, record = state._session.stepper.norms, state._session.record
-        # On a GPU, a step that did compute a gradient may not be in the record yet.
-        if not norms or (record.step == state.step and record.at(state.step)[5] in _WITHOUT_GRADIENT):
-            return
-        present, self._count = tuple([p.grad is not None for p in self._params]), self._count + 1
-        self._waiting.setdefault(present, []).append((state.step, torch.stack(norms)))
         if self._count >= MOST_WAITING:
             self._fold()
+        if norms := state._session.stepper.norms:
+            present, self._count = tuple([p.grad is not None for p in self._params]), self._count + 1
+            self._waiting.setdefault(present, []).append((state.step, torch.stack(norms)))
+
+    def _telling(self, step: int) -> bool:
+        "Whether a step's gradient says anything of the model. Overflows are how fp16 finds its scale."
+        return step <= self._record.step and self._record.at(step)[5] in (Outcome.APPLIED, Outcome.NOT_FINITE)
 
     def _fold(self) -> None:
-        for present, entries in self._waiting.items():
+        for present, waiting in self._waiting.items():
+            if not (entries := [entry for entry in waiting if self._telling(entry[0])]):
+                continue
             steps, norms = np.array([entry[0] - 1 for entry in entries]), torch.stack([entry[1] for entry in entries])
             counts = counts_of(norms.cpu().double().numpy(), np.array(present), self.low, self.high)
             while steps[-1] >= STRETCHES * self._width:

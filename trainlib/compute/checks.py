@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['check_model', 'trial', 'try_training_batch', 'try_validation', 'choose_monitor', 'try_single_sample',
-           'more_is_better', 'warn_of_surprises']
+           'more_is_better', 'warn_of_surprises', 'finite_in_fp32']
 
 # %% ../../nbs/compute/checks.ipynb #b6665442
 import re
@@ -20,18 +20,20 @@ from torch import Tensor, nn
 from .. import metrics
 from .engine import Engine, Splitter
 from .evaluation import Evaluator
+from .graph import all_finite
 from .summary import counted
 from .tally import Tally
 from ..core.borrowing import borrowed
+from ..core.buffers import Buffers
 from ..core.plan import Plan
-from ..core.rng import seed_all
+from ..core.rng import preserved, seed_all
 from ..core.settings import Settings
-from ..core.weights import Buffers, in_mode
+from ..core.weights import in_mode
 from ..core.world import World
 from ..data.batches import Batch, leaves, map_tensors, outline, take
 from ..data.order import share
 from ..errors import add_note
-from ..tasks.base import LossError, Output
+from ..tasks.base import LossError, Output, run_task
 
 # %% ../../nbs/compute/checks.ipynb #a3e32543
 def check_model(model: Any) -> None:
@@ -88,6 +90,15 @@ def trial(engine: Engine) -> Iterator[None]:
             raise ValueError(f"forward() creates {made[0]}, too late for the optimizer. Call the model once first.")
 
 
+def _forgetting() -> torch.autograd.graph.saved_tensors_hooks:
+    "A graph is built, but keeps no activations for a backward pass."
+
+    def refuse(_: None) -> Tensor:
+        raise RuntimeError("the trial kept no activations.")
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse)
+
+
 def try_training_batch(engine: Engine, batch: Batch, facts: dict[str, Any] | None = None) -> list[str]:
     "Run the task on the first batch. Returns what it measures, and fills in `facts`."
     backend, settings = engine.backend, engine.backend.settings
@@ -96,7 +107,7 @@ def try_training_batch(engine: Engine, batch: Batch, facts: dict[str, Any] | Non
     for training in (False, None):
         try:
             seed_all(settings.seed or 0, backend.device)  # lazy layers draw their weights here
-            with trial(engine), in_mode(engine.model, training):
+            with trial(engine), in_mode(engine.model, training), _forgetting() if training is False else nullcontext():
                 output = splitter.fitting(_checked_output, engine, splitter, batch, {} if facts is None else facts)
             tally.add(tally.measure(output))
             break
@@ -188,3 +199,21 @@ def warn_of_surprises(model: torch.nn.Module, settings: Settings, monitor: str) 
                     "loss an attribute of the model too. Otherwise call .requires_grad_(False) on it.",
                     stacklevel=2,
                 )
+
+# %% ../../nbs/compute/checks.ipynb #aca1f818
+def finite_in_fp32(engine: Engine, splitter: Splitter, batch: Batch, seed: int) -> bool | None:
+    "Whether this process's loss and gradient are finite in fp32. None if that cannot be tried."
+    if engine.sharded:
+        return None if all_finite(batch.data) else False
+    params = [p for p in engine.model.parameters() if p.requires_grad]
+    try:
+        with trial(engine), preserved(engine.backend.device):
+            seed_all(seed, engine.backend.device)
+            for data, size in splitter.pieces(engine.backend.move(map_tensors(Tensor.clone, batch.data)), batch.size):
+                output = run_task(engine.task, engine.model, data, size)
+                losses = [loss for name, loss in output.loss.items() if output.weight[name]]
+                if losses and not all_finite([losses, torch.autograd.grad(losses, params, allow_unused=True)]):
+                    return False
+    except Exception:  # such as a lack of memory
+        return None
+    return True

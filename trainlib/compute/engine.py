@@ -20,6 +20,7 @@ from .backend import Backend
 from ..core.weights import is_sharded
 from ..core.world import World
 from ..data.batches import take
+from ..errors import Restart
 from ..tasks.base import Output, Task, run_task
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class Splitter:
             try:
                 return work(*args)
             except Exception as error:
-                if not self.halve_after(error):
+                if not isinstance(error, Restart) and not self.halve_after(error):
                     raise
 
 # %% ../../nbs/compute/engine.ipynb #6b117b6d
@@ -108,8 +109,14 @@ class Engine:
 
     def output(self, data: Any, size: int, full: bool = False) -> Output:
         "The task's output on one piece. Call it inside `training` or `inference`."
-        with self.backend.autocast():
-            return run_task(self.task, self.compiled if full and self.compiled is not None else self.model, data, size)
+        model = self.compiled if full and self.compiled is not None else self.model
+        try:
+            with self.backend.autocast():
+                return run_task(self.task, model, data, size)
+        except RuntimeError as error:
+            if self.backend.autocast.adapts_to(error):
+                raise Restart from error
+            raise
 
     def training(self, work: Callable[..., T], *args: Any) -> T:
         "Run `work(*args)`, which returns the tensor to call `backward` on."

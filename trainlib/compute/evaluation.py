@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Evaluator']
 
-# %% ../../nbs/compute/evaluation.ipynb #b9dd4d63
+# %% ../../nbs/compute/evaluation.ipynb #e6723780
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 from .engine import Engine, Splitter
+from .precision import WIDER
 from .tally import Entry, Tally
 from ..core.rng import derive, preserved, seed_all
 from ..core.weights import in_mode
@@ -65,9 +67,8 @@ class Evaluator:
                 raise ValueError("the processes read different amounts of data. Give each the whole, same set.")
             if batch is None:
                 return
-            for text in set(batch.dropped) - self.reported:
-                self.reported.add(text)
-                warnings.warn(f"passed over {text}", stacklevel=2)
+            for text in batch.dropped:
+                self._warn_once(f"passed over {text}")
             yield batch
 
     def _measured(self, batch: Batch, splitter: Splitter, seed: int, tally: Tally) -> list[Entry]:
@@ -104,7 +105,15 @@ class Evaluator:
         with warnings.catch_warnings():
             if limit:  # a metric may complain of what one batch lacks
                 warnings.simplefilter("ignore")
-            return tally.means()
+            means = tally.means()
+        if not limit and self.backend.precision == "fp16" and not math.isfinite(means["loss"]):
+            self._warn_once(f"the loss on {feed.loading.name} is not finite, and fp16 may be the cause. {WIDER}")
+        return means
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self.reported:
+            self.reported.add(text)
+            warnings.warn(text, stacklevel=2)
 
     def run(self, limit: int | None = None) -> dict[str, float]:
         "The first set's results under their own names, and each named set's under `<set>_<name>`."

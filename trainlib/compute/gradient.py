@@ -20,16 +20,25 @@ from torch import Tensor
 from .engine import Engine, Splitter
 from .graph import silenced
 from .tally import Entry, Tally
+from ..core.buffers import Buffers
 from ..core.clock import Clock
 from ..core.rng import derive, seed_all
-from ..core.weights import Buffers, local
-from ..data.batches import Batch, map_tensors
-from ..errors import PeerError
+from ..core.weights import local
+from ..data.batches import Batch, map_tensors, to_device
+from ..errors import PeerError, Restart
 from ..tasks.base import LossError, Output, part_weights
 
-# %% ../../nbs/compute/gradient.ipynb #991d55bb
-class _NeedsTotals(Exception):
-    "The loss turned out to have parts, so the step starts again."
+# %% ../../nbs/compute/gradient.ipynb #251b2df6
+def _share(part: Any, whole: Any) -> Any:
+    "`part / whole`, or 0 of nothing. Either may be a count on the device."
+    if isinstance(whole, Tensor):
+        return torch.where(whole > 0, part / whole, 0).float()
+    return part / (whole or 1)
+
+
+def _term(loss: Tensor, own: Any, whole: Any) -> Tensor:
+    term = loss * _share(own, whole)
+    return torch.where(own > 0, term, 0) if isinstance(own, Tensor) else term
 
 
 class Gradient:
@@ -42,6 +51,8 @@ class Gradient:
         self.params = [p for p in engine.model.parameters() if p.requires_grad]
         self.buffers = Buffers(engine.model)
         self.in_parts = False
+        self.finite_when_empty = getattr(engine.task, "_finite_when_empty", False)
+        self.counts_on_device = self.finite_when_empty and engine.backend.lags and not self.world.many
         self.agreed = True  # whether every process knows of the last exception
         self.loss: Any = None  # this process's part of the step's loss
         self.weight: Any = 0.0
@@ -62,11 +73,12 @@ class Gradient:
         self.buffers.save()
         while True:
             try:
-                return self._accumulate(batch, step)
+                self._accumulate(batch, step)
+                return self.buffers.note_constants()
             except BaseException as error:
                 self.buffers.restore()
                 self.clear()
-                if not isinstance(error, _NeedsTotals) and not self.splitter.halve_after(error):
+                if not isinstance(error, Restart) and not self.splitter.halve_after(error):
                     raise
             if self.device.type == "cuda":  # outside the handler, whose traceback holds the activations
                 torch.cuda.empty_cache()
@@ -90,7 +102,7 @@ class Gradient:
                 with self.clock.named("backward"):
                     if objective.requires_grad:
                         self.scaler.scale(objective).backward()
-        if totals is not None:
+        if totals is not None and not self.counts_on_device:
             self._check(totals)
 
     def _check(self, totals: Counter[str]) -> None:
@@ -114,15 +126,22 @@ class Gradient:
                     weights = part_weights(given, given, size)
                 else:
                     weights = self.engine.inference(partial(self.engine.output, data, size)).weight
-                totals.update({name: float(weight) for name, weight in weights.items()})  # type: ignore[misc]
+                totals.update(self._counts(weights))
         except Exception:
             self._tell_of_failure()
             raise
         self.buffers.restore()
         return self._summed(totals)
 
+    def _counts(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        "Floats, or where it is safe float64 tensors that the host does not wait for."
+        stays = self.counts_on_device
+        return {k: w.double() if stays and isinstance(w, Tensor) else float(w) for k, w in weights.items()}
+
     def _forward(self, data: Any, size: int) -> Output:
         output = self.engine.output(data, size, full=size == self.splitter.size)
+        output.loss = to_device(output.loss, self.device)
+        output.weight = {k: float(w) if isinstance(w, Tensor) and w.is_cpu else w for k, w in output.weight.items()}
         if size:
             self.entries.append(self.tally.measure(output))
         return output
@@ -147,31 +166,32 @@ class Gradient:
         "What to call `backward` on for one piece."
         try:
             output = self._forward(data, size)
-            simple = len(output.loss) == 1 or getattr(self.engine.task, "_finite_when_empty", False)
+            simple = len(output.loss) == 1 or self.finite_when_empty
             if simple and pieces == 1 and not self.world.many:
                 loss = reduce(add, output.loss.values())
                 self.loss, self.weight = loss.detach(), reduce(add, output.weight.values())
                 return loss
-            own = {name: float(weight) for name, weight in output.weight.items()}
+            own = self._counts(output.weight)
         except Exception:
             self._tell_of_failure()
             raise
         weights = self._summed(own)
         if totals is None and pieces > 1 and set(weights) != {""}:
             self.in_parts = True
-            raise _NeedsTotals
+            raise Restart
         self.counted.update(weights)
         before, self.weight = self.weight, self.weight + sum(weights.values())
-        if totals is None and before and self.weight > before:
-            torch._foreach_mul_([local(g) for g in self.grads()] + [self.loss], before / self.weight)
+        if totals is None and self.loss is not None:
+            torch._foreach_mul_([local(g) for g in self.grads()] + [self.loss], _share(before, self.weight))
         whole: Any = self.counted if totals is None else totals
         losses = {name: loss if loss.dtype == torch.float64 else loss.float() for name, loss in output.loss.items()}
-        terms = [loss * (own[name] / (whole[name] or 1)) for name, loss in losses.items() if own[name]]
+        empty = [name for name in losses if not isinstance(own[name], Tensor) and not own[name]]
+        terms = [_term(loss, own[name], whole[name]) for name, loss in losses.items() if name not in empty]
         value = reduce(add, terms).detach() if terms else next(iter(losses.values())).new_zeros(())
         self.loss = value.clone() if self.loss is None else self.loss + value
         # The mean of nothing is often NaN. It gives gradients of zero, not None, so that whether the optimizer
         # decays a weight does not depend on how the step was split.
-        terms += [silenced(loss, but=terms) for name, loss in losses.items() if not own[name]]
+        terms += [silenced(loss, but=terms) for name, loss in losses.items() if name in empty]
         return reduce(add, terms) * self.world.size  # DDP and FSDP average over processes
 
     def grads(self) -> list[Tensor]:

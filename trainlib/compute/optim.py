@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from .adamw import AdamW
+from .fusing import is_fusable
 from ..core.settings import Settings, amount
 from ..core.weights import is_sharded, own_name, uncompiled
 
@@ -114,7 +115,7 @@ def make_optimizer(model: nn.Module, groups: list[dict[str, Any]], settings: Set
     params = {own_name(name): p for name, p in model.named_parameters()}
     filled = [{**group, "params": [params[name] for name in group["names"]]} for group in groups]
     if settings.optimizer is None:
-        fused = all(_fusable(p) for group in filled for p in group["params"])
+        fused = all(is_fusable(p) for group in filled for p in group["params"])
         sparse = [name for name, m in model.named_modules() if getattr(m, "sparse", False) is True]
         if sparse:
             raise ValueError(f"AdamW cannot take the sparse gradients of {sparse[0]}. Set sparse=False there.")
@@ -137,13 +138,6 @@ def make_optimizer(model: nn.Module, groups: list[dict[str, Any]], settings: Set
     for group in optimizer.param_groups:
         group["peak_lr"] = float(settings.lr if group.get("lr") is None else group["lr"])
     return optimizer
-
-
-def _fusable(p: torch.Tensor) -> bool:
-    plain = type(p) is nn.Parameter or is_sharded(p)
-    # A fused kernel takes a tensor for one run of memory, which a view with gaps is not.
-    dense = p.is_contiguous() or torch.empty_like(p, device="meta").stride() == p.stride()
-    return plain and dense and p.is_floating_point() and p.device.type in ("cpu", "cuda", "mps")
 
 
 def _warn_of_unused(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]], settings: Settings) -> None:

@@ -45,20 +45,25 @@ class Verdict:
         elif math.isfinite(loss) and math.isfinite(norm):
             self.outcome = Outcome.APPLIED
         else:
-            self.outcome = Outcome.OVERFLOW if math.isfinite(loss) and scale > 1 else Outcome.NOT_FINITE
+            self.outcome = (
+                Outcome.OVERFLOW if math.isfinite(loss) and scale * max(1, abs(loss)) > 1 else Outcome.NOT_FINITE
+            )
         return self.outcome
 
-    def send(self, numbers: Tensor) -> None:
-        "Start copying the arguments of `judge` to the host."
+    def send(self, *values: Any) -> Tensor:
+        "Start copying the arguments of `judge` to the host, in one piece. Returns those that are tensors, stacked."
+        numbers = torch.stack([value.float() for value in values if isinstance(value, Tensor)])
         done = torch.cuda.Event() if numbers.is_cuda else None
-        self._sent = numbers.to("cpu", non_blocking=numbers.is_cuda), done
+        self._sent = values, numbers.to("cpu", non_blocking=numbers.is_cuda), done
         if done:
             done.record()
+        return numbers
 
     def wait(self) -> Outcome:
         if self.outcome is not None:
             return self.outcome
-        numbers, done = self._sent
+        values, numbers, done = self._sent
         if done:
             done.synchronize()
-        return self.judge(*numbers.tolist())
+        read = iter(numbers.tolist())
+        return self.judge(*(next(read) if isinstance(value, Tensor) else value for value in values))

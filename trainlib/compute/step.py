@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .engine import Engine
+from .fusing import has_fused_form, set_fused, step_unless, takes_a_flag
 from .gradient import Gradient
 from .outcomes import Outcome, Verdict
 from .tally import Tally
@@ -32,7 +33,10 @@ class Stepper:
         self.engine, self.optimizer, self.clip = engine, optimizer, backend.settings.clip_gradient_norm
         self.scaler = torch.amp.GradScaler(backend.device.type, enabled=backend.precision == "fp16")
         self.gradient = Gradient(engine, tally, self.scaler, clock)
-        self.lags = backend.lags and getattr(optimizer, "_step_supports_amp_scaling", False)
+        self.fuses = backend.cuda and has_fused_form(optimizer)
+        if self.fuses:
+            set_fused(optimizer, True)
+        self.lags = backend.lags and takes_a_flag(optimizer)
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         self.norms: tuple[Tensor, ...] = ()  # of each gradient that is not None: unscaled, and before clipping
@@ -41,6 +45,12 @@ class Stepper:
             raise ValueError(f'{type(optimizer).__name__} cannot be used with fp16. Pass precision="fp32".')
         if self.scaler.is_enabled() and any(p.dtype == torch.float16 for p in self.gradient.params):
             raise ValueError("fp16 training keeps its weights in fp32. Call model.float() first.")
+        if self.scaler.is_enabled() and backend.cuda and any(p.dtype == torch.bfloat16 for p in self.gradient.params):
+            raise ValueError('bf16 weights cannot be trained in fp16. Pass precision="bf16", or call model.float().')
+
+    def _unfuse(self) -> None:
+        set_fused(self.optimizer, None)
+        self.fuses = self.lags = False
 
     def _norm(self, grads: list[Tensor]) -> Any:
         "The norm of the whole gradient: a tensor, or a float where reading it costs no wait."
@@ -78,13 +88,17 @@ class Stepper:
             scaler.unscale_(self.optimizer)
         loss, norm = self._total_loss(), self._norm(grads)
         verdict = Verdict(step, batch, entries=gradient.entries, own_loss=gradient.loss)
+        if self.fuses and any(g.is_sparse for g in grads):
+            self._unfuse()
+        if self.lags or not self.engine.backend.on_cpu:
+            numbers = verdict.send(loss, norm, gradient.weight, scale)
+        else:
+            verdict.judge(loss.item(), float(norm), float(gradient.weight), float(scale))
         if self.lags:
-            values = [
-                v.float() if isinstance(v, Tensor) else self._one * v for v in (loss, norm, gradient.weight, scale)
-            ]
-            verdict.send(numbers := torch.stack(values))
-            self._step_unless(~(numbers[:2].isfinite().all() & (numbers[2] > 0)), grads, norm)
-        elif verdict.judge(loss.item(), float(norm), float(gradient.weight), float(scale)) is Outcome.APPLIED:
+            bad = (numbers * 0).sum().isnan()  # fewer kernels than isfinite().all()
+            empty = gradient.weight == 0
+            self._step_unless(bad if empty is False else bad | empty, grads, norm)
+        elif verdict.wait() is Outcome.APPLIED:
             if self.clip and verdict.norm + 1e-6 > self.clip:
                 self._clip(grads, norm)
             closure: list[Any] = [lambda: self._again(batch, step)] if self.needs_closure else []
@@ -97,11 +111,7 @@ class Stepper:
     def _step_unless(self, bad: Tensor, grads: list[Tensor], norm: Any) -> None:
         if self.clip:
             self._clip(grads, norm)
-        vars(self.optimizer).update(grad_scale=None, found_inf=bad.float())
-        try:
-            self.optimizer.step()
-        finally:
-            del vars(self.optimizer)["grad_scale"], vars(self.optimizer)["found_inf"]
+        step_unless(self.optimizer, bad.float())
         self.gradient.buffers.restore(only_if=bad)
 
     def _again(self, batch: Batch, step: int) -> Tensor:
@@ -117,6 +127,9 @@ class Stepper:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved, params = state["optimizer"], [p for group in self.optimizer.param_groups for p in group["params"]]
         moments = {i: {k: placed_like(v, params[i]) for k, v in each.items()} for i, each in saved["state"].items()}
+        if self.fuses and not all(group.get("fused") for group in saved["param_groups"]):
+            self._unfuse()  # a run goes on with the rounding that it began with
+        self.optimizer.state.clear()  # or the device would hold two sets of moments
         # How an optimizer computes belongs to this device, not to the run.
         own = [{k: g[k] for k in ("fused", "foreach", "capturable") if k in g} for g in self.optimizer.param_groups]
         groups = [{**group, **mine} for group, mine in zip(saved["param_groups"], own)]

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .precision import widened
 from ..core.world import World
 from ..data.batches import map_tensors
 from ..tasks.base import Output, Task
@@ -50,6 +51,7 @@ class Tally:
         self.task, self.device, self.world = task, device, world
         self.functions = {name: f for name, f in (metrics or {}).items() if not _stateful(f)}
         self.objects = {name: copy.deepcopy(m).to(device) for name, m in (metrics or {}).items() if _stateful(m)}
+        self.on_host: set[str] = set()
         self.reset()
 
     def reset(self) -> None:
@@ -70,9 +72,9 @@ class Tally:
             return sums, None
         if output.preds is None:
             raise ValueError("metrics need predictions, but there is only a loss. Return (predictions, loss).")
-        preds = map_tensors(lambda t: t.detach().float() if t.dtype in _HALVES else t.detach(), output.preds)
-        for name, f in self.functions.items():
-            value = f(preds, output.target)
+        preds = map_tensors(lambda t: widened(t.detach()), output.preds)
+        for name in self.functions:
+            value = self._call(name, preds, output.target)
             if isinstance(value, np.ndarray | list):
                 value = torch.as_tensor(value)
             if (counts := getattr(value, "_counts", None)) is not None:  # a sample with no label is NaN
@@ -82,6 +84,17 @@ class Tally:
             else:
                 sums[name] = _weighted(value, weight)
         return sums, (preds, output.target) if self.objects else None
+
+    def _call(self, name: str, *pair: Any) -> Any:
+        "A function that fails on a device, as scikit-learn's do, gets copies on the CPU from then on."
+        if name not in self.on_host:
+            try:
+                return self.functions[name](*pair)
+            except (TypeError, ValueError, RuntimeError) as error:
+                if self.device.type == "cpu" or isinstance(error, torch.OutOfMemoryError):
+                    raise
+            self.on_host.add(name)
+        return self.functions[name](*map_tensors(Tensor.cpu, pair))
 
     def add(self, entry: Entry) -> None:
         sums, pair = entry
@@ -128,9 +141,6 @@ class Tally:
                     metric.merge_state(saved)
                 else:
                     vars(metric).update(saved, _update_count=1)
-
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _flattened(name: str, value: Any) -> dict[str, float]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .weights import is_writable
+from .buffers import is_writable
 
 # %% ../../nbs/core/borrowing.ipynb #c2fb1df0
 def _keep_tensor(tensor: Tensor, undo: ExitStack, values: bool) -> None:

@@ -49,7 +49,9 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     if device is None or device.type == "cpu":
         return
     if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+        generator = torch.cuda.default_generators[device.index]
+        exact = torch.are_deterministic_algorithms_enabled()
+        (generator if exact else generator.graphsafe_get_state()).manual_seed(seed)
     else:
         torch.get_device_module(device).manual_seed(seed)
 

@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['uncompiled', 'own_name', 'own_state', 'shapes', 'is_sharded', 'local', 'placed_like', 'load_own_state', 'in_mode',
-           'swapped', 'is_writable', 'Buffers', 'not_finite']
+           'swapped', 'not_finite']
 
 # %% ../../nbs/core/weights.ipynb #5d4cfd20
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -104,51 +104,6 @@ def swapped(model: nn.Module, weights: Mapping[str, Tensor] | None) -> Iterator[
     finally:
         for name, value in saved.items():
             state[name].copy_(value)
-
-# %% ../../nbs/core/weights.ipynb #7369dbd7
-def is_writable(tensor: Tensor) -> bool:
-    "False for an expanded view, such as a row of positions, which therefore never changes."
-    return 0 not in tensor.stride() or tensor.is_contiguous()
-
-
-class Buffers:
-    "The model's buffers as they were at the last `save`."
-
-    def __init__(self, model: nn.Module):
-        self.slots = [(m._buffers, name) for m in model.modules() for name in m._buffers]
-        self.held: list[Tensor | None] = []
-        self.copies: list[tuple[list[Tensor], Tensor]] = []
-
-    def save(self) -> None:
-        if not self.slots:
-            return
-        self.held = [buffers.get(name) for buffers, name in self.slots]
-        kinds: dict[Any, list[Tensor]] = {}
-        for tensor in self.held:
-            if tensor is not None and tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
-                if is_writable(tensor):
-                    kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor.detach())
-        self.copies = [(tensors, _joined(tensors)) for tensors in kinds.values()]
-
-    def restore(self, only_if: Tensor | None = None) -> None:
-        "Put the buffers back. A flag on the device decides that there, with no wait."
-        for (buffers, name), old in zip(self.slots, self.held):
-            new = buffers.get(name)
-            if new is old:
-                continue
-            if only_if is None:  # forward() assigned a new tensor
-                buffers[name] = old
-            elif old is not None and new is not None and old.shape == new.shape:
-                buffers[name] = torch.where(only_if, old, new)
-        for tensors, saved in self.copies:
-            if only_if is not None:
-                saved = torch.where(only_if.to(saved.device), saved, _joined(tensors))
-            parts = saved.split([t.numel() for t in tensors])
-            torch._foreach_copy_(tensors, [part.view(t.shape) for part, t in zip(parts, tensors)])
-
-
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([t if t.ndim == 1 else t.reshape(-1) for t in tensors])
 
 # %% ../../nbs/core/weights.ipynb #d0820c8e
 def not_finite(model: nn.Module) -> set[str]:

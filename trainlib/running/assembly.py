@@ -65,6 +65,13 @@ class Assembly:
         seeds = (call.settings.seed, self.old and self.old.meta["seed"], default_seed(call.model))
         seed = world.from_main(next(seed for seed in seeds if seed is not None))
         self.settings = settings = backend.settings = replace(call.settings, seed=seed)
+        if (
+            self.old
+            and backend.precision == "bf16"
+            and not settings.precision
+            and self.old.meta.get("precision") == "fp16"
+        ):
+            backend.autocast.precision = "fp16"  # a run goes on as it began
         # A run that died before its first snapshot starts again in its own folder.
         begun = self.old is not None and (self.old.meta["saved_step"] is not None or snapshot_files(self.old.path))
         self.resumes = bool(world.from_main(begun))

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compute.backend import Backend, torch_flags
+from ..compute.backend import Backend
+from ..compute.flags import torch_flags
 from ..core import files
 from ..core.rng import preserved
 from ..core.weights import load_own_state, own_state
@@ -37,7 +38,7 @@ View = Callable[[Record], AbstractContextManager[Callable[[], bool]]]
 def execute(call: Call, view: View, failed: Callable[[BaseException], None] = lambda error: None) -> Path:
     "Train in this process, and return the run's folder."
     with Interrupts() as interrupts, ExitStack() as stack:
-        backend = Backend(call.settings, local_rank())
+        backend = Backend(call.settings, call.model, local_rank())
         stack.enter_context(torch_flags(backend.device, call.settings.deterministic))
         world = stack.enter_context(joined(backend.device))
         assembly = Assembly(call, backend, world, interrupts, stack)

@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['Incidents']
 
-# %% ../../nbs/running/incidents.ipynb #c3969b9e
+# %% ../../nbs/running/incidents.ipynb #f64315de
+import math
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
+from ..compute.checks import finite_in_fp32
 from ..compute.graph import all_finite
 from ..compute.outcomes import Outcome, Verdict
+from ..compute.precision import WIDER
 from ..core.files import shown
 from ..core.weights import own_name, own_state
 from ..data.batches import Batch
@@ -81,15 +84,31 @@ class Incidents:
         for text in verdict.batch.dropped:
             s.recovery.bad_samples += 1
             self._report("sample", f"Passed over {text}")
-        if verdict.outcome is not Outcome.NOT_FINITE:
-            return
-        what = "gradient" if verdict.loss - verdict.loss == 0 else "loss"
-        text = f"Skipped step {verdict.step}: its {what} is not finite."
+        if verdict.outcome is Outcome.NOT_FINITE:
+            with s.stepper.gradient.buffers.as_saved():  # on a GPU, the next forward pass has already run
+                self._not_finite(verdict)
+
+    def _cause(self, verdict: Verdict) -> str:
+        "What to say of fp16, unless it is known not to be the cause."
+        s, gradient = self.s, self.s.stepper.gradient
+        if s.engine.backend.precision != "fp16":
+            return ""
+        finite = s.world.gather(finite_in_fp32(s.engine, gradient.splitter, verdict.batch, gradient.seed(verdict.step)))
+        if False in finite:
+            return ""
+        return f"{'The step is finite in fp32, so fp16 is' if all(finite) else 'fp16 may be'} the cause. {WIDER}"
+
+    def _not_finite(self, verdict: Verdict) -> None:
+        s = self.s
+        broken, gives_up = s.broken(), len(s.recovery.streak) >= IN_A_ROW
+        cause = self._cause(verdict) if not broken and (gives_up or self.counts["not finite"] < _SHOWN) else ""
+        what = "gradient" if math.isfinite(verdict.loss) else "loss"
+        text = f"Skipped step {verdict.step}: its {what} is not finite. {cause}".strip()
         if not s.recovery.bundled:
             s.recovery.bundled = True
             culprits = [i for i, finite in enumerate(s.world.gather(all_finite(verdict.own_loss))) if not finite]
             self._bundle(verdict.batch, verdict.step, text, s.world.rank == (culprits or [0])[0], together=True)
             text += " Replay it with run.replay(model)."
         self._report("not finite", text)
-        if (broken := s.broken()) or len(s.recovery.streak) >= IN_A_ROW:
-            raise s.recovery.rollback(verdict.step, broken)
+        if broken or gives_up:
+            raise s.recovery.rollback(verdict.step, broken, cause)

@@ -50,7 +50,7 @@ class Recovery:
         elif outcome is Outcome.ERROR:
             self.errors += 1
 
-    def rollback(self, step: int, broken: list[str]) -> Rollback:
+    def rollback(self, step: int, broken: list[str], cause: str = "") -> Rollback:
         "The rollback for trouble found at `step`. `broken` names the weights that are not finite."
         if broken:
             reason, suspects = f"{broken[0]} was no longer finite at step {step}", [self.last_applied]
@@ -58,8 +58,9 @@ class Recovery:
             reason, suspects = f"the loss or gradient was not finite at {span(self.streak)}", list(self.streak)
         if self.fruitless == MOST_ROLLBACKS:
             raise DivergedError(
-                f"training diverged: {reason}, after {MOST_ROLLBACKS} rollbacks with no progress. The rate may be too "
-                "high, or the data may hold NaNs. Run(path).replay(model) names the module where it starts."
+                f"training diverged: {reason}, after {MOST_ROLLBACKS} rollbacks with no progress. "
+                f"{cause or 'The rate may be too high, or the data may hold NaNs.'} "
+                "Run(path).replay(model) names the module where it starts."
             )
         if self.fruitless and not self.applied_since:
             suspects.append(self.last_applied)

@@ -47,6 +47,7 @@ class Review:
                 self.check()
             files = self.validate() if validates else {}
             if s.callbacks and s.plan.ends_epoch(s.step):
+                self.settle()
                 s.torn = True
                 s.call("on_epoch")
             s.torn, s.reviewed = False, True

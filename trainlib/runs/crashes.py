@@ -52,7 +52,7 @@ def replay(path: Path, model: nn.Module, settings: Settings) -> Finding:
     bundle = unstaged(files.load(path))
     if bundle["batch"] is None:
         raise RunError(f"the batch of {path} never loaded. Its samples are {bundle['indices']}.\n{bundle['traceback']}")
-    backend, model = Backend(dataclasses.replace(settings, precision=bundle["precision"])), copy.deepcopy(model)
+    backend, model = Backend(dataclasses.replace(settings, precision=bundle["precision"]), model), copy.deepcopy(model)
     with preserved(backend.device), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
         backend.place(model)
         if bundle["model"] is not None:

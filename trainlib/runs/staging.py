@@ -33,7 +33,7 @@ class Stage:
     def reserve(self, tensors: list[Tensor]) -> None:
         "Make buffers for `tensors` ahead of time. New memory costs several times what the copy does."
         for t in tensors:
-            buffer = torch.zeros(t.shape, dtype=t.dtype, device="cpu", pin_memory=t.is_cuda)
+            buffer = torch.zeros(t.shape, dtype=t.dtype, device="cpu")
             self.buffers.setdefault((t.shape, t.dtype), []).append(buffer)
 
     def __call__(self, tree: Any, unknown: Callable[[Any], Any] | None = None) -> Any:
@@ -47,14 +47,9 @@ class Stage:
             kind = (value.shape, value.dtype)
             place = (value.device, value.data_ptr(), value.stride(), kind)
             if place not in copies:
-                fresh = not spare.get(kind)
-                buffer = (
-                    torch.empty(kind[0], dtype=kind[1], device="cpu", pin_memory=value.is_cuda)
-                    if fresh
-                    else spare[kind].pop()
-                )
+                buffer = spare[kind].pop() if spare.get(kind) else torch.empty(kind[0], dtype=kind[1], device="cpu")
                 self.buffers[kind].append(buffer)
-                copies[place] = buffer.copy_(value, non_blocking=value.is_cuda)
+                copies[place] = buffer.copy_(value)
             return copies[place]
 
         def walk(value: Any, where: str) -> Any:
@@ -79,10 +74,7 @@ class Stage:
                 "Keep state as tensors, arrays, numbers and strings, in lists and dicts."
             )
 
-        staged = walk(tree, "")
-        for device in {place[0] for place in copies if place[0].type == "cuda"}:
-            torch.cuda.synchronize(device)
-        return staged
+        return walk(tree, "")
 
 
 def unstaged(tree: Any) -> Any:

@@ -9,6 +9,7 @@ __all__ = ['Task', 'Output', 'LossError', 'as_output', 'call', 'model_loss', 'Wi
 # %% ../../nbs/tasks/base.ipynb #5d976b9c
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -100,6 +101,7 @@ class WithLoss:
         stock = f in (F.cross_entropy, F.nll_loss) or type(f) in (nn.CrossEntropyLoss, nn.NLLLoss)
         self.sums = self._option("reduction") == "sum"
         self.classifies = stock and self._option("reduction", "mean") == "mean"
+        self._finite_when_empty = self.classifies  # its gradient, that is
 
     def _option(self, name: str, default: Any = None) -> Any:
         "An attribute of a loss module, or a keyword of a `partial`."
@@ -112,14 +114,29 @@ class WithLoss:
                 "Make the samples tuples, or pass task=."
             )
         preds = model(*batch[:-1])
-        output = Output(self.loss_fn(preds, target := batch[-1]), preds, target)
-        if self.classifies and not target.is_floating_point():
-            # These losses leave some labels out of their mean, and weigh the rest by class.
-            counted = target != self._option("ignore_index", -100)
-            output.weight = output._items = counted.sum()
-            if (by_class := self._option("weight")) is not None:
-                output.weight = (by_class[target * counted] * counted).sum()
+        target = batch[-1]
+        if isinstance(self.loss_fn, partial) and isinstance(target, Tensor):
+            self.loss_fn = _with_tensors_on(self.loss_fn, target.device)
+        if not self.classifies or not isinstance(target, Tensor) or target.is_floating_point():
+            return Output(self.loss_fn(preds, target), preds, target)
+        # These losses leave some labels out of their mean, and weigh the rest by class.
+        counted = target != self._option("ignore_index", -100)
+        weight = items = counted.sum()
+        scores = preds
+        if (by_class := self._option("weight")) is not None:
+            weight = (by_class[target * counted] * counted).sum()
+            scores = torch.where(weight > 0, preds, 0)  # the gradient of 0 / 0 stops here
+        output = Output(self.loss_fn(scores, target), preds, target, weight)
+        output._items = items
         return output
+
+
+def _with_tensors_on(loss_fn: partial[Any], device: torch.device) -> partial[Any]:
+    "One of torch's own losses, with keywords such as `weight` on `device`. The user's `partial` is not changed."
+    away = {k: v for k, v in loss_fn.keywords.items() if isinstance(v, Tensor) and v.device != device}
+    if not away or getattr(loss_fn.func, "__module__", None) != F.__name__:
+        return loss_fn
+    return partial(loss_fn, **{name: tensor.to(device) for name, tensor in away.items()})
 
 
 def choose_task(settings: Settings) -> Task:

@@ -79,7 +79,8 @@ class Padded(nn.Module):
         self._padding = whole("multiple", multiple), None if dims is None else whole("dims", dims), mode
         self.loss_fn = loss_fn  # a module among these goes to the device with the task
         self.task = task if loss_fn is None else WithLoss(loss_fn)
-        vars(self).update({name: getattr(task, name) for name in ("weights", "summarize") if hasattr(task, name)})
+        passed_on = ("weights", "summarize", "_finite_when_empty")
+        vars(self).update({name: getattr(self.task, name) for name in passed_on if hasattr(self.task, name)})
 
     def forward(self, model: Any, batch: Any) -> Output:
         assert self.task is not None

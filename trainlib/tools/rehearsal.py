@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compute.backend import Backend, torch_flags
+from ..compute.backend import Backend
 from ..compute.checks import try_training_batch
 from ..compute.engine import Engine
+from ..compute.flags import torch_flags
 from ..compute.optim import freezing, make_optimizer, plan_groups
 from ..compute.outcomes import Verdict
 from ..compute.step import Stepper
@@ -66,7 +67,7 @@ class Rehearsal:
 @contextmanager
 def rehearsal(model: nn.Module, data: Any, settings: Settings) -> Iterator[Rehearsal]:
     "Up to `settings.steps` steps. torch's flags and generators are put back afterwards."
-    backend, world = Backend(settings, local_rank()), World()
+    backend, world = Backend(settings, model, local_rank()), World()
     engine = Engine(model, choose_task(settings), backend, world)
     with ExitStack() as stack, preserved(backend.device), torch.enable_grad():
         stack.enter_context(torch_flags(backend.device, settings.deterministic))

@@ -1,0 +1,214 @@
+"Every task and callback, resuming, bad steps and the tools: in fp32 as on the CPU, and in fp16 too."
+
+import math
+import random
+from functools import partial
+
+import combinations_kit
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from gpu_kit import SIMULATED, as_on_cpu, fit, in_order, net, no_tf32
+from kit import At, Augmented, raises, same, same_run, tensors, tmp, weights
+from tokens_kit import FEATURES, Heads, Lm, compounds, seeded, sequences
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import trainlib
+from trainlib import CompoundTokens, NextToken, Output, Padded, evaluate, lr_find
+from trainlib.metrics import accuracy, dice
+
+
+def masked(model, batch):
+    tokens, mask = batch
+    counted = mask[:, 1:].float()
+    losses = F.cross_entropy(model(tokens[:, :-1]).transpose(1, 2), tokens[:, 1:], reduction="none")
+    return Output((losses * counted).sum() / counted.sum(), weight=counted.sum())
+
+
+def in_parts(model, batch):
+    output = masked(model, batch)
+    return Output({"tokens": output.loss, "size": model(batch[0]).square().mean()}, weight={"tokens": output.weight})
+
+
+def partly_labelled():
+    "Whole pieces of some steps have no label."
+    x, y = tensors().tensors
+    return TensorDataset(x, y.masked_fill(torch.arange(100) % 3 > 0, -100))
+
+
+def pictures():
+    x = torch.randn(24, 1, 7, 7, generator=torch.Generator().manual_seed(0))
+    return TensorDataset(x, (x > 0).float())
+
+
+def plain():
+    return seeded(lambda: nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3)))
+
+
+def small_unet():
+    return seeded(lambda: nn.Sequential(nn.Conv2d(1, 4, 2, 2), nn.Tanh(), nn.ConvTranspose2d(4, 1, 2, 2)))
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = dict(vocab_size=12, n_positions=9, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    model = seeded(lambda: GPT2LMHeadModel(GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)))
+    model.transformer.h[0].attn.c_attn.bias.requires_grad_(False)  # the keys' bias has a gradient of rounding noise
+    return model
+
+
+def labelled_tokens():
+    return [{"input_ids": ids, "labels": ids.masked_fill(~mask, -100)} for ids, mask in sequences()]
+
+
+TASKS = {
+    "own loss": lambda: (net(), Augmented(96), {"metrics": {"acc": accuracy}}),
+    "loss_fn": lambda: (plain(), partly_labelled(), {"loss_fn": nn.CrossEntropyLoss(label_smoothing=0.1)}),
+    "class weights": lambda: (plain(), tensors(), {"loss_fn": nn.CrossEntropyLoss(torch.tensor([1.0, 0, 3]))}),
+    "masked": lambda: (Lm(), sequences(), {"task": masked}),
+    "parts": lambda: (Lm(), sequences(), {"task": in_parts}),
+    "NextToken": lambda: (Lm(), sequences(), {"task": NextToken(0.1, groups={"low": range(5)})}),
+    "CompoundTokens": lambda: (Heads(), compounds(), {"task": CompoundTokens(list(FEATURES), pad=0)}),
+    "Padded": lambda: (small_unet(), pictures(), {"task": Padded(2, nn.BCEWithLogitsLoss()), "metrics": {"d": dice}}),
+    "Hugging Face": lambda: (gpt2(), labelled_tokens(), {}),
+}
+
+
+@pytest.mark.parametrize("micro_bs", [None, 2])
+@pytest.mark.parametrize("name", TASKS)
+def test_task(name, micro_bs):
+    def call(**more):
+        model, data, settings = TASKS[name]()
+        return fit(None, model, data, data, lr=0.005, micro_bs=micro_bs, **settings, **more)
+
+    full = as_on_cpu(call, rounding=1e-6 if name == "Hugging Face" else 0)  # attention has a kernel for each device
+    half = call()
+    assert "not_finite" not in {*half.losses.outcome, *full.losses.outcome}
+    assert 0 < abs(half.history.val_loss.iloc[-1] - full.history.val_loss.iloc[-1]) < 0.1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_callbacks(precision):
+    def call(**more):
+        callbacks = [trainlib.EMA(0.9), trainlib.EarlyStopping(2, min_delta=1, restore_best=True)]
+        callbacks += [trainlib.Generate(new_tokens=3, temperature=0), trainlib.WorstCases(2), trainlib.GradientHealth()]
+        callbacks += [trainlib.TensorBoard(every=2), trainlib.Notify(lambda status, _: heard.append(status))]
+        return fit(
+            None, Lm(), sequences(), sequences(12, seed=1), task=NextToken(), epochs=9, callbacks=callbacks, **more
+        )
+
+    heard = []
+    run = as_on_cpu(call) if precision == "fp32" else call()
+    assert heard[-1] == run.status == "early_stopped" and "failed" not in (run.path / "log.txt").read_text()
+    assert len(run.cases) == 12 and len(run.gradients) and "continuation 1" in run.report()._repr_html_()
+    assert weights(run, "ema") and list(run.path.glob("tensorboard/events*"))
+
+
+def test_wandb(monkeypatch):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    run = fit(callbacks=[trainlib.WandB("test", every=5)])
+    assert list(run.path.rglob("*.wandb")) and "failed" not in (run.path / "log.txt").read_text()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_resume(precision):
+    def call(path, **more):
+        metrics = {"acc": accuracy, "f1": torchmetrics.F1Score("multiclass", num_classes=3)}
+        options = dict(metrics=metrics, callbacks=[trainlib.EMA(0.9)], precision=precision, deterministic=True)
+        return fit(path, data=Augmented(), **options, **more)
+
+    call(path := tmp(), stop_at=7)
+    same_run(call(path, resume=True, dl_workers=2, stop_at=17).resume(), call(tmp()))
+
+
+@pytest.mark.parametrize(("first", "then"), [("cpu", "cuda"), ("cuda", "cpu")])
+@pytest.mark.parametrize("optimizer", [None, torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)])
+def test_resume_on_another_device(first, then, optimizer):
+    call = partial(fit, optimizer=optimizer, precision="fp32")
+    with no_tf32():
+        call(path := tmp(), net(), device=first, stop_at=7)
+        with pytest.warns(UserWarning, match="not to the bit"):
+            moved = call(path, net(), device=then, resume=True)
+    whole = call(None, net(), device="cpu")
+    same(*(weights(run) for run in (moved, whole)), atol=0.05 if optimizer is torch.optim.AdamW else 2e-3)
+
+
+@pytest.mark.parametrize("poisoned", [(23, 24), (1, 2), (10, 11, 30), (13, 14, 15), (9, 10, 11, 12)])
+def test_nan_batches(poisoned):
+    run = as_on_cpu(lambda **more: fit(None, net(), in_order(*poisoned), epochs=1, **more))
+    assert run.losses.step[run.losses.skipped].tolist() == list(poisoned)
+    bundle = torch.load(run.crashes[0], weights_only=True)
+    before = fit(None, net(), in_order(), epochs=1, precision="fp32", stop_at=poisoned[0] - 1 or None)
+    if poisoned[0] > 1:
+        same(bundle["model"], weights(before), atol=0 if SIMULATED else 0.02)
+    finding = run.replay(run.model)
+    assert (finding.module, finding.bad_input) == ("body.0", True)
+
+
+@pytest.mark.parametrize("step", [10, 14, 30])
+def test_rollback_of_broken_weights(step):
+    def call(**more):
+        def damage(state):
+            if not done:
+                done.append(state.model.head.weight.data.fill_(math.inf))
+
+        done = []
+        return fit(None, net(), in_order(), epochs=1, callbacks=[At(step, damage)], **more)
+
+    run = as_on_cpu(call)
+    assert run.losses.step[run.losses.skipped].tolist() == [step] and "1 rollback" in repr(run)
+
+
+def test_exception_in_a_step():
+    def task(model, batch):
+        if model.training and batch[0].isnan().any():
+            raise KeyError("a bad batch")
+        return model(*batch)
+
+    call = partial(fit, data=in_order(5, 6), task=task, epochs=1)
+    run = as_on_cpu(lambda **more: call(model=net(), on_error="skip", **more))
+    assert run.losses.step[run.losses.outcome == "error"].tolist() == [5, 6]
+    with raises(KeyError, "step 5"):
+        call(path := tmp())
+    assert trainlib.Run(path).step == 4
+
+
+def test_lr_find():
+    model = net()
+    with no_tf32():
+        cpu, gpu = (lr_find(model, tensors(400), device=device, half=False, seed=0) for device in ("cpu", "cuda"))
+    half = lr_find(model, tensors(400), seed=0)
+    np.testing.assert_allclose(gpu.losses[:60], cpu.losses[:60], atol=1e-6 if SIMULATED else 1e-3)
+    assert cpu.lr / 3 < half.lr < cpu.lr * 3 and cpu.lr / 3 < gpu.lr < cpu.lr * 3
+    same(model, net())
+
+
+def test_evaluate():
+    cpu, gpu = (evaluate(net(), tensors(), device=device, metrics={"acc": accuracy}) for device in ("cpu", None))
+    assert gpu == pytest.approx(cpu, abs=0.02) and gpu != cpu
+
+
+@pytest.mark.parametrize("seed", range(combinations_kit.DRAWS))
+def test_features_at_random(seed):
+    options = dict(device="cuda", deterministic=True, dl_workers=0)
+    if combinations_kit.check_resumes(seed, **options) and SIMULATED:
+        choice = combinations_kit.choose(random.Random(seed))
+        rounding = 1e-5 if choice["clip_gradient_norm"] else 0  # the host takes the norm in float64
+        as_on_cpu(lambda **more: combinations_kit.go(choice, tmp(), net(), dl_workers=0, **more), rounding)
+
+
+@pytest.mark.real
+def test_profile():
+    table = trainlib.profile(net(), tensors())
+    assert table.device_ms.sum() > 0
+
+
+@pytest.mark.real
+def test_compile():
+    eager, compiled = (fit(None, net(), compile=flag, epochs=1).history.val_loss.iloc[-1] for flag in (False, True))
+    assert abs(eager - compiled) < 0.05
