@@ -93,6 +93,7 @@ class CurriculumOrder(Order):
     def __init__(self, shuffle: Order, bounds: list[tuple[int, int]], hardest_first: bool):
         super().__init__(shuffle.n, shuffle.seed, shuffle.bs)
         self.shuffle, self.bounds, self.hardest_first = shuffle, bounds, hardest_first
+        self.stored_as = shuffle.stored_as  # the curriculum has an entry of its own
         self.chosen_for, self.chosen = -1, np.zeros(self.n, bool)
         self.places = np.arange(0)  # of the epoch's samples in the shuffle
 
@@ -193,7 +194,7 @@ class CurriculumFeed(IndexedFeed):
         self.losses, self.order.chosen_for = losses, -1
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"data order": type(self.order.shuffle).__name__, "curriculum": self.described}
+        return super().identity() | {"curriculum": self.described}
 
 
 def with_curriculum(feed: Feed, settings: Settings, world: World) -> Feed:

@@ -165,7 +165,7 @@ class IndexedFeed(Feed):
 
     def identity(self) -> dict[str, Any]:
         digest = self.dataset._identity() if hasattr(type(self.dataset), "_identity") else None
-        return {"data length": len(self.dataset), "data order": type(self.order).__name__, "data layout": digest}
+        return {"data length": len(self.dataset), "data order": self.order.stored_as, "data layout": digest}
 
     def keys(self, indices: Any) -> list[str] | None:
         dataset, rows = unwrapped(self.dataset, np.asarray(indices))

@@ -34,6 +34,8 @@ def apportion(total: int, weights: Sequence[int]) -> list[int]:
 class MixOrder(Order):
     "The orders of `datasets`, blended by whole-number `weights`."
 
+    stored_as = "MixOrder"
+
     def __init__(self, datasets: Sequence[Any], weights: Sequence[int], seed: int, bs: int):
         sizes = [len(dataset) for dataset in datasets]
         super().__init__(sum(sizes), seed, bs)

@@ -24,6 +24,8 @@ def share(n: int, rank: int, world: int) -> slice:
 class Order:
     "A new shuffle of `n` samples each epoch, cut into batches of `bs`."
 
+    stored_as = "Order"  # in `run.json`, where a resume must find it again: it stays when a class is renamed
+
     def __init__(self, n: int, seed: int, bs: int):
         self.n, self.seed, self.bs = n, seed, bs
         self._cached: tuple[int, np.ndarray] | None = None
@@ -64,12 +66,16 @@ def shuffle_of(dataset: Any, seed: int, bs: int) -> Order:
 class StoredOrder(Order):
     "The dataset from first to last."
 
+    stored_as = "StoredOrder"
+
     def batch(self, epoch: int, i: int) -> np.ndarray:
         return np.arange(i * self.bs, min(self.n, (i + 1) * self.bs))
 
 # %% ../../nbs/data/order.ipynb #9c66cc9b
 class SamplerOrder(Order):
     "The order that a torch `Sampler` gives."
+
+    stored_as = "SamplerOrder"
 
     def __init__(self, sampler: Any, seed: int, bs: int):
         super().__init__(len(sampler), seed, bs)

@@ -36,6 +36,8 @@ def lanes_for(window: int, shards: int) -> int:
 class ShardOrder(Order):
     "The order of shards with these `counts`. With a `store`, it also fetches them ahead."
 
+    stored_as = "ShardOrder"
+
     def __init__(self, counts: Any, seed: int, bs: int, window: int, store: Store | None = None):
         self.counts = np.asarray(counts, dtype=np.int64)
         super().__init__(int(self.counts.sum()), seed, bs)
