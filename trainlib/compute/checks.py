@@ -143,8 +143,7 @@ def try_single_sample(engine: Engine, batch: Batch, plan: Plan) -> None:
     "If some step will give a training BatchNorm one sample, find out now whether it takes that."
     settings, processes = engine.backend.settings, engine.world.size
     micro = Splitter(settings.micro_bs, settings.bs, engine.world).size
-    steps = {settings.bs, *(size % settings.bs for size in plan.sizes[: plan.locate(plan.total)[0]])} - {0}
-    shares = {len(range(n)[share(n, rank, processes)]) for n in steps for rank in range(processes)}
+    shares = {len(range(n)[share(n, rank, processes)]) for n in plan.step_sizes for rank in range(processes)}
     norms = [m for m in engine.model.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm) and m.training]
     if not norms or engine.sharded or not any(micro == 1 or n < 2 or n % micro == 1 for n in shares):
         return

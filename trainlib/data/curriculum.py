@@ -21,9 +21,10 @@ from ..core.rng import derive, preserved, seed_all
 from ..core.settings import Settings
 from ..core.world import World
 from .batches import Batch
+from .datasets import shuffle_of
 from .feed import Feed
 from .indexed import IndexedFeed
-from .order import Order, SamplerOrder, shuffle_of
+from .order import Order, SamplerOrder
 from ..errors import SampleError, add_note
 
 # %% ../../nbs/data/curriculum.ipynb #4dcc77f5
@@ -89,6 +90,8 @@ def _scores(given: Any) -> np.ndarray:
 # %% ../../nbs/data/curriculum.ipynb #4191f576
 class CurriculumOrder(Order):
     "In each epoch, the samples of `shuffle` whose rank is within its `bounds`."
+
+    epochs_differ = True
 
     def __init__(self, shuffle: Order, bounds: list[tuple[int, int]], hardest_first: bool):
         super().__init__(shuffle.n, shuffle.seed, shuffle.bs)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from ..core.plan import Plan
+from ..core.plan import Plan, StepSizes
 from ..core.world import World
 from .batches import Batch
 from ..errors import add_note
@@ -68,8 +68,8 @@ class Feed:
     loading: Loading
     mark: Any = None  # that of the last batch that was trained on
 
-    def epoch_sizes(self, epochs: int, steps: int | None) -> list[int]:
-        "The samples that each epoch uses, as `Plan` takes them."
+    def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
+        "The sizes of each epoch's steps, as `Plan` takes them."
         raise NotImplementedError
 
     def epoch(self, epoch: int, start: int, stop: int) -> Iterator[Batch]:

@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from ..core.plan import StepSizes
 from ..core.rng import SEEDERS, derive, preserved, seed_all
 from .batches import Batch
+from .datasets import OrderedDataset, whole_batch
 from .feed import Feed, Loading
 from .order import Order, StoredOrder, share
 from .workers import Workers, caught
@@ -50,7 +52,7 @@ def _gathered(dataset: Any, indices: np.ndarray) -> Any:
             return dataset.index_select(0, rows.to(dataset.device))
         if all(isinstance(t, Tensor) for t in dataset.tensors):
             return [t.index_select(0, rows if t.is_cpu else rows.to(t.device)) for t in dataset.tensors]
-    return dataset._batch(indices) if hasattr(type(dataset), "_batch") else None
+    return whole_batch(dataset, indices)
 
 # %% ../../nbs/data/indexed.ipynb #49eeb059
 _SCRATCH = torch.empty((), dtype=torch.float64, device="cpu")
@@ -131,45 +133,53 @@ class IndexedFeed(Feed):
         self.dataset, self.loading, self.order = dataset, loading, order
         self.workers = Workers(Fetch(dataset, loading), loading.workers, dataset, loading.worker_init_fn, loading.pin)
 
-    def _used(self, n: int) -> int:
-        bs = self.loading.bs
-        if self.loading.drop_last and n < bs:
+    def _step_sizes(self, epoch: int) -> StepSizes:
+        sizes = self.order.step_sizes(epoch, self.loading.drop_last)
+        if not sizes.steps:
             raise ValueError(
-                f"{self.loading.name} has {n} samples, fewer than one batch of bs={bs}, and drop_last=True "
-                "drops them all. Lower bs, or pass drop_last=False."
+                f"{self.loading.name} has {self.order.size(epoch)} samples, fewer than one batch of "
+                f"bs={self.loading.bs}, and drop_last=True drops them all. Lower bs, or pass drop_last=False."
             )
-        return n - n % bs if self.loading.drop_last else n
+        return sizes
 
-    def epoch_sizes(self, epochs: int, steps: int | None) -> list[int]:
-        varies = type(self.order).size is not Order.size
-        return [self._used(self.order.size(epoch)) for epoch in range(epochs if varies else 1)]
+    def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
+        if not self.order.epochs_differ:
+            return [self._step_sizes(0)]
+        if steps is None:
+            return [self._step_sizes(epoch) for epoch in range(epochs)]
+        found: list[StepSizes] = []
+        while steps > 0:
+            found.append(self._step_sizes(len(found)))
+            steps -= found[-1].steps
+        return found
 
     def epoch(self, epoch: int, start: int, stop: int) -> Iterator[Batch]:
         return self.read(self.order, epoch, start, stop)
 
     def once(self) -> Iterator[Batch]:
-        return self.read(self.order, 0, 0, -(-self._used(self.order.size(0)) // self.loading.bs))
+        return self.read(self.order, 0, 0, self._step_sizes(0).steps)
 
     def read(self, order: Order, epoch: int, start: int, stop: int) -> Iterator[Batch]:
         "This process's share of some batches of `order`."
         rank, processes = self.loading.rank, self.loading.processes
+        sizes = order.step_sizes(epoch)
 
         def job(i: int) -> tuple[np.ndarray, int, int, bool]:
             order.prefetch(epoch, i, rank, processes)
             indices = order.batch(epoch, i)
             mine = share(len(indices), rank, processes)
             counts = mine.stop > mine.start
-            return indices[mine] if counts else indices[:1], epoch, i * order.bs + mine.start, counts
+            return indices[mine] if counts else indices[:1], epoch, sizes.before(i) + mine.start, counts
 
         return self.workers.map(map(job, range(start, stop)))
 
     def identity(self) -> dict[str, Any]:
-        digest = self.dataset._identity() if hasattr(type(self.dataset), "_identity") else None
+        digest = self.dataset._identity() if isinstance(self.dataset, OrderedDataset) else None
         return {"data length": len(self.dataset), "data order": self.order.stored_as, "data layout": digest}
 
     def keys(self, indices: Any) -> list[str] | None:
         dataset, rows = unwrapped(self.dataset, np.asarray(indices))
-        return [dataset._key(row) for row in rows.tolist()] if hasattr(type(dataset), "_key") else None
+        return [dataset._key(row) for row in rows.tolist()] if isinstance(dataset, OrderedDataset) else None
 
     def state_dict(self) -> dict[str, Any]:
         return self.order.state_dict()

@@ -16,10 +16,11 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from ..core.rng import derive
-from .order import Order, shuffle_of
+from .datasets import OrderedDataset, shuffle_of
+from .order import Order
 
 # %% ../../nbs/data/mix.ipynb #3ad59342
 def apportion(total: int, weights: Sequence[int]) -> list[int]:
@@ -77,8 +78,8 @@ class MixOrder(Order):
         for order in self.orders:
             order.close()
 
-# %% ../../nbs/data/mix.ipynb #96d01aa8
-class Mix(Dataset):
+# %% ../../nbs/data/mix.ipynb #d30c5d9a
+class Mix(OrderedDataset):
     """Indexable `datasets` blended so that their shares of each batch follow `weights`.
 
     An epoch has as many samples as all the datasets together. Without `weights`, it has each of them once.
@@ -121,12 +122,10 @@ class Mix(Dataset):
         k, j = self._locate(i)
         return self.datasets[k][j]
 
-    def __iter__(self) -> Iterator[Any]:
-        for dataset in self.datasets:  # Its own iterator may skip bad samples.
-            yield from dataset if hasattr(type(dataset), "_order") else (dataset[j] for j in range(len(dataset)))
-
     def __repr__(self) -> str:
-        names = (repr(d) if hasattr(type(d), "_order") else f"{type(d).__name__} of {len(d):,}" for d in self.datasets)
+        names = (
+            repr(d) if isinstance(d, OrderedDataset) else f"{type(d).__name__} of {len(d):,}" for d in self.datasets
+        )
         return f"Mix([{', '.join(names)}]{f', weights={self._given}' if self._given else ''})"
 
     def _locate(self, i: int) -> tuple[int, int]:
@@ -141,10 +140,9 @@ class Mix(Dataset):
 
     def _key(self, i: int) -> str:
         k, j = self._locate(i)
-        return f"{k}:{self.datasets[k]._key(j) if hasattr(type(self.datasets[k]), '_key') else j}"
+        member = self.datasets[k]
+        return f"{k}:{member._key(j) if isinstance(member, OrderedDataset) else j}"
 
     def _identity(self) -> str:
-        members = [
-            dataset._identity() if hasattr(type(dataset), "_identity") else len(dataset) for dataset in self.datasets
-        ]
+        members = [d._identity() if isinstance(d, OrderedDataset) else len(d) for d in self.datasets]
         return f"{derive('Mix', 1, *members, *self._weights):016x}"

@@ -17,9 +17,10 @@ from torch.utils import data as torch_data
 from ..core.rng import derive
 from ..core.settings import Settings
 from ..core.world import World
+from .datasets import shuffle_of
 from .feed import Feed, Loading
 from .indexed import IndexedFeed, in_memory
-from .order import Order, SamplerOrder, StoredOrder, shuffle_of
+from .order import Order, SamplerOrder, StoredOrder
 from .streams import StreamFeed
 
 # %% ../../nbs/data/opening.ipynb #fcc225ef

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.plan import StepSizes
 from ..core.rng import derive, permutation, seed_all
 from ..core.settings import whole
 from ..core.world import World
@@ -83,12 +84,12 @@ class StreamFeed(Feed):
             "If it wraps a generator, which works only once, make a new one in __iter__."
         )
 
-    def epoch_sizes(self, epochs: int, steps: int | None) -> list[int]:
+    def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
         name, bs = self.loading.name, self.loading.bs
         if self.length is None:
             if steps is None:
                 raise ValueError(f"the length of {name} is unknown. Set dataset.total_samples, or pass steps=.")
-            return [steps * bs]
+            return [StepSizes([(bs, steps)])]
         if self.length == 0:
             raise self._empty()
         if self.length < bs:
@@ -96,7 +97,7 @@ class StreamFeed(Feed):
                 f"{name} has {self.length} samples, fewer than one batch of bs={bs}, "
                 "and a stream's short last batch is dropped. Lower bs."
             )
-        return [self.length - self.length % bs]
+        return [StepSizes([(bs, self.length // bs)])]
 
     def _pass(self, seed: int, epoch: int, most: float, offset: int = 0) -> Iterator[list[Any]]:
         for block, errors in blocks(self.readers, self.workers, seed, epoch, most, offset):

@@ -9,18 +9,18 @@ __all__ = ['ABOUT', 'field_names', 'listed_in', 'find_shards', 'Shards']
 import operator
 import os
 import time
-import warnings
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import default_collate
 
 from ..core.settings import whole
+from ..data.datasets import OrderedDataset
 from ..errors import SampleError, ShardError
 from .cache import Cache, digest
 from .decoding import Decoders, alternatives, decode_int, decode_npy, stack_npy
@@ -70,7 +70,7 @@ def find_shards(source: Any, counts: int | Iterable[int] | None, retries: int) -
 ABOUT = (("__key__",), ("__url__",))
 
 
-class Shards(Dataset):
+class Shards(OrderedDataset):
     """WebDataset tars as an indexable dataset, which `train()` shuffles and resumes exactly.
 
     `source` is a brace pattern, a glob, a folder, a list or a `.json` manifest: local, a URL, or a `pipe:` command.
@@ -158,22 +158,7 @@ class Shards(Dataset):
             sample = {"__key__": index.key(j), **{index.fields[span[2]]: value for span, value in zip(spans, values)}}
         return sample if self.transform is None else self.transform(sample)
 
-    def __iter__(self) -> Iterator[Any]:
-        "The samples in stored order."
-        skipped, first = 0, None
-        try:
-            for i in range(len(self)):
-                try:
-                    sample = self[i]
-                except SampleError as error:
-                    if not error.skip:
-                        raise
-                    skipped, first = skipped + 1, first or str(error)
-                    continue
-                yield sample
-        finally:
-            if skipped:
-                warnings.warn(f"bad samples skipped: {skipped}. The first: {first}", stacklevel=2)
+    _batch_stands_for = __getitem__
 
     def __repr__(self) -> str:
         shards = self._store.shards
@@ -223,8 +208,7 @@ class Shards(Dataset):
         return error
 
     def _batch(self, indices: np.ndarray) -> Any:
-        "What `default_collate` makes of these samples, or None if they have to be loaded one by one."
-        if self.transform is not None or self._decoders.users or type(self).__getitem__ is not Shards.__getitem__:
+        if self.transform is not None or self._decoders.users:
             return None
         if not len(indices) or not 0 <= indices.min() <= indices.max() < len(self):
             return None

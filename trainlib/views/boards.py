@@ -11,16 +11,16 @@ import shutil
 import struct
 import sys
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from ..core.console import in_terminal
-from ..core.plan import Plan
-from ..core.settings import Settings
 from ..runs.exhibits import Exhibits
 from ..runs.record import Record, printable
 from .exhibits import html_of
@@ -45,20 +45,21 @@ class Board:
         self.record = record
         self.main_bar, self.child = Bar(record.meta["epochs"]), Bar(record.meta["total_steps"])
         self.row: dict[str, float] = {}  # the latest validation that the visual has been given
-        self.seconds = 0.0  # the time of the latest step
+        self.samples, self.seconds = 0, 0.0  # as of the latest step
         self.replaying = False  # whether the rows are those of an earlier call
 
-    @cached_property
-    def _plan(self) -> Plan:
-        meta = self.record.meta
-        return Plan(meta["epoch_sizes"], Settings(bs=meta["settings"]["bs"]))
-
     def epoch(self) -> tuple[int, float]:
-        "The epoch of the latest step, counted from 1, and the share of it that is done."
-        if not self.child.value:
+        "The epoch of the latest step, counted from 1, and the share of its samples that is done."
+        if not self.samples:
             return 1, 0.0
-        epoch, before = self._plan.locate(self.child.value - 1)
-        return epoch + 1, (before + 1) / self._plan.epoch_steps(epoch)
+        sizes = self.record.meta["epoch_sizes"]  # the list repeats
+        rounds, rest = divmod(self.samples - 1, self._starts[-1])
+        at = bisect_right(self._starts, rest) - 1
+        return rounds * len(sizes) + at + 1, (rest + 1 - self._starts[at]) / sizes[at]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(self.record.meta["epoch_sizes"])]
 
     def write(self, line: Any, table: bool = False) -> None:
         "Add a row to the table, whose first row is its header, or a line of text."

@@ -99,6 +99,7 @@ class Live:
             finite = list(filter(math.isfinite, self.recent))
             self.train_loss = sum(finite) / len(finite) if finite else math.nan
         self.seen = self.board.child.value = step
+        self.board.samples = self.it
 
     def _rows(self) -> None:
         rows, validated = self.record.rows, False
