@@ -112,7 +112,7 @@ class RangeTest:
         "The loss against the rate."
         from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-        from trainlib.views.curves import COLORS, GREY, Picture
+        from trainlib.views.curves import COLORS, GREY, Picture, fit_axis
 
         figure = Picture(7.2, 3.2)
         grid = figure.add_gridspec(left=0.1, right=0.97, top=0.88, bottom=0.16)
@@ -127,9 +127,8 @@ class RangeTest:
             smooth = _smooth(losses)
             axes.plot(rates, losses, color=COLORS[0], alpha=0.3, linewidth=0.8)
             axes.plot(rates, smooth, color=COLORS[0], linewidth=1.8)
-            low, high = losses.min(), losses[: max(3, len(losses) // 10)].max()
-            span = (high - low) or abs(high) or 1.0
-            axes.set_ylim(low - 0.08 * span, high + 0.3 * span)  # the blow-up leaves through the top
+            early = losses[: max(3, len(losses) // 10)]
+            fit_axis(axes, [losses.min(), early.max()], above=0.3)  # the blow-up leaves through the top
             if self.lr is not None:
                 axes.axvline(self.lr, color=COLORS[1], linewidth=1.2, linestyle="--")
                 axes.plot(self.lr, np.interp(np.log(self.lr), np.log(rates), smooth), "o", color=COLORS[1])

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..core import files
 from ..runs.record import Record
-from .curves import COLORS, Picture, column_points, legend, literal, png, use_scale
+from .curves import COLORS, Picture, column_points, fit_axis, legend, literal, png
 from .layout import families, val_columns
 
 # %% ../../nbs/views/charts.ipynb #1dcb10d1
@@ -28,11 +28,7 @@ def draw_line(axes: Any, x: np.ndarray, y: np.ndarray, **style: Any) -> Any:
 def fit_limits(axes: Any, name: str) -> None:
     "Fit the axes to their lines, which are of the metric `name`."
     x, y = (np.concatenate([[], *(line.get_data()[i] for line in axes.lines)]) for i in (0, 1))
-    low, high = (y.min(), y.max()) if len(y) else (0.1, 1.0)
-    log = name.endswith("loss") and low > 0
-    a, b = (math.log(low), math.log(high)) if log else (low, high)
-    room = 0.06 * ((b - a) or abs(b) or 1.0)
-    use_scale(axes, log, *((math.exp(a - room), math.exp(b + room)) if log else (a - room, b + room)))
+    fit_axis(axes, y, log=name.endswith("loss"))
     axes.set_xlim(0, 1.02 * x.max(initial=1))
 
 

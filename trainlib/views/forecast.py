@@ -132,7 +132,7 @@ class Forecast:
 
     def plot(self) -> "Picture":
         "The monitored values so far, and the forecast."
-        from trainlib.views.curves import COLORS, GREY, Picture, legend, thinned, use_scale
+        from trainlib.views.curves import COLORS, GREY, Picture, fit_axis, legend, thinned
 
         figure = Picture(7.2, 3.0)
         axes = figure.panel(figure.add_gridspec(left=0.1, right=0.97, top=0.9, bottom=0.16)[0], self.monitor[:30])
@@ -141,6 +141,7 @@ class Forecast:
         start = len(steps) // 5 if self._band is not None else 0  # the first steep fall would flatten the rest
         marker = "o" if len(steps) <= 40 else ""
         axes.plot(*thinned(steps[start:], values[start:]), marker=marker, ms=3.5, color=COLORS[1], label="so far")
+        shown, log = values[start:], False
         if self._band is not None:
             ahead, low, middle, high = self._band
             axes.plot(ahead, middle, "--", color=COLORS[0], linewidth=1.6, label="best to expect")
@@ -148,8 +149,8 @@ class Forecast:
             axes.axvline(self.step, color=GREY, linestyle=":", linewidth=1.2, label="levels off")
             shown = np.concatenate([values[start:], low, high])
             least, most = np.nanmin(shown), shown[np.isfinite(shown)].max()
-            if 0 < 3 * least < most and middle[-1] < values[start]:  # a loss that falls a long way
-                use_scale(axes, True, least / 1.1, most * 1.1)
+            log = 3 * least < most and middle[-1] < values[start]  # a loss that falls a long way
+        fit_axis(axes, shown, log)
         legend(axes)
         return figure
 
