@@ -6,14 +6,10 @@
 __all__ = ['Loading', 'Feed']
 
 # %% ../../nbs/data/feed.ipynb #8d6d1e9d
-from array import array
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.utils.data import default_collate
 
 from ..core.plan import Plan, StepSizes
@@ -21,14 +17,7 @@ from ..core.world import World
 from .batches import Batch
 from ..errors import add_note
 
-# %% ../../nbs/data/feed.ipynb #c8339cfe
-def _stacked(column: tuple[Tensor, ...]) -> Tensor:
-    if column[0].dtype is torch.int64 and not column[0].ndim:  # labels, of which torch.stack makes a view each
-        with suppress(TypeError):
-            return torch.frombuffer(array("q", map(Tensor.tolist, column)), dtype=torch.int64)
-    return torch.stack(column)
-
-
+# %% ../../nbs/data/feed.ipynb #2281280e
 @dataclass(frozen=True)
 class Loading:
     name: str  # what messages call the data
@@ -51,9 +40,6 @@ class Loading:
         if self.collate_fn:
             return self.collate_fn(samples)
         try:
-            if type(first := samples[0]) is tuple and all(type(field) is Tensor and field.is_cpu for field in first):
-                if len(set(map(len, samples))) == 1:  # the usual case, without default_collate's questions
-                    return list(map(_stacked, zip(*samples)))
             return default_collate(samples)
         except (RuntimeError, TypeError) as error:
             add_note(
