@@ -7,7 +7,6 @@ __all__ = ['WandB']
 
 # %% ../../nbs/callbacks/wandb.ipynb #f125c9f4
 import os
-import struct
 import sys
 from contextlib import ExitStack
 from html import escape
@@ -23,27 +22,6 @@ from ..runs.record import Record
 def _page(items: list[Item]) -> str:
     parts = (f'<b>{escape(i.caption)}</b><pre style="white-space:pre-wrap">{escape(i.text)}</pre>' for i in items)
     return '<meta charset="utf-8">' + "".join(parts).encode("ascii", "xmlcharrefreplace").decode()
-
-# %% ../../nbs/callbacks/wandb.ipynb #c7743988
-_BLOCK, _HEADER = 32768, struct.Struct("<IHB")  # a part's checksum, length and kind
-
-
-def _last_step(file: Path) -> int:
-    "The last step in the history of a `.wandb` file, or -1."
-    from wandb.proto.wandb_internal_pb2 import Record as Entry  # type: ignore[attr-defined]
-
-    last, parts = -1, b""
-    with open(file, "rb") as opened:
-        for number, block in enumerate(iter(lambda: opened.read(_BLOCK), b"")):
-            at = 0 if number else 7  # the file's own header
-            while at + _HEADER.size <= len(block):
-                _, size, kind = _HEADER.unpack_from(block, at)
-                at += _HEADER.size + size
-                parts += block[at - size : at]
-                if kind in (1, 4) and at <= len(block):  # a whole record, or the last part of one
-                    entry, parts = Entry.FromString(parts), b""
-                    last = max(last, entry.history.step.num) if entry.HasField("history") else last
-    return last
 
 # %% ../../nbs/callbacks/wandb.ipynb #007a65f2
 _EXIT_CODES = {"failed": 1, "stopped": 255}  # 255 is W&B's code for Ctrl-C
@@ -78,16 +56,7 @@ class WandB(Tracker):
         return "WandB (disabled)" if self._run.disabled else f"WandB {self._run.project or ''}".strip()
 
     def _continue(self, sent: int, valid: int) -> int:
-        if self._run.disabled:
-            return sent
-        if not self._run.offline:
-            return self._run.step - 1
-        own = Path(self._run.settings.sync_file)
-        earlier = [file for file in own.parent.parent.glob(f"*run-*/{own.name}") if not file.samefile(own)]
-        try:
-            return max(map(_last_step, earlier), default=sent)
-        except Exception:  # a format that this release does not know
-            return sent
+        return sent if self._run.disabled or self._run.offline else self._run.step - 1
 
     def _send(self, step: int, report: Report) -> None:
         import wandb
