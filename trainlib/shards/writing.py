@@ -172,7 +172,7 @@ def written_before(manifest: Path) -> set[Path]:
         pass
     raise FileExistsError(f"{manifest} is in the way, and write_shards did not write it. Move it, or change pattern.")
 
-
+# %% ../../nbs/shards/writing.ipynb #e94a8c86
 class ShardFile:
     "A shard that is being written under a temporary name."
 
@@ -207,7 +207,7 @@ class ShardFile:
             with suppress(OSError):  # A full disk fails the closing too, and has been reported.
                 file.close()
 
-
+# %% ../../nbs/shards/writing.ipynb #5e9d968a
 def write_shards(
     dataset: Iterable[Any] | torch.utils.data.Dataset,
     pattern: str | os.PathLike,

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['GREY', 'DPI', 'COLORS', 'ROOM', 'MOST_LINES', 'literal', 'Picture', 'pixels_of', 'png', 'legend', 'Limits',
-           'fit_axis', 'thinned', 'column_points', 'smoothed', 'Curves', 'group_label', 'picture_of']
+           'fit_axis', 'thinned', 'column_points', 'smoothed', 'new_panels', 'group_label', 'Lines', 'Curves',
+           'picture_of']
 
 # %% ../../nbs/views/curves.ipynb #3a57869b
 import io
@@ -154,37 +155,39 @@ def smoothed(y: np.ndarray, share: float = 0.02) -> np.ndarray:
     edges = np.stack([at - back, at + ahead + 1], 1).ravel()
     return np.add.reduceat(np.append(y, 0), edges)[::2] / (back + ahead + 1) if len(y) else y
 
-# %% ../../nbs/views/curves.ipynb #29244272
-MOST_LINES = 6
+# %% ../../nbs/views/curves.ipynb #8dfd3491
+def new_panels(record: Record, shown: dict[str, list[str]]) -> list[Any]:
+    "The axes of a new figure: the loss, each family of metrics in `shown`, and the rates."
+    heights, height = figure_heights(record)
+    figure = Picture(height=height)
+    margins = {"left": 0.09, "right": 0.975, "top": 1 - 0.28 / height, "bottom": 0.48 / height}
+    grid = figure.add_gridspec(len(heights), 1, height_ratios=heights, hspace=GAP / np.mean(heights), **margins)
+    titles = ["loss", *(names[0] if len(names) == 1 else family for family, names in shown.items()), "rate"]
+    panels = [figure.panel(grid[i], title[:22]) for i, title in enumerate(titles)]
+    for axes, inches in zip(panels, heights):
+        axes.tick_params(labelbottom=axes is panels[-1])
+        axes.yaxis.set_label_coords(-0.078, 0.5)  # in line with one another, and with no measuring
+        axes.xaxis.set_label_coords(0.5, -0.25 / inches)
+    panels[-1].set_xlabel("samples")
+    return panels
 
 
-class Curves:
-    "Draws a record."
+def group_label(group: dict[str, Any]) -> str:
+    modules = list(dict.fromkeys(name.split(".")[0] for name in group["names"]))
+    text = ", ".join(modules[:2])[:22] + (", …" if len(modules) > 2 else "")
+    return (text or "parameters") + ("" if group["weight_decay"] else " (no decay)")
 
-    def __init__(self, record: Record, given: tuple[Any, Any] | None = None):
-        "`given` are axes of another figure, for the loss and the rates."
-        self.record, self.families = record, {} if given else dict(list(families(record).items())[:MOST_PANELS])
-        self.panels = list(given or self._new_panels())
-        self.loss, self.rate, self.figure = self.panels[0], self.panels[-1], self.panels[0].figure
-        self.lines: dict[Any, Any] = {}
-        self.limits: dict[Any, Limits] = {}
-        self.background: Any = None
+# %% ../../nbs/views/curves.ipynb #9942fc5c
+class Lines:
+    "The lines of a figure that is drawn again and again."
 
-    def _new_panels(self) -> list[Any]:
-        heights, height = figure_heights(self.record)
-        figure = Picture(height=height)
-        margins = {"left": 0.09, "right": 0.975, "top": 1 - 0.28 / height, "bottom": 0.48 / height}
-        grid = figure.add_gridspec(len(heights), 1, height_ratios=heights, hspace=GAP / np.mean(heights), **margins)
-        titles = ["loss", *(names[0] if len(names) == 1 else family for family, names in self.families.items()), "rate"]
-        panels = [figure.panel(grid[i], title[:22]) for i, title in enumerate(titles)]
-        for axes, inches in zip(panels, heights):
-            axes.tick_params(labelbottom=axes is panels[-1])
-            axes.yaxis.set_label_coords(-0.078, 0.5)  # in line with one another, and with no measuring
-            axes.xaxis.set_label_coords(0.5, -0.25 / inches)
-        panels[-1].set_xlabel("samples")
-        return panels
+    def __init__(self, figure: Any):
+        self.figure = figure
+        self.lines: dict[Any, Any] = {}  # by axes and name
+        self.limits: dict[Any, Limits] = {}  # by axes
+        self.background: Any = None  # None when more than the lines has changed
 
-    def _line(self, axes: Any, key: str, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
+    def set_line(self, axes: Any, key: str, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
         line = self.lines.get((axes, key))
         if line is None or line not in axes.lines:  # a subclass may have cleared the axes
             (line,) = axes.plot([], [], **{"linewidth": 1.6, "markersize": 3.5, **style})
@@ -194,10 +197,39 @@ class Curves:
         if "marker" in style:
             line.set_marker(style["marker"] if len(x) <= 40 else "")
 
+    def pixels(self) -> Image.Image:
+        "The picture, drawing as little as it can."
+        agg, lines = self.figure.agg, list(self.lines.values())
+        if self.background is None:
+            for line in lines:
+                line.set_visible(False)
+            agg.draw()
+            for line in lines:
+                line.set_visible(True)
+            self.background = agg.copy_from_bbox(self.figure.bbox)
+        agg.restore_region(self.background)
+        for line in lines:
+            self.figure.draw_artist(line)
+        return self.figure.drawn()
+
+# %% ../../nbs/views/curves.ipynb #29244272
+MOST_LINES = 6
+
+
+class Curves(Lines):
+    "Draws a record."
+
+    def __init__(self, record: Record, given: tuple[Any, Any] | None = None):
+        "`given` are axes of another figure, for the loss and the rates."
+        self.record, self.families = record, {} if given else dict(list(families(record).items())[:MOST_PANELS])
+        self.panels = list(given or new_panels(record, self.families))
+        self.loss, self.rate = self.panels[0], self.panels[-1]
+        super().__init__(self.panels[0].figure)
+
     def _column(self, axes: Any, column: str, label: str | None, **style: Any) -> None:
         rows = self.record.rows
         if column in self.record.meta.get("columns", ()) or (rows and column in rows[-1]):
-            self._line(
+            self.set_line(
                 axes,
                 column,
                 *column_points(self.record, column),
@@ -210,8 +242,8 @@ class Curves:
         "Bring the lines up to date. `final` fits the limits closely."
         steps, meta = self.record.steps(), self.record.meta
         x, y = thinned(steps["samples"], steps["loss"])
-        self._line(self.loss, "raw", x, y, color=COLORS[0], alpha=0.25, linewidth=0.8)
-        self._line(self.loss, "smooth", x, smoothed(y), color=COLORS[0], label="training")
+        self.set_line(self.loss, "raw", x, y, color=COLORS[0], alpha=0.25, linewidth=0.8)
+        self.set_line(self.loss, "smooth", x, smoothed(y), color=COLORS[0], label="training")
         for i, (column, label) in enumerate(val_columns(self.record, "loss")):
             self._column(self.loss, column, label, color=COLORS[1 + i % 7])
         for axes, names in zip(self.panels[1:], self.families.values()):
@@ -220,7 +252,7 @@ class Curves:
         for i, group in enumerate(meta.get("groups", ())):
             name = literal(group_label(group)) if i < 4 else None
             style = {"color": COLORS[(i + 2) % 8], "linestyle": "-" if group["weight_decay"] else "--"}
-            self._line(self.rate, str(i), x, factor * group["lr"], label=name, **style)
+            self.set_line(self.rate, str(i), x, factor * group["lr"], label=name, **style)
         for axes in self.panels:
             self._fit(axes, final)
 
@@ -258,27 +290,6 @@ class Curves:
         if was is None:
             legend(axes)
         self.background = None
-
-    def pixels(self) -> Image.Image:
-        "The picture, drawing as little as it can."
-        agg, lines = self.figure.agg, list(self.lines.values())
-        if self.background is None:
-            for line in lines:
-                line.set_visible(False)
-            agg.draw()
-            for line in lines:
-                line.set_visible(True)
-            self.background = agg.copy_from_bbox(self.figure.bbox)
-        agg.restore_region(self.background)
-        for line in lines:
-            self.figure.draw_artist(line)
-        return self.figure.drawn()
-
-
-def group_label(group: dict[str, Any]) -> str:
-    modules = list(dict.fromkeys(name.split(".")[0] for name in group["names"]))
-    text = ", ".join(modules[:2])[:22] + (", …" if len(modules) > 2 else "")
-    return (text or "parameters") + ("" if group["weight_decay"] else " (no decay)")
 
 
 def picture_of(record: Record) -> Curves:

@@ -36,7 +36,7 @@ class GraphOut:
 
     display = update
 
-
+# %% ../../nbs/views/visual.ipynb #8895127e
 MOST_COLUMNS = 6
 
 
