@@ -140,7 +140,7 @@ def by_scores(folder, stops):
 
 
 def by_loss(folder, stops):
-    return fit(folder, stops and 5, curriculum=Curriculum("easy_first", "loss"), epochs=3)
+    return fit(folder, stops and 5, curriculum=Curriculum("easy_first", "loss"), epochs=4)
 
 
 class AtOnce:
@@ -152,7 +152,7 @@ class AtOnce:
 
 
 def by_sample_losses(folder, stops):
-    return fit(folder, stops and 5, curriculum=Curriculum("sequential", "loss"), task=AtOnce(), epochs=3)
+    return fit(folder, stops and 5, curriculum=Curriculum("sequential", "loss"), task=AtOnce(), epochs=4)
 
 
 # Streams
