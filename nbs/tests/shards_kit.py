@@ -112,10 +112,19 @@ def same(a, b):
 
 
 class Handler(BaseHTTPRequestHandler):
-    "Serves a folder. `faults[name]` lists what goes wrong with the next GETs of a file: a status, 'drop' or 'stall'."
+    """Serves a folder. `faults[name]` lists what goes wrong with the next GETs of a file.
+
+    That is a status, a status with its headers, 'drop' or 'stall'. `moved[name]` is where a file redirects to.
+    """
 
     def log_message(self, *args):
         pass
+
+    def answer(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
 
     def do_HEAD(self):
         self.do_GET(head=True)
@@ -126,6 +135,8 @@ class Handler(BaseHTTPRequestHandler):
         login = site.login and f"Basic {base64.b64encode(site.login.encode()).decode()}"
         if self.headers["Authorization"] != login or url.query != site.query or (head and not site.heads):
             return self.send_error(403)
+        if name in site.moved:
+            return self.answer(302, {"Location": site.moved[name]})
         if not (path := site.folder / name).is_file():
             return self.send_error(404)
         if not head:
@@ -133,6 +144,8 @@ class Handler(BaseHTTPRequestHandler):
         fault = site.faults[name].pop(0) if site.faults[name] and not head else None
         if isinstance(fault, int):
             return self.send_error(fault)
+        if isinstance(fault, tuple):
+            return self.answer(*fault)
         body = whole = path.read_bytes()
         if site.ranges and self.headers["Range"]:
             low, high = self.headers["Range"].removeprefix("bytes=").split("-")
@@ -161,6 +174,7 @@ def serving(folder, login=None, query="", heads=True, ranges=False, lengths=True
     site = ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False)
     vars(site).update(folder=folder, login=login, query=query, heads=heads, ranges=ranges, lengths=lengths)
     site.gets, site.faults, site.sent, site.over = Counter(), defaultdict(list), [], threading.Event()
+    site.moved = {}
     site.request_queue_size = 64
     site.server_bind()
     site.server_activate()
