@@ -16,6 +16,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from ..core import locks
 from ..errors import ShardError
 from .transfer import CHUNK, Stopped
 
@@ -35,21 +36,14 @@ def default_folder() -> Path:
 @contextmanager
 def locked(path: Path, stop: threading.Event | None = None) -> Iterator[None]:
     "Hold `path` against other threads and processes. The wait ends with `Stopped` once `stop` is set."
-    import fcntl  # Windows lacks it, and the rest of trainlib does not need it.
-
     with open(path, "ab") as file:
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if stop else 0))
-                break
-            except BlockingIOError:
-                if stop and stop.wait(0.005):
-                    raise Stopped from None
+        while not locks.take(file.fileno(), wait=stop is None):
+            if stop and stop.wait(0.005):
+                raise Stopped
         try:
             yield
         finally:
-            # Closing is not enough: a worker forked meanwhile has a copy of the descriptor.
-            fcntl.flock(file, fcntl.LOCK_UN)
+            locks.give_up(file.fileno())
 
 
 def touch(file: int | str | Path) -> None:

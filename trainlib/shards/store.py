@@ -18,6 +18,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ..core.locks import NoLocks
 from ..errors import ShardError
 from .cache import Cache, Copying, Crowded, touch
 from .sources import Shard, is_http, is_local, is_pipe, shown
@@ -172,6 +173,11 @@ class Store:
                     self.cache.admit(str(part), self.copy_of(url, index))
                 finally:
                     part.unlink(missing_ok=True)
+        except NoLocks as error:
+            raise ShardError(
+                f"the cache in {self.cache.folder} is on a file system without locks ({error.strerror}). "
+                "Pass a cache_dir= on a local disk"
+            ) from None
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR):
                 raise
@@ -229,7 +235,7 @@ class Ahead:
     "Threads that bring the shards of `store` into the cache before they are read."
 
     def __init__(self, store: Store):
-        for name in ("fcntl", "encodings.idna", "encodings.cp437"):  # A fork during a thread's import can hang.
+        for name in ("encodings.idna", "encodings.cp437"):  # A fork during a thread's import can hang.
             import_module(name)
         self.store, self.stop, self.lock = store, threading.Event(), threading.Lock()
         self.threads: list[threading.Thread] = []
