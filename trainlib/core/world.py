@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['World', 'local_rank', 'joined']
 
-# %% ../../nbs/core/world.ipynb #8d588328
+# %% ../../nbs/core/world.ipynb #b437060b
 import os
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from . import slurm
 
 # %% ../../nbs/core/world.ipynb #bc573af0
 class World:
@@ -49,36 +52,64 @@ class World:
         "Rank 0's `value`. No process goes on before rank 0 gets here."
         return self.gather(value if self.is_main else None)[0]
 
-# %% ../../nbs/core/world.ipynb #60ade107
+# %% ../../nbs/core/world.ipynb #727d7c70
+_tasks_agree: bool | None = None  # whether srun's tasks make the same call, once they have met
+
+
 def local_rank() -> int | None:
     "This process's number on its machine, or None if it was not started as one of several."
     joined = dist.is_available() and dist.is_initialized()
     if (dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))) < 2:
         return None
+    if (task := slurm.joining()) and (not joined or _tasks_agree is not None):
+        return 0 if torch.cuda.device_count() == 1 else task.local_rank  # --gpus-per-task=1 shows each its own
     if not joined and "RANK" not in os.environ:
         return None
     gpu = torch.cuda.current_device() if torch.cuda.is_available() else 0
     return int(os.environ.get("LOCAL_RANK", gpu))
 
 
-@contextmanager
-def joined(device: torch.device) -> Iterator[World]:
-    "The world that this process was started in."
-    if local_rank() is None:
-        yield World()
-        return
-    if not dist.is_initialized():
-        import atexit
+def _make_group(device: torch.device, call: Any) -> None:
+    import atexit
 
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            init_method=os.environ.get("TRAINLIB_STORE", "env://"),
-            rank=int(os.environ["RANK"]),
-            world_size=int(os.environ["WORLD_SIZE"]),
-        )
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    global _tasks_agree
+    task = slurm.joining()
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        init_method=slurm.meeting_place() if task else os.environ.get("TRAINLIB_STORE", "env://"),
+        rank=task.rank if task else int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+    )
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    if task:
+        with _controlled() as world:
+            _tasks_agree = all(other == call for other in world.gather(call))
+        if not _tasks_agree:
+            dist.destroy_process_group()  # or SyncBatchNorm and torchmetrics would use it
+            warnings.warn(
+                "srun's tasks differ in checkpoint_path or in a setting, so each trains a run of its own, despite "
+                "WORLD_SIZE. To train one run together, make the same call in each, with the same seed.",
+                stacklevel=2,
+            )
+
+
+@contextmanager
+def _controlled() -> Iterator[World]:
     control = dist.new_group(backend="gloo")
     try:
         yield World(control)
     finally:
         dist.destroy_process_group(control)  # type: ignore[arg-type]
+
+
+@contextmanager
+def joined(device: torch.device, call: Any = None) -> Iterator[World]:
+    "The world that this process was started in. `call` is what srun's tasks must have in common to be one run."
+    if local_rank() is None:
+        slurm.warn_if_alone()
+        yield World()
+        return
+    if not dist.is_initialized() and _tasks_agree is not False:
+        _make_group(device, call)
+    with _controlled() if dist.is_initialized() else nullcontext(World()) as world:
+        yield world

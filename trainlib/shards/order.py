@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core import slurm
 from ..core.rng import derive, permutation, scramble
 from ..data.order import Order, share
 from .store import Ahead, Store
@@ -149,6 +150,8 @@ class ShardOrder(Order):
         if self.ahead is None:
             self.ahead = Ahead(self.store)
             machines = world // int(os.environ.get("LOCAL_WORLD_SIZE") or world)
+            if world > 1 and slurm.joining():
+                machines = int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
             if machines > self.width and not self.whole and rank == 0:
                 warnings.warn(
                     f"{machines} machines share {self.width} shards at a time, so each shard is fetched several times. "
