@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['GRACE_SECONDS', 'foreground', 'background']
 
-# %% ../../nbs/launching/launch.ipynb #074d0d1c
+# %% ../../nbs/launching/launch.ipynb #7f4f2e13
+import errno
+import json
 import os
 import pickle
 import shutil
@@ -14,17 +16,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
 from ..compute.backend import choose_device
 from ..compute.engine import check_micro_bs
+from ..core import slurm
 from ..core.processes import is_alive
+from ..data.batches import leaves
 from ..errors import RunError
+from .parcel import pack
 from ..run import POLL_SECONDS, Run, follow
 from ..running.call import Call, default_seed, first_meta
 from ..running.hooks import Callback, Callbacks
@@ -64,11 +70,27 @@ def _check(call: Call) -> None:
             raise ValueError(f"device={settings.device!r} is one GPU. Choose several with CUDA_VISIBLE_DEVICES.")
         choose_device(settings.device, settings.devices - 1)
     Callbacks(settings.callbacks)
+    slurm.warn_if_alone()
 
 
-def _send(call: Call, exchange: Path, waits: bool) -> None:
-    import cloudpickle
+def _to_be_sharded(call: Call) -> list[torch.Tensor]:
+    "What no GPU should get whole: under FSDP, the weights and any optimizer state from an earlier run."
+    if call.settings.devices == 1 or call.settings.strategy != "fsdp":
+        return []
+    state = leaves(list(getattr(getattr(call.model, "_optimizer", None), "state", {}).values()))
+    return [*call.model.parameters(), *(value for value in state if isinstance(value, torch.Tensor))]
 
+
+def _close(file: IO[bytes], descriptors: list[int]) -> None:
+    with suppress(OSError):  # on a full disk it fails a second time
+        file.close()
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+@contextmanager
+def _packed(call: Call, exchange: Path, waits: bool) -> Iterator[tuple[IO[bytes], list[int]]]:
+    "The parcel, and the descriptors of the files that its data maps."
     settings = replace(call.settings, visual_class=None)
     state = {
         "threads": max(1, torch.get_num_threads() // settings.devices),
@@ -77,18 +99,36 @@ def _send(call: Call, exchange: Path, waits: bool) -> None:
         "tidies": settings.background,
         "waits": waits,
     }
-    try:
-        torch.save((replace(call, settings=settings), state), exchange / "call", pickle_module=cloudpickle)
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise TypeError(
-            f"the model, the data or an argument cannot be sent to another process: {error}. "
-            "Open files, locks and connections where they are first used, not in __init__."
-        ) from error
+    devices = [
+        choose_device(settings.device, rank if settings.devices > 1 else None) for rank in range(settings.devices)
+    ]
+    (exchange / "devices").write_text(" ".join(map(str, devices)))
+    descriptors: list[int] = []
+    with ExitStack() as stack:
+        file = tempfile.TemporaryFile()
+        stack.callback(_close, file, descriptors)
+        try:
+            pack((replace(call, settings=settings), state), file, descriptors, _to_be_sharded(call))
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, OSError) as error:
+            cause = error if isinstance(error, OSError) else error.__context__  # torch.save raises one of its own
+            if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise OSError(
+                    cause.errno,
+                    f"{tempfile.gettempdir()} has no room for a copy of the model and the data. Set TMPDIR to a "
+                    "larger folder, or keep the data in a file, with np.memmap or Shards.",
+                ) from error
+            if isinstance(error, OSError):
+                raise
+            raise TypeError(
+                f"the model, the data or an argument cannot be sent to another process: {error}. "
+                "Open files, locks and connections where they are first used, not in __init__."
+            ) from error
+        yield file, descriptors
 
-
-def _start(call: Call, exchange: Path, output: Path) -> list[subprocess.Popen[bytes]]:
-    import json
-
+# %% ../../nbs/launching/launch.ipynb #0c060fd3
+def _start(
+    call: Call, exchange: Path, output: Path, parcel: tuple[IO[bytes], list[int]]
+) -> list[subprocess.Popen[bytes]]:
     count, lock = call.settings.devices, call.claimed and call.claimed[1]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     mode, paths = "detach" if call.settings.background else "attach", json.dumps([str(p) for p in sys.path])
@@ -109,11 +149,11 @@ def _start(call: Call, exchange: Path, output: Path) -> list[subprocess.Popen[by
                 subprocess.Popen(
                     [sys.executable, "-u", "-c", _BOOTSTRAP, str(exchange), mode, paths],
                     env=env,
-                    stdin=subprocess.DEVNULL,
+                    stdin=parcel[0],
                     stdout=file if rank == 0 else subprocess.DEVNULL,
                     stderr=file,
                     start_new_session=True,
-                    pass_fds=[lock] if lock and rank == 0 else [],
+                    pass_fds=[*parcel[1], lock] if lock and rank == 0 else parcel[1],
                 )
             )
     return processes
@@ -139,7 +179,8 @@ class _Foreground:
     def __init__(self, call: Call, exchange: Path, interrupts: Interrupts):
         self.call, self.exchange, self.interrupts = call, exchange, interrupts
         self.output = Printed(exchange / "output")
-        self.processes = _start(call, exchange, self.output.path)
+        with _packed(call, exchange, waits=True) as parcel:
+            self.processes = _start(call, exchange, self.output.path, parcel)
         self.path: Path | None = None
         self.first_failure: tuple[float, int] | None = None
 
@@ -192,8 +233,7 @@ def foreground(call: Call) -> Path:
     "Train in `devices` processes, and return the run's folder when they have ended."
     _check(call)
     with Interrupts() as interrupts, tempfile.TemporaryDirectory(prefix="trainlib-") as exchange:
-        _send(_seeded(call), Path(exchange), waits=True)
-        launched = _Foreground(call, Path(exchange), interrupts)
+        launched = _Foreground(_seeded(call), Path(exchange), interrupts)
         try:
             return launched.train()
         finally:
@@ -214,22 +254,23 @@ def background(call: Call) -> Path:
     exchange = Path(tempfile.mkdtemp(prefix="trainlib-"))
     with ExitStack() as on_error, ExitStack() as stack:
         on_error.callback(shutil.rmtree, exchange, ignore_errors=True)
-        if resumes := path is not None:
-            _send(call, exchange, waits=True)
-        else:
-            choose_device(call.settings.device, 0)
+        if not (resumes := path is not None):
             folder.check_writable(call.root)
-            _send(call, exchange, waits=False)
+        parcel = stack.enter_context(_packed(call, exchange, waits=resumes))
+        if not resumes:
             lock = folder.Lock(path := folder.make_run(call.root))
             stack.callback(lock.release)
             Record(path, first_meta(call.settings), writes=True).write_meta()
             (exchange / "claimed").write_text(f"{lock.descriptor}\n{path}")
             call = replace(call, claimed=(path, lock.descriptor))
         assert path
-        for process in _start(call, exchange, path / folder.OUTPUT_FILE):
+        for process in _start(call, exchange, path / folder.OUTPUT_FILE, parcel):
             process.wait()
         if resumes:
             _await_start(exchange, path)
+        else:
+            with suppress(FileNotFoundError):  # it may have ended already
+                lock.release(heir=int((exchange / "pid-0").read_text()))
         on_error.pop_all()
     return path
 

@@ -23,8 +23,9 @@ from ..core.files import write_text
 from ..core.processes import is_alive
 from ..data.workers import dumps, portable
 from ..errors import PeerError, add_note
+from .parcel import unpack
 from ..running.execution import execute
-from ..runs.folder import write_error
+from ..runs.folder import Lock, write_error
 from ..runs.record import Record
 from ..views.live import Live
 
@@ -51,6 +52,8 @@ class _Process:
         lock, _, path = (exchange / "claimed").read_text().partition("\n") if (exchange / "claimed").exists() else "   "
         self.claimed = (Path(path), None if self.rank else int(lock)) if lock.isdigit() else None
         self.state = {"tidies": self.claimed is not None, "waits": False}
+        # Setting up may take long, and the run must read as alive meanwhile.
+        self.lock = Lock(Path(path), os.dup(int(lock))) if self.claimed and not self.rank else None
 
     def failed(self, error: BaseException) -> None:
         if isinstance(error, PeerError) or (self.exchange / "error").exists():
@@ -78,8 +81,12 @@ class _Process:
             live.close()
 
     def train(self) -> None:
-        # The launcher's own file, in a folder that only this user can enter.
-        call, self.state = state = torch.load(self.exchange / "call", map_location="cpu", weights_only=False)
+        device = torch.device((self.exchange / "devices").read_text().split()[self.rank])
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        call, self.state = state = unpack(0, device)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
         torch.set_num_threads(state[1]["threads"])
         torch.set_default_dtype(state[1]["dtype"])
         threading.Thread(target=_watch_others, args=(self.exchange, state[1]["parent"]), daemon=True).start()
@@ -105,6 +112,8 @@ def main(exchange: str) -> None:
     except BaseException as error:
         process.failed(error)
         code = 1
+    if process.lock:
+        process.lock.release()
     process.tidy()
     sys.stdout.flush()
     if code:
