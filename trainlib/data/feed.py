@@ -38,6 +38,7 @@ class Loading:
     collate_fn: Callable[[Any], Any] | None = None
     skip_bad: bool = False
     workers: int = 0
+    workers_optional: bool = False  # whether to go on without them if they fail
     worker_init_fn: Callable[[int], None] | None = None
     pin: bool = False
     rank: int = 0

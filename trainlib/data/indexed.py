@@ -17,6 +17,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from ..core.rng import SEEDERS, derive, preserved, seed_all
 from .batches import Batch
+from .fallback import OptionalWorkers
 from .feed import Feed, Loading
 from .order import Order, StoredOrder, share
 from .workers import Workers, caught
@@ -125,11 +126,17 @@ def _was_drawn_from(generator: int, seed: int) -> bool:
     SEEDERS[generator](seed)
     return value != _DRAWS[generator]()
 
-# %% ../../nbs/data/indexed.ipynb #03e44801
+# %% ../../nbs/data/indexed.ipynb #5ab63eb9
+def _complaint(batch: Batch) -> BaseException | str | None:
+    return batch.error or next(iter(batch.dropped), None)
+
+
 class IndexedFeed(Feed):
     def __init__(self, dataset: Any, loading: Loading, order: Order):
         self.dataset, self.loading, self.order = dataset, loading, order
-        self.workers = Workers(Fetch(dataset, loading), loading.workers, dataset, loading.worker_init_fn, loading.pin)
+        work = Fetch(dataset, loading), loading.workers, dataset, loading.worker_init_fn, loading.pin
+        optional = loading.workers_optional
+        self.workers = OptionalWorkers(*work, name=loading.name, complaint=_complaint) if optional else Workers(*work)
 
     def _used(self, n: int) -> int:
         bs = self.loading.bs

@@ -5,10 +5,16 @@
 # %% auto #0
 __all__ = ['with_loader', 'open_feed']
 
-# %% ../../nbs/data/opening.ipynb #8dfdc57e
+# %% ../../nbs/data/opening.ipynb #b562e35f
+import gc
+import multiprocessing
 import os
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -20,6 +26,7 @@ from ..core.world import World
 from .feed import Feed, Loading
 from .indexed import IndexedFeed, in_memory
 from .order import Order, SamplerOrder, StoredOrder, shuffle_of
+from .spawning import would_rerun_script
 from .streams import StreamFeed
 
 # %% ../../nbs/data/opening.ipynb #fcc225ef
@@ -69,16 +76,42 @@ def _is_stream(data: Any) -> bool:
     indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
     return isinstance(data, torch_data.IterableDataset) or (not indexed and hasattr(data, "__iter__"))
 
-# %% ../../nbs/data/opening.ipynb #efa84971
-def _choose_workers(dataset: Any, device: torch.device, bs: int) -> int:
+# %% ../../nbs/data/opening.ipynb #080cdd16
+def _holds_device_tensors(*roots: Any) -> bool:
+    queue, seen = deque(roots), set[int]()
+    while queue and len(seen) < 20_000:
+        if id(value := queue.popleft()) in seen or isinstance(value, type | ModuleType):
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            if not value.is_cpu:
+                return True
+        elif isinstance(value, FunctionType):  # but not its module's variables, which in a notebook are everything
+            queue += [value.__closure__, value.__defaults__, value.__kwdefaults__]
+        elif type(value) in (list, tuple, set, dict):
+            queue += islice(value.values() if type(value) is dict else value, 100)
+        else:
+            queue += gc.get_referents(value)[:100]
+    return False
+
+
+def _choose_workers(dataset: Any, collate: Any, device: torch.device, bs: int) -> int:
     if device.type == "cpu" or (not _is_stream(dataset) and (in_memory(dataset) or len(dataset) <= 4 * bs)):
         return 0
-    if any(isinstance(v, torch.Tensor) and not v.is_cpu for v in getattr(dataset, "__dict__", {}).values()):
-        return 0  # a worker cannot use the device
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(0, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
+    count = max(0, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
+    if not count or multiprocessing.current_process().daemon or _holds_device_tensors(dataset, collate):
+        return 0
+    if would_rerun_script():
+        warnings.warn(
+            "the data is loaded without workers, since on this platform each would run your script again. To load in "
+            'parallel, put the script\'s work under `if __name__ == "__main__":`. dl_workers=0 ends this warning.',
+            stacklevel=2,
+        )
+        return 0
+    return count
 
-
+# %% ../../nbs/data/opening.ipynb #8dd73df9
 def open_feed(
     data: Any,
     name: str,
@@ -118,7 +151,8 @@ def open_feed(
         drop_last=settings.drop_last,
         collate_fn=collate,
         skip_bad=settings.on_error == "skip",
-        workers=_choose_workers(data, device, bs) if workers is None else workers,
+        workers=_choose_workers(data, collate, device, bs) if workers is None else workers,
+        workers_optional=workers is None or (workers > 0 and not init and _holds_device_tensors(data, collate)),
         worker_init_fn=init,
         pin=device.type == "cuda",
         rank=world.rank,

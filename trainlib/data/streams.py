@@ -22,6 +22,7 @@ from ..core.rng import derive, permutation, seed_all
 from ..core.settings import whole
 from ..core.world import World
 from .batches import Batch, leaves
+from .fallback import OptionalWorkers
 from .feed import Feed, Loading
 from .order import share
 from .readers import Readers, blocks
@@ -45,11 +46,18 @@ def checksum(block: list[Any]) -> int:
 
 _PLACES = ("__url__", "__local_path__")
 
-# %% ../../nbs/data/streams.ipynb #97068ab5
+# %% ../../nbs/data/streams.ipynb #a092588e
+def _first_error(parts: list[tuple[int, list[Any], bool, BaseException | None]]) -> BaseException | None:
+    return next((error for *_, error in parts if error is not None), None)
+
+
 class StreamFeed(Feed):
     def __init__(self, dataset: Any, loading: Loading):
         self.dataset, self.loading, self.readers = dataset, loading, Readers(dataset, loading)
-        self.workers = Workers(self.readers, self.readers.processes, dataset, loading.worker_init_fn, False, math.inf)
+        work = self.readers, self.readers.processes, dataset, loading.worker_init_fn, False, math.inf
+        self.workers = Workers(*work)
+        if loading.workers_optional and self.readers.processes:
+            self.workers = OptionalWorkers(*work, name=loading.name, complaint=_first_error, replays=True)
         self.initial = self._state()
         self.said: set[str] = set()
         self.dropped: list[str] = []

@@ -8,13 +8,15 @@ __all__ = ['portable', 'caught', 'dumps', 'stop_signals_held', 'release_stop_sig
 # %% ../../nbs/data/workers.ipynb #5bbeb49a
 import gc
 import io
+import multiprocessing
 import pickle
 import signal
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -24,6 +26,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import signal_handling
 
 from ..core.processes import end_with_parent
+from .spawning import for_worker, script_hidden, would_rerun_script
 from ..errors import add_note
 
 # %% ../../nbs/data/workers.ipynb #bd30a0ab
@@ -31,11 +34,11 @@ def portable(error: BaseException) -> BaseException:
     "`error` in a form that another process can rebuild."
     text = "".join(traceback.format_exception(error)).rstrip()
     try:
-        copy = pickle.loads(dumps(error))
+        rebuilt = pickle.loads(dumps(error))
     except Exception:
-        copy = RuntimeError(f"{type(error).__name__}: {error}")
-    add_note(copy, f"It was raised in another process:\n{text}")
-    return copy
+        rebuilt = RuntimeError(f"{type(error).__name__}: {error}")
+    add_note(rebuilt, f"It was raised in another process:\n{text}")
+    return rebuilt
 
 
 def caught(error: BaseException) -> BaseException:
@@ -50,8 +53,11 @@ class _Pickler(ForkingPickler):
     "Large tensors go through shared memory. Small ones are faster by value, and hold no file open."
 
     shared_from: float
+    host_only: bool
 
     def reducer_override(self, value: Any) -> Any:
+        if self.host_only and isinstance(value, torch.Tensor) and not value.is_cpu:
+            raise RuntimeError(f"loading puts tensors on {value.device}")
         if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
             return NotImplemented
         if value.nbytes >= self.shared_from:
@@ -64,11 +70,11 @@ def _tensor(raw: bytes | None, dtype: torch.dtype, shape: tuple[int, ...]) -> to
     return torch.frombuffer(bytearray(raw), dtype=dtype).view(shape) if raw else torch.empty(shape, dtype=dtype)
 
 
-def dumps(value: Any, shared_from: float = float("inf")) -> bytes:
+def dumps(value: Any, shared_from: float = float("inf"), host_only: bool = False) -> bytes:
     "Pickle `value` for another of our processes. Classes that it cannot import go by value."
     try:
         pickler = _Pickler(buffer := io.BytesIO())
-        pickler.shared_from = shared_from
+        pickler.shared_from, pickler.host_only = shared_from, host_only
         pickler.dump(value)
         return buffer.getvalue()
     except (pickle.PicklingError, AttributeError):
@@ -87,23 +93,26 @@ class _Pickled:
         return pickle.loads, (self.data,)
 
 
+@dataclass
 class _Work:
     "What `DataLoader` takes for a dataset: `work[job]` does the job."
 
-    def __init__(self, f: Callable[[Any], Any], dataset: Any, init: Callable[[int], None] | None, shared_from: float):
-        self.f, self.dataset, self.init, self.shared_from = f, dataset, init, shared_from
+    f: Callable[[Any], Any]
+    dataset: Any
+    init: Callable[[int], None] | None
+    shared_from: float
+    host_only: bool = False
+    most_bytes: float = float("inf")  # of a spawned worker's copy
 
     def __getitem__(self, job: Any) -> _Pickled:
-        return _Pickled(dumps(self.f(job), self.shared_from))
+        return _Pickled(dumps(self.f(job), self.shared_from, self.host_only))
 
     def __reduce__(self) -> Any:
-        import cloudpickle
-
-        return _rebuilt_work, (cloudpickle.dumps((self.f, self.dataset, self.init, self.shared_from)),)
+        return _rebuilt_work, (for_worker(vars(self), self.most_bytes),)
 
 
 def _rebuilt_work(data: bytes) -> _Work:
-    return _Work(*pickle.loads(data))
+    return _Work(**pickle.loads(data))
 
 
 def _same(value: Any) -> Any:
@@ -190,9 +199,12 @@ class Workers:
         # DataLoader installs a SIGCHLD handler for good, which raises wherever the main thread is, even in the
         # middle of an update. Without it, a dead worker is reported by the next read.
         was_set, signal_handling._SIGCHLD_handler_set = signal_handling._SIGCHLD_handler_set, True
+        hidden = script_hidden() if would_rerun_script() else nullcontext()
+        others = set(multiprocessing.active_children())
         try:
-            with warnings.catch_warnings(), stop_signals_held(), _garbage_frozen():
+            with warnings.catch_warnings(), stop_signals_held(), _garbage_frozen(), hidden:
                 warnings.filterwarnings("ignore", "This DataLoader will create")
+                warnings.filterwarnings("ignore", "Got pickle error")  # the error itself follows
                 self.loader = DataLoader(
                     self.work,  # type: ignore[arg-type]
                     batch_size=None,
@@ -205,6 +217,11 @@ class Workers:
                     generator=torch.Generator(),
                 )
                 return iter(self.loader)
+        except BaseException:
+            for started in set(multiprocessing.active_children()) - others:
+                started.kill()
+                started.join()
+            raise
         finally:
             signal_handling._SIGCHLD_handler_set = was_set
 
