@@ -29,6 +29,7 @@ from .recovery import Rollback
 from .session import Session
 from ..runs.folder import STOP_FILE, write_error
 from ..runs.record import Record
+from ..runs.sharded import check_can_shard
 
 # %% ../../nbs/running/execution.ipynb #7ab858da
 View = Callable[[Record], AbstractContextManager[Callable[[], bool]]]
@@ -39,7 +40,9 @@ def execute(call: Call, view: View, failed: Callable[[BaseException], None] = la
     with Interrupts() as interrupts, ExitStack() as stack:
         backend = Backend(call.settings, local_rank())
         stack.enter_context(torch_flags(backend.device, call.settings.deterministic))
-        world = stack.enter_context(joined(backend.device))
+        world = stack.enter_context(joined(backend.device, (call.root, {**call.settings.plain(), "device": None})))
+        if world.many:
+            check_can_shard(call.settings.strategy, backend.device)
         assembly = Assembly(call, backend, world, interrupts, stack)
         stack.enter_context(preserved(backend.device))
         stack.enter_context(torch.enable_grad())
