@@ -14,7 +14,7 @@ from .callbacks.worst_cases import WorstCases
 from .data.curriculum import Curriculum
 from .data.mix import Mix
 from .run import Run
-from .running.hooks import Callback
+from .loop.callback import Callback
 from .shards.dataset import Shards
 from .shards.writing import write_shards
 from .tasks.base import Output
@@ -23,7 +23,7 @@ from .tasks.tokens import CompoundTokens, NextToken
 from .tools.comparison import compare
 from .tools.lr_search import lr_find
 from .tools.profiling import profile
-from .training import evaluate, train, validate
+from .api import evaluate, train, validate
 from .views.visual import SimpleVisual
 
 __all__ = [

@@ -15,19 +15,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import nn
 
+from .base import files
+from .base.settings import Settings
+from .base.weights import load_own_state
 from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
-from .compute.graph import Finding
-from .compute.outcomes import Outcome
-from .core import files
-from .core.settings import Settings
-from .core.weights import load_own_state
 from .errors import RunError
-from .runs import crashes, usage
-from .runs.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked
-from .runs.initial import latest_weights
-from .runs.record import Record
-from .runs.tails import Printed
+from .step.results import Outcome
+from .step.tracing import Finding
+from .store import crashes, usage
+from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked
+from .store.initial import latest_weights
+from .store.record import Record
+from .store.tails import Printed
 from .views.boards import shown_in_this_cell
 from .views.forecast import Forecast, forecast
 from .views.live import live

@@ -31,9 +31,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from trainlib import lr_find, metrics, train
-from trainlib.core.schedules import Schedule
+from trainlib.base.schedules import Schedule
 from trainlib.errors import DivergedError
-from trainlib.runs.record import Record
+from trainlib.store.record import Record
 from trainlib.views.forecast import forecast, levelling
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))

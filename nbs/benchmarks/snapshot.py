@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trainlib import Callback, train
-from trainlib.running.review import Review
+from trainlib.loop.history import Review
 
 held, plain, memory, staged = [], [], [], []
 

@@ -16,7 +16,7 @@ import torch
 from kit import Augmented, Net, fit, same_run, shuffled_pipeline, tmp, write_tars
 
 from trainlib import EMA, Run, write_shards
-from trainlib.core.files import PARTIAL
+from trainlib.base.files import PARTIAL
 
 
 def attempt(path, data, seed, workers):

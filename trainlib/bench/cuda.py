@@ -19,14 +19,14 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from ..api import train
 from .workloads import MLP, by_hand, mlp, race, transformer, with_trainlib
 from ..callbacks.ema import EMA
-from ..compute.flags import torch_flags
+from ..device.flags import torch_flags
+from ..loop.callback import Callback, State
 from ..metrics import accuracy
 from ..run import Run
-from ..running.hooks import Callback, State
 from ..tasks.base import Output
-from ..training import train
 
 # %% ../../nbs/bench/cuda.ipynb #427c7741
 def _fit(folder: str, device: str, data: Any = None, **settings: Any) -> tuple[Run, Any]:

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ..training import train
+from ..api import train
 
 # %% ../../nbs/bench/workloads.ipynb #20e5a367
 class MLP(nn.Module):

@@ -9,9 +9,9 @@ __all__ = ['EarlyStopping']
 import math
 from typing import Any
 
-from ..core.schedules import Patience
-from ..core.settings import amount, whole
-from ..running.hooks import Callback, State
+from ..base.schedules import Patience
+from ..base.settings import amount, whole
+from ..loop.callback import Callback, State
 
 # %% ../../nbs/callbacks/early_stopping.ipynb #139a84d7
 class EarlyStopping(Callback):

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.settings import amount
-from ..core.weights import local, own_name, placed_like
-from ..running.hooks import Callback, State
+from ..base.settings import amount
+from ..base.weights import local, own_name, placed_like
+from ..loop.callback import Callback, State
 
 # %% ../../nbs/callbacks/ema.ipynb #eea497fe
 class EMA(Callback):

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.buffers import Buffers
-from ..core.rng import derive, seed_all
-from ..core.settings import whole
+from ..base.buffers import Buffers
+from ..base.rng import derive, seed_all
+from ..base.settings import whole
 from ..data.batches import leaves, map_tensors, outline, take
-from ..running.hooks import Callback, State
-from ..runs.exhibits import captioned, encoded
+from ..loop.callback import Callback, State
+from ..store.exhibits import captioned, encoded
 from ..tasks.sampling import Absent, Sampler, absences
 from ..tasks.tokens import CompoundTokens, Tokens, TokenTask
 

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compute.outcomes import Outcome
-from ..core import files
-from ..core.settings import amount
-from ..core.weights import own_name
+from ..base import files
+from ..base.settings import amount
+from ..base.weights import own_name
 from ..errors import RunError
-from ..running.hooks import Callback, State
-from ..runs.tails import Tail
+from ..loop.callback import Callback, State
+from ..step.results import Outcome
+from ..store.tails import Tail
 
 # %% ../../nbs/callbacks/gradient_health.ipynb #d75343f3
 KINDS = ("vanishing", "exploding", "not_finite", "absent")

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .tracking import Reporter, final_status
-from ..running.hooks import State
-from ..runs.record import printable
+from ..loop.callback import State
+from ..store.record import printable
 from ..views.text import status_line
 
 # %% ../../nbs/callbacks/notify.ipynb #ddabcd1b

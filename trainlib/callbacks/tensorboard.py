@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from .tracking import Report, Tracker, description, final_status, require
-from ..runs.exhibits import Item
-from ..runs.record import Record
+from ..store.exhibits import Item
+from ..store.record import Record
 from ..views.text import status_line
 
 # %% ../../nbs/callbacks/tensorboard.ipynb #64e763d6

@@ -18,11 +18,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core import files
-from ..core.settings import whole
-from ..running.hooks import Callback, State
-from ..runs.exhibits import Exhibit, Exhibits
-from ..runs.record import Record
+from ..base import files
+from ..base.settings import whole
+from ..loop.callback import Callback, State
+from ..store.exhibits import Exhibit, Exhibits
+from ..store.record import Record
 
 # %% ../../nbs/callbacks/tracking.ipynb #4901f6e8
 def require(package: str) -> None:

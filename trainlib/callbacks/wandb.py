@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from .tracking import Report, Tracker, description, final_status, require
-from ..runs.exhibits import Item
-from ..runs.record import Record
+from ..store.exhibits import Item
+from ..store.record import Record
 
 # %% ../../nbs/callbacks/wandb.ipynb #d00abd54
 def _page(items: list[Item]) -> str:

@@ -17,19 +17,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compute.cases import each_case, own_loss
-from ..compute.checks import more_is_better
-from ..compute.tally import Tally
-from ..core import files
-from ..core.settings import one_of, whole
-from ..core.world import World
+from ..base import files
+from ..base.settings import one_of, whole
+from ..base.world import World
 from ..data.batches import is_column
 from ..errors import RunError, add_note
-from ..running.hooks import Callback, State
+from ..loop.callback import Callback, State
+from ..step.cases import each_case, own_loss
+from ..step.checks import more_is_better
+from ..step.meters import Tally
 from ..tasks.base import Output
 
 if TYPE_CHECKING:
-    from trainlib.running.session import Session
+    from trainlib.loop.checkpoints import Session
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #f8aab77d
 def _kept(leaf: Any) -> Any:

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.rng import derive, preserved, seed_all
-from ..core.settings import Settings
-from ..core.world import World
+from ..base.rng import derive, preserved, seed_all
+from ..base.settings import Settings
+from ..base.world import World
 from .batches import Batch
 from .datasets import shuffle_of
 from .feed import Feed

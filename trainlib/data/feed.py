@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from ..core.plan import Plan, StepSizes
-from ..core.world import World
+from ..base.plan import Plan, StepSizes
+from ..base.world import World
 from .batches import Batch
 from ..errors import add_note
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from ..core.plan import StepSizes
-from ..core.rng import SEEDERS, derive, preserved, seed_all
+from ..base.plan import StepSizes
+from ..base.rng import SEEDERS, derive, preserved, seed_all
 from .batches import Batch
 from .datasets import OrderedDataset, whole_batch
 from .fallback import OptionalWorkers

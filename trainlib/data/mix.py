@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from ..core.rng import derive
+from ..base.rng import derive
 from .datasets import OrderedDataset, shuffle_of
 from .order import Order
 

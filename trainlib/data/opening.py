@@ -20,9 +20,9 @@ from typing import Any
 import torch
 from torch.utils import data as torch_data
 
-from ..core.rng import derive
-from ..core.settings import Settings
-from ..core.world import World
+from ..base.rng import derive
+from ..base.settings import Settings
+from ..base.world import World
 from .datasets import shuffle_of
 from .feed import Feed, Loading
 from .indexed import IndexedFeed, in_memory

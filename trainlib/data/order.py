@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.plan import StepSizes
-from ..core.rng import derive, permutation, preserved, seed_all
+from ..base.plan import StepSizes
+from ..base.rng import derive, permutation, preserved, seed_all
 
 # %% ../../nbs/data/order.ipynb #164f20ec
 def share(n: int, rank: int, world: int) -> slice:

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..core.rng import derive
+from ..base.rng import derive
 
 # %% ../../nbs/data/pipelines.ipynb #d5e4a108
 def is_pipeline(dataset: Any) -> bool:

@@ -17,8 +17,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data._utils import worker as torch_worker
 
-from ..core.rng import derive, seed_all
-from ..core.settings import whole
+from ..base.rng import derive, seed_all
+from ..base.settings import whole
 from .batches import is_column, leaves, outline, take
 from .feed import Loading
 from .pipelines import Traits, seeded

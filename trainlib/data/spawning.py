@@ -61,7 +61,7 @@ def script_hidden() -> Iterator[None]:
 # %% ../../nbs/data/spawning.ipynb #2707e066
 def for_worker(value: Any, most_bytes: float = float("inf")) -> bytes:
     "`value` pickled, unless its arrays and tensors have more than `most_bytes`."
-    from trainlib.core.mapped import MappingPickler
+    from trainlib.base.mapped import MappingPickler
 
     class Pickler(MappingPickler):
         size = 0

@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.plan import StepSizes
-from ..core.rng import derive, permutation, seed_all
-from ..core.settings import whole
-from ..core.world import World
+from ..base.plan import StepSizes
+from ..base.rng import derive, permutation, seed_all
+from ..base.settings import whole
+from ..base.world import World
 from .batches import Batch, leaves
 from .fallback import OptionalWorkers
 from .feed import Feed, Loading

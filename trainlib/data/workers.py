@@ -25,7 +25,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import signal_handling
 
-from ..core.processes import end_with_parent
+from ..base.processes import end_with_parent
 from .spawning import for_worker, script_hidden, would_rerun_script
 from ..errors import add_note
 

@@ -24,21 +24,21 @@ from typing import IO, Any
 
 import torch
 
-from ..compute.backend import choose_device
-from ..compute.engine import check_micro_bs
-from ..core import slurm
-from ..core.processes import is_alive
+from ..base import slurm
+from ..base.processes import is_alive
 from ..data.batches import leaves
+from ..device.backend import choose_device
 from ..errors import RunError
 from .parcel import pack
+from ..loop.call import Call, default_seed, first_meta
+from ..loop.callback import Callback, Callbacks
+from ..loop.interrupts import Interrupts
 from ..run import POLL_SECONDS, Run, follow
-from ..running.call import Call, default_seed, first_meta
-from ..running.hooks import Callback, Callbacks
-from ..running.interrupts import Interrupts
-from ..runs import folder
-from ..runs.record import Record
-from ..runs.snapshots import read_snapshot, snapshot_files
-from ..runs.tails import Printed
+from ..step.engine import check_micro_bs
+from ..store import folder
+from ..store.record import Record
+from ..store.snapshots import read_snapshot, snapshot_files
+from ..store.tails import Printed
 
 # %% ../../nbs/launching/launch.ipynb #d0c2ca49
 _BOOTSTRAP = """

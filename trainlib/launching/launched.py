@@ -19,14 +19,14 @@ from pathlib import Path
 
 import torch
 
-from ..core.files import write_text
-from ..core.processes import is_alive
+from ..base.files import write_text
+from ..base.processes import is_alive
 from ..data.workers import dumps, portable
 from ..errors import PeerError, add_note
 from .parcel import unpack
-from ..running.execution import execute
-from ..runs.folder import Lock, write_error
-from ..runs.record import Record
+from ..loop.fit import execute
+from ..store.folder import Lock, write_error
+from ..store.record import Record
 from ..views.live import Live
 
 # %% ../../nbs/launching/launched.ipynb #5eaa1b4e

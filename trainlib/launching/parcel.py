@@ -18,7 +18,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from ..core.mapped import MappingPickler, array_in, extent, is_plain_array
+from ..base.mapped import MappingPickler, array_in, extent, is_plain_array
 
 # %% ../../nbs/launching/parcel.ipynb #f594fad2
 _ALIGNMENT, _CHUNK = 64, 2**22

@@ -16,7 +16,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from ..core import locks
+from ..base import locks
 from ..errors import ShardError
 from .transfer import CHUNK, Stopped
 

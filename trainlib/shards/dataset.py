@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from ..core.settings import whole
+from ..base.settings import whole
 from ..data.datasets import OrderedDataset
 from ..errors import SampleError, ShardError
 from .cache import Cache, digest

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import slurm
-from ..core.rng import derive, permutation, scramble
+from ..base import slurm
+from ..base.rng import derive, permutation, scramble
 from ..data.order import Order, share
 from .store import Ahead, Store
 

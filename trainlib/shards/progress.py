@@ -9,7 +9,7 @@ __all__ = ['Progress']
 import time
 from typing import Any
 
-from ..core.console import in_notebook, in_terminal
+from ..base.console import in_notebook, in_terminal
 
 # %% ../../nbs/shards/progress.ipynb #16f78f46
 class Progress:

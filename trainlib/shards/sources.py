@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from ..core.files import write_text
+from ..base.files import write_text
 
 # %% ../../nbs/shards/sources.ipynb #30fc7502
 SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+._-]+(://|::)")

@@ -18,7 +18,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..core.locks import NoLocks
+from ..base.locks import NoLocks
 from ..errors import ShardError
 from .cache import Cache, Copying, Crowded, touch
 from .sources import Shard, is_http, is_local, is_pipe, shown

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.files import atomic
+from ..base.files import atomic
 from ..errors import ShardError
 
 # %% ../../nbs/shards/tars.ipynb #5bddd3fb

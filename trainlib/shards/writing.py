@@ -24,8 +24,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from ..core.files import partial_name, sync_folder
-from ..core.settings import whole
+from ..base.files import partial_name, sync_folder
+from ..base.settings import whole
 from .dataset import Shards, field_names
 from .decoding import BUILT_IN, IMAGES, alternatives, decode_int, decode_json, decode_text
 from .progress import Progress

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.settings import Settings
+from ..base.settings import Settings
 from ..data.batches import outline
 from .probes import scored_labels
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.settings import one_of, whole
+from ..base.settings import one_of, whole
 from ..data.batches import leaves, map_tensors, outline
 from .base import Output, Task, WithLoss
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..core.rng import preserved
-from ..core.weights import in_mode, uncompiled
+from ..base.rng import preserved
+from ..base.weights import in_mode, uncompiled
 
 # %% ../../nbs/tasks/probes.ipynb #4eba1521
 def tried(model: Any, f: Callable[[Any], Any], device: torch.device) -> Any:

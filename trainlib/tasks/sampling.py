@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.settings import amount, whole
-from ..core.weights import uncompiled
+from ..base.settings import amount, whole
+from ..base.weights import uncompiled
 from ..data.batches import outline
 from .tokens import CompoundTokens, Tokens, forward, logits_in
 

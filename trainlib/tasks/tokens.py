@@ -19,8 +19,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.settings import amount
-from ..core.weights import is_sharded, uncompiled
+from ..base.settings import amount
+from ..base.weights import is_sharded, uncompiled
 from ..data.batches import leaves, outline, take
 from .base import LossError, Output
 from .probes import tried

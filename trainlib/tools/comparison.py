@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..run import Run
-from ..runs.folder import is_run
-from ..runs.record import Record
+from ..store.folder import is_run
+from ..store.record import Record
 from ..views.markup import html_figure, html_table, text_table
 from ..views.text import duration, number
 

@@ -18,16 +18,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..compute.checks import check_model
-from ..compute.optim import make_optimizer, plan_groups
-from ..compute.outcomes import Outcome
-from ..core.borrowing import borrowed
-from ..core.defaults import with_defaults
-from ..core.schedules import Schedule
-from ..core.settings import Settings, amount, whole
+from ..base.borrowing import borrowed
+from ..base.defaults import with_defaults
+from ..base.schedules import Schedule
+from ..base.settings import Settings, amount, whole
 from ..data.opening import with_loader
-from ..running.call import default_seed
-from ..running.recovery import IN_A_ROW
+from ..loop.call import default_seed
+from ..loop.recovery import IN_A_ROW
+from ..step.checks import check_model
+from ..step.groups import make_optimizer, plan_groups
+from ..step.results import Outcome
 from ..tasks.base import Task
 from .rehearsal import rehearsal
 

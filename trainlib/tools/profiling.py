@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..compute.checks import check_model
-from ..core.defaults import with_defaults
-from ..core.settings import Settings, whole
+from ..base.defaults import with_defaults
+from ..base.settings import Settings, whole
 from ..data.opening import with_loader
+from ..step.checks import check_model
 from .rehearsal import rehearsal
 
 if TYPE_CHECKING:

@@ -14,24 +14,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compute.backend import Backend
-from ..compute.checks import try_training_batch
-from ..compute.engine import Engine
-from ..compute.flags import torch_flags
-from ..compute.optim import freezing, make_optimizer, plan_groups
-from ..compute.outcomes import Verdict
-from ..compute.step import Stepper
-from ..compute.tally import Tally
-from ..core.clock import Clock
-from ..core.plan import Plan
-from ..core.rng import preserved
-from ..core.settings import Settings
-from ..core.weights import in_mode
-from ..core.world import World, local_rank
+from ..base.clock import Clock
+from ..base.plan import Plan
+from ..base.rng import preserved
+from ..base.settings import Settings
+from ..base.weights import in_mode
+from ..base.world import World, local_rank
 from ..data.batches import Batch
 from ..data.feed import Feed
 from ..data.opening import open_feed
-from ..runs.initial import init_from
+from ..device.backend import Backend
+from ..device.flags import torch_flags
+from ..step.checks import try_training_batch
+from ..step.engine import Engine
+from ..step.groups import freezing, make_optimizer, plan_groups
+from ..step.meters import Tally
+from ..step.results import Verdict
+from ..step.step import Stepper
+from ..store.initial import init_from
 from ..tasks.base import choose_task
 
 # %% ../../nbs/tools/rehearsal.ipynb #47b36103

@@ -20,9 +20,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from ..core.console import in_terminal
-from ..runs.exhibits import Exhibits
-from ..runs.record import Record, printable
+from ..base.console import in_terminal
+from ..store.exhibits import Exhibits
+from ..store.record import Record, printable
 from .exhibits import html_of
 from .markup import FAINT, html_finding, html_table, html_text
 from .text import duration, number

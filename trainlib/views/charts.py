@@ -14,8 +14,8 @@ from urllib.parse import quote
 
 import numpy as np
 
-from ..core import files
-from ..runs.record import Record
+from ..base import files
+from ..store.record import Record
 from .curves import COLORS, Picture, column_points, fit_axis, legend, literal, png
 from .layout import families, val_columns
 

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 
-from ..runs.record import Record
+from ..store.record import Record
 from .layout import GAP, MOST_PANELS, families, figure_heights, val_columns
 
 # %% ../../nbs/views/curves.ipynb #2c41bd32

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from html import escape
 from itertools import groupby
 
-from ..runs.exhibits import Exhibit, Item
-from ..runs.record import printable
+from ..store.exhibits import Exhibit, Item
+from ..store.record import printable
 from .markup import FAINT, PLAIN, data_uri, html_image
 
 # %% ../../nbs/views/exhibits.ipynb #3583de11

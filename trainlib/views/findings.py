@@ -8,7 +8,7 @@ __all__ = ['STRETCHES', 'SHORTEST', 'MOST_READ', 'rate_advice', 'findings']
 # %% ../../nbs/views/findings.ipynb #b2efa2d4
 import numpy as np
 
-from ..runs.record import Record
+from ..store.record import Record
 from .text import number
 from .timing import time_advice
 

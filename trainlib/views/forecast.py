@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.schedules import Schedule
-from ..runs.record import Record
+from ..base.schedules import Schedule
+from ..store.record import Record
 from .markup import html_figure, html_text
 from .text import duration, number, plural
 

@@ -6,7 +6,7 @@
 __all__ = ['MOST_PANELS', 'GAP', 'val_columns', 'families', 'figure_heights']
 
 # %% ../../nbs/views/layout.ipynb #e8c36afb
-from ..runs.record import Record
+from ..store.record import Record
 
 # %% ../../nbs/views/layout.ipynb #eb88c05d
 def val_columns(record: Record, name: str) -> list[tuple[str, str]]:

@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from ..compute.summary import summary_lines
-from ..core import files
-from ..core.console import in_notebook
-from ..runs.record import Record
+from ..base import files
+from ..base.console import in_notebook
+from ..step.summary import summary_lines
+from ..store.record import Record
 from .boards import Board, NotebookBoard, TextBoard
 from .findings import findings
 from .layout import figure_heights

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from ..runs.record import printable
+from ..store.record import printable
 
 # %% ../../nbs/views/markup.ipynb #3ce1bbe6
 FAINT = "opacity:0.75;font-size:90%;font-variant-numeric:tabular-nums"

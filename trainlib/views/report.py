@@ -9,10 +9,10 @@ __all__ = ['HEADER', 'MOST_METRICS', 'MOST_NOTICES', 'metric_rows', 'Report']
 import math
 from html import escape
 
-from ..compute.summary import summary_lines
-from ..core.settings import Settings
-from ..runs.exhibits import read_exhibits
-from ..runs.record import Record, printable
+from ..base.settings import Settings
+from ..step.summary import summary_lines
+from ..store.exhibits import read_exhibits
+from ..store.record import Record, printable
 from .exhibits import html_of
 from .findings import findings
 from .markup import FAINT, html_figure, html_finding, html_table, html_text, text_table

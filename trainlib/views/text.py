@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..compute.outcomes import Outcome
-from ..core.files import shown
-from ..runs.record import Record
+from ..base.files import shown
+from ..step.results import Outcome
+from ..store.record import Record
 
 # %% ../../nbs/views/text.ipynb #8d1e77fb
 def number(value: Any) -> str:

@@ -9,11 +9,11 @@ __all__ = ['WORDS', 'NOTICEABLE_SECONDS', 'phase_seconds', 'shares', 'time_line'
 import math
 import time
 
-from ..compute.summary import scaled
-from ..core.clock import PHASES
-from ..core.plan import VALIDATIONS
-from ..runs.record import Record
-from ..runs.usage import training_seconds
+from ..base.clock import PHASES
+from ..base.plan import VALIDATIONS
+from ..step.summary import scaled
+from ..store.record import Record
+from ..store.usage import training_seconds
 from .text import duration
 
 # %% ../../nbs/views/timing.ipynb #3340612f
