@@ -8,8 +8,9 @@ __all__ = ['train', 'evaluate', 'validate']
 # %% ../nbs/api.ipynb #232ddc0d
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,16 @@ from torch import nn
 
 from .base.defaults import with_defaults
 from .base.settings import Settings
-from .base.world import World, local_rank
+from .base.world import local_rank
 from .data.curriculum import Curriculum
 from .data.opening import with_loader
-from .device.backend import Backend
-from .device.flags import torch_flags
 from .loop.call import Call
 from .loop.callback import Callback
-from .loop.fit import execute
+from .loop.fit import fit
 from .run import Run
-from .step.checks import check_model
-from .step.engine import Engine
+from .step.engine import Engine, check_model
 from .step.evaluation import Evaluator
-from .tasks.base import Task, choose_task
+from .tasks.base import Task
 from .views.live import live
 from .views.visual import SimpleVisual
 
@@ -40,13 +38,13 @@ def train(
     model: nn.Module,
     train: Any,
     val: Any,
-    half: bool = True,
-    bs: int = 16,
-    lr: float = 1e-4,
+    half: bool = Settings.half,
+    bs: int = Settings.bs,
+    lr: float = Settings.lr,
     drop_last: bool = False,
-    weight_decay: float = 0.1,
-    warmup_steps: int = 10000,
-    epochs: int = 10,
+    weight_decay: float = Settings.weight_decay,
+    warmup_steps: int = Settings.warmup_steps,
+    epochs: int = Settings.epochs,
     clip_gradient_norm: float | None = None,
     dl_workers: int | None = None,
     visual_class: Any = SimpleVisual,
@@ -60,11 +58,11 @@ def train(
     loss_fn: Callable[..., Any] | None = None,
     task: Task | None = None,
     metrics: Mapping[str, Any] | None = None,
-    monitor: str = "val_loss",
+    monitor: str = Settings.monitor,
     maximize: bool = False,
     steps: int | None = None,
     optimizer: Callable[..., Any] | None = None,
-    lr_schedule: str | Mapping[str, Any] | Callable[[float], float] = "onecycle",
+    lr_schedule: str | Mapping[str, Any] | Callable[[float], float] = Settings.lr_schedule,
     freeze: str | Sequence[str] = (),
     init_from: str | os.PathLike[str] | None = None,
     collate_fn: Callable[..., Any] | None = None,
@@ -74,12 +72,12 @@ def train(
     deterministic: bool = False,
     resume: bool | str | os.PathLike[str] = False,
     stop_at: int | None = None,
-    on_error: str = "raise",
+    on_error: str = Settings.on_error,
     precision: str | None = None,
     compile: bool = False,
     micro_bs: int | str | None = None,
-    devices: int = 1,
-    strategy: str = "ddp",
+    devices: int = Settings.devices,
+    strategy: str = Settings.strategy,
     background: bool = False,
     note: str = "",
     quiet: bool = False,
@@ -91,43 +89,49 @@ def train(
     An interrupt saves and returns, and `resume=True` goes on from there. Arguments that are left out
     come from the project's `trainlib.toml`, if it has one.
     """
-    return _train(dict(locals()))
+    arguments = dict(locals())
+    call = _checked_call(arguments)
+    if _launches(call.settings):
+        from trainlib.launching import launch
 
-
-def _train(arguments: dict[str, Any]) -> Run:
-    root, model, data, val = (arguments.pop(name) for name in ("checkpoint_path", "model", "train", "val"))
-    if not isinstance(root, str | os.PathLike):
-        raise TypeError(f"the first argument is checkpoint_path, a folder for the runs, not a {type(root).__name__}.")
-    check_model(model)
-    settings = with_loader(Settings(**arguments), data)
-    call = Call(Path(root).expanduser().absolute(), model, data, val, settings)
-    run = Run(_dispatch(call))
-    # A DataLoader's settings are found again, and a generator of parameters has been used up.
-    again = {**arguments, "checkpoint_path": call.root, "model": model, "train": data, "val": val}
-    again["trainable_params"] = settings.trainable_params
-    run._again = lambda **changes: train(**{**again, **({"steps": None} if "epochs" in changes else {}), **changes})
+        run = Run(launch.background(call) if background else launch.foreground(call))
+    else:
+        run = Run(fit(call, lambda record: live(record, model, visual_class, call.settings.quiet)))
+    arguments |= {"checkpoint_path": call.root, "trainable_params": call.settings.trainable_params}  # not used up
+    run._again = partial(_again, arguments)
     run._loss = {name: arguments[name] for name in ("loss_fn", "task") if arguments[name] is not None}
     return run
 
+# %% ../nbs/api.ipynb #3b59bbef
+def _checked_call(arguments: dict[str, Any]) -> Call:
+    rest = dict(arguments)
+    root, model, data, val = (rest.pop(name) for name in ("checkpoint_path", "model", "train", "val"))
+    if not isinstance(root, str | os.PathLike):
+        raise TypeError(f"the first argument is checkpoint_path, a folder for the runs, not a {type(root).__name__}.")
+    check_model(model)
+    return Call(Path(root).expanduser().absolute(), model, data, val, with_loader(Settings(**rest), data))
 
-def _dispatch(call: Call) -> Path:
-    settings = call.settings
+
+def _again(arguments: dict[str, Any], **changes: Any) -> Run:
+    if "epochs" in changes:
+        changes.setdefault("steps", None)
+    return train(**arguments | changes)
+
+
+def _launches(settings: Settings) -> bool:
     if local_rank() is not None:  # torchrun has started the processes
         count = int(os.environ.get("WORLD_SIZE", settings.devices))
         if settings.background or settings.devices not in (1, count, int(os.environ.get("LOCAL_WORLD_SIZE", count))):
             raise ValueError(f"this is one of {count} processes already. Leave out devices= and background=.")
-    elif settings.background or settings.devices > 1:
-        from trainlib.launching import launch
-
-        return launch.background(call) if settings.background else launch.foreground(call)
-    return execute(call, lambda record: live(record, call.model, settings.visual_class, settings.quiet))
+        return False
+    return settings.background or settings.devices > 1
 
 # %% ../nbs/api.ipynb #b8c96a03
 def evaluate(
     model: nn.Module,
     val: Any,
-    half: bool = True,
-    bs: int = 16,
+    half: bool = Settings.half,
+    bs: int = Settings.bs,
     drop_last: bool = False,
     dl_workers: int | None = None,
     device: Any = None,
@@ -145,18 +149,17 @@ def evaluate(
     check_model(model)
     if val is None or (isinstance(val, Mapping) and not val):
         raise ValueError("there is no validation set. Pass a dataset as val.")
-    backend = Backend(replace(settings, seed=seed or 0), model, local_rank())
-    backend.place(model)
-    evaluator = Evaluator(Engine(model, choose_task(settings), backend, World()), val, drop_last)
-    with closing(evaluator), torch_flags(backend.device, deterministic=False):
+    with ExitStack() as undo:
+        engine = Engine(undo, model, replace(settings, seed=seed or 0))
+        evaluator = undo.enter_context(closing(Evaluator(engine, val, drop_last)))
         return evaluator.run()
 
 
 def validate(
     model: nn.Module,
     val: Any,
-    half: bool = True,
-    bs: int = 16,
+    half: bool = Settings.half,
+    bs: int = Settings.bs,
     drop_last: bool = False,
     dl_workers: int | None = None,
     device: Any = None,

@@ -21,6 +21,7 @@ from .base.weights import load_own_state
 from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
 from .errors import RunError
+from .loop.replay import replay
 from .step.results import Outcome
 from .step.tracing import Finding
 from .store import crashes, usage
@@ -63,7 +64,7 @@ class Run:
     @property
     def status(self) -> str:
         "`running`, `finished`, `stopped`, `early_stopped` or `failed`. A run that was killed is `failed`."
-        return self._record.meta["status"]
+        return self._record.info.status
 
     @property
     def step(self) -> int:
@@ -74,12 +75,12 @@ class Run:
     def samples(self) -> int:
         "The samples seen."
         record = self._record
-        return record.at(record.step)[0] if record.step else 0
+        return record.at(record.step).samples if record.step else 0
 
     @property
     def settings(self) -> dict[str, Any]:
         "The arguments that are plain values, the seed among them, as `train(..., **run.settings)` takes them."
-        return self._record.meta["settings"]
+        return self._record.info.settings
 
     @property
     def history(self) -> "pd.DataFrame":
@@ -98,22 +99,26 @@ class Run:
 
         steps = self._record.steps()
         columns = {"step": np.arange(1, len(steps) + 1), "samples": steps["samples"], "loss": steps["loss"]}
-        columns |= {"lr": steps["factor"] * self._known.meta["settings"]["lr"], "grad_norm": steps["grad_norm"]}
+        columns |= {"lr": steps["factor"] * self._known.info.settings["lr"], "grad_norm": steps["grad_norm"]}
         outcome = pd.Categorical.from_codes(steps["outcome"].astype(int), [each.name.lower() for each in Outcome])
         return pd.DataFrame({**columns, "skipped": steps["outcome"] != Outcome.APPLIED, "outcome": outcome})
 
     @property
     def best(self) -> dict[str, Any] | None:
         "The history's row for `best.pt`, with the `monitor` and its `value`. None before the first validation."
-        best = self._record.meta["best"]
-        return best and {**next((row for row in self._known.rows if row["step"] == best["step"]), {}), **best}
+        best = self._record.info.best
+        if best is None:
+            return None
+        return next((row for row in self._known.rows if row["step"] == best.step), {}) | vars(best)
 
     @property
     def groups(self) -> "pd.DataFrame":
         "A row per parameter group: its peak rate, its decay, its size and the names in it."
         import pandas as pd
 
-        return pd.DataFrame(self._record.meta.get("groups", []), columns=["lr", "weight_decay", "parameters", "names"])
+        return pd.DataFrame(
+            list(map(vars, self._record.info.groups)), columns=["lr", "weight_decay", "parameters", "names"]
+        )
 
     @property
     def crashes(self) -> list[Path]:
@@ -186,10 +191,10 @@ class Run:
         if bundle is None and not self.crashes:
             raise RunError(f"{files.shown(self.path)} has no crash bundle.")
         loss = loss or self._loss
-        needed = {"loss_fn", "task"} & set(self._record.meta["objects"])
+        needed = {"loss_fn", "task"} & set(self._record.info.objects)
         if set(loss) - {"loss_fn", "task"} or (needed and not loss):
             raise TypeError(f"replay() takes loss_fn= or task=, as the run did: it had {needed or 'neither'}.")
-        return crashes.replay(Path(bundle or self.crashes[-1]), model, Settings(device=device, **loss))
+        return replay(Path(bundle or self.crashes[-1]), model, Settings(device=device, **loss))
 
     def stop(self) -> "Run":
         "Ask the run's process to save and stop, and wait until it has."
@@ -208,7 +213,7 @@ class Run:
     def _raise_failure(self) -> None:
         if self.status == "failed":
             trace = self.path / ERROR_FILE
-            why = trace.read_text(errors="replace") if trace.exists() else self._known.meta.get("error")
+            why = trace.read_text(errors="replace") if trace.exists() else self._known.info.error
             raise RunError(f"{files.shown(self.path)} failed:\n{why}")
 
     def wait(self, timeout: float | None = None) -> "Run":
@@ -221,9 +226,9 @@ class Run:
         "Show the live view until the run ends. An interrupt stops the watching, not the run."
         output = Printed(self.path / OUTPUT_FILE)
         try:
-            while self.status == "running" and "total_steps" not in self._known.meta:
+            while self.status == "running" and not self._known.info.total_steps:
                 time.sleep(POLL_SECONDS)
-            if "total_steps" in self._known.meta:
+            if self._known.info.total_steps:
                 follow(Record(self.path), None, visual_class, False, output, lambda: is_locked(self.path))
         except KeyboardInterrupt:
             return

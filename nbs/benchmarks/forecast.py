@@ -277,7 +277,7 @@ def curves(task, number):
         monitor=monitor,
         maximize=monitor == "val_acc",
     )
-    kept = {name: meta["settings"][name] for name in ("lr_schedule", "warmup_steps", "maximize")}
+    kept = {name: info.settings[name] for name in ("lr_schedule", "warmup_steps", "maximize")}
     columns = {name: [float(f"{v:.6g}") for v in history[name]] for name in ("val_loss", f"val_{metric}")}
     return {"task": task.__name__, "monitor": monitor, **kept, "step": history.step.tolist(), **columns}
 

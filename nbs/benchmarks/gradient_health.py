@@ -29,7 +29,7 @@ def measure(work, callbacks):
     with tempfile.TemporaryDirectory() as folder:
         options = dict(bs=work.bs, epochs=2, run_valid_every_iters=10**9, chkpt_every_iters=10**9, seed=0, quiet=True)
         run = train(folder, work.new_model(), work.train, None, callbacks=[*callbacks, t := Timer()], **options)
-        spent = run._record.meta["seconds"]
+        spent = run._record.info.seconds
         return (t.last - t.first) / (run.step - 1), spent["callbacks"] / run.step, spent["drawing"]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trainlib import Callback, train
-from trainlib.loop.history import Review
+from trainlib.loop.loop import Loop
 
 held, plain, memory, staged = [], [], [], []
 
@@ -19,9 +19,9 @@ class Compare(Callback):
     "Between snapshots, once the last is written, saves the same state as a hand loop would."
 
     def on_step(self, state):
-        state._session.snapshots.writer.wait()
+        state._checkpoints.snapshots.writer.wait()
         memory.append(psutil.Process().memory_info().rss)
-        staged.append(sum(t.nbytes for kind in state._session.snapshots.stage.buffers.values() for t in kind))
+        staged.append(sum(t.nbytes for kind in state._checkpoints.snapshots.stage.buffers.values() for t in kind))
         if state.step % 2:
             began = time.perf_counter()
             with open(state.path / "plain", "wb") as file:
@@ -31,16 +31,16 @@ class Compare(Callback):
             plain.append(time.perf_counter() - began)
 
 
-def timed_review(self, review=Review.after_step):
+def timed_save(self, *files, save=Loop.save):
     "All that the loop does at a snapshot, the check of the weights included."
     began = time.perf_counter()
-    review(self)
-    if self.s.step and self.s.step % 2 == 0:
+    save(self, *files)
+    if self.progress.step % 2 == 0:
         held.append(time.perf_counter() - began)
 
 
 if __name__ == "__main__":
-    Review.after_step = timed_review
+    Loop.save = timed_save
     model = nn.Sequential(*(nn.Linear(2500, 2500) for _ in range(8)))
     size = 3 * sum(p.nbytes for p in model.parameters())
     data = [(torch.randn(2500), torch.randn(2500))] * 4

@@ -146,7 +146,7 @@ def main(root, one_shard, three_shards, *servers):
             work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
             return work.get_future().then(lambda done: done.value()[0])
 
-        state._session.engine.host.register_comm_hook(None, hook)
+        state._setup.engine.parallel.host.register_comm_hook(None, hook)
 
     fit(root / "exchanges", micro_bs=2, steps=4, callbacks=[At(1, count_exchanges)])
     assert exchanges == [0, 0, 0], exchanges  # once a step, not once a micro-batch

@@ -71,6 +71,10 @@ class Plan:
         at = bisect_right(self._steps, rest) - 1
         return rounds * len(self.sizes) + at, rest - self._steps[at]
 
+    def epoch_of(self, step: int) -> int:
+        "The epoch, counted from 0, that a step is in."
+        return self.locate(max(step - 1, 0))[0]
+
     def epoch_steps(self, epoch: int) -> int:
         return self._epochs[epoch % len(self.sizes)].steps
 

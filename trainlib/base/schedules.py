@@ -107,10 +107,11 @@ class Schedule:
             p = max(0, 1 - (self.total - 1 - step) / min(c["decay"] * self.total, self.total - 1 - self.peak_step))
         return 1 + (c["end"] - 1) * p if "end" in c else c.get("factor", 1.0) ** self.cuts
 
-    def apply(self, optimizer: torch.optim.Optimizer, step: int) -> float:
+    def apply(self, optimizer: Any, step: int) -> float:
         "Set the rate and the momentum of every group. Returns the factor."
         factor = self.factor(step)
-        momentum: Any = self.constants.get("momentum")
+        # A schedule-free optimizer finds its weights to use by its momentum, which must then stay as it is.
+        momentum: Any = None if getattr(optimizer, "switching", None) else self.constants.get("momentum")
         if momentum:
             warming, p = self._phase(step)
             momentum = _cosine(momentum[0], momentum[1], p) if warming else _cosine(momentum[1], momentum[0], p)

@@ -23,7 +23,8 @@ from ..api import train
 from .workloads import MLP, by_hand, mlp, race, transformer, with_trainlib
 from ..callbacks.ema import EMA
 from ..device.flags import torch_flags
-from ..loop.callback import Callback, State
+from ..loop.callback import Callback
+from ..loop.state import State
 from ..metrics import accuracy
 from ..run import Run
 from ..tasks.base import Output
@@ -80,7 +81,7 @@ class _ForbidWaiting(Callback):
 def half_is_fp16_and_no_step_waits(folder: str, device: str) -> None:
     options = {"clip_gradient_norm": 1.0, "metrics": {"acc": accuracy}, "callbacks": [_ForbidWaiting(), EMA()]}
     run, _ = _fit(folder, device, chkpt_every_iters=10**6, **options)
-    assert run.status == "finished" and run._record.meta["precision"] == "fp16"
+    assert run.status == "finished" and run._record.info.precision == "fp16"
 
 
 def micro_bs_survives_exhaustion(folder: str, device: str) -> None:

@@ -11,11 +11,14 @@ from typing import Any
 
 from ..base.schedules import Patience
 from ..base.settings import amount, whole
-from ..loop.callback import Callback, State
+from ..loop.callback import Callback
+from ..loop.state import State
 
 # %% ../../nbs/callbacks/early_stopping.ipynb #139a84d7
 class EarlyStopping(Callback):
     "Stops after `patience` validations without gain. With `restore_best`, the model ends with `best.pt` loaded."
+
+    reads_monitor = True
 
     def __init__(self, patience: int = 5, min_delta: float = 0, restore_best: bool = False):
         self.patience, self.restore_best = whole("patience", patience), restore_best
@@ -26,7 +29,9 @@ class EarlyStopping(Callback):
             self.load_state_dict({"best": math.inf, "waited": 0})
 
     def on_validation(self, state: State) -> None:
-        if self._count.observe(state.metrics.get(state.monitor, math.nan), state.maximize) >= self.patience:
+        if state.monitor not in state.metrics:  # a callback may record it at some validations only
+            return
+        if self._count.observe(state.metrics[state.monitor], state.maximize) >= self.patience:
             by = f" by over {self._count.min_delta:g}" if self._count.min_delta else ""
             state.log(
                 f"Stopping early: {state.monitor} has not improved{by} in {self._count.waited} validations.", True

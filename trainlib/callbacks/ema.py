@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..base.settings import amount
 from ..base.weights import local, own_name, placed_like
-from ..loop.callback import Callback, State
+from ..loop.callback import Callback
+from ..loop.state import State
 
 # %% ../../nbs/callbacks/ema.ipynb #eea497fe
 class EMA(Callback):

@@ -20,35 +20,14 @@ from torch import Tensor
 from ..base.buffers import Buffers
 from ..base.rng import derive, seed_all
 from ..base.settings import whole
-from ..data.batches import leaves, map_tensors, outline, take
-from ..loop.callback import Callback, State
+from ..data.batches import leaves, map_tensors, outline, to_device
+from ..loop.callback import Callback
+from ..loop.state import State
 from ..store.exhibits import captioned, encoded
 from ..tasks.sampling import Absent, Sampler, absences
 from ..tasks.tokens import CompoundTokens, Tokens, TokenTask
 
-# %% ../../nbs/callbacks/generate.ipynb #82840657
-def _first_rows(state: State, count: int) -> list[Any]:
-    "The first `count` validation samples, as batches of one. Every process must call it."
-    session, rows = state._session, list[Any]()
-    feed = next(iter(session.evaluator.feeds.values()), None)
-    for batch in feed.once() if feed and count else ():
-        mine: Any
-        try:
-            if batch.error is not None:
-                raise batch.error
-            mine = [take(batch.data, batch.size, slice(i, i + 1)) for i in range(min(batch.size, count))]
-            mine = map_tensors(lambda t: t.to("cpu", copy=True), mine)
-        except Exception as error:
-            mine = f"a validation sample could not be read: {error}"
-        for theirs in session.world.gather(mine):
-            if isinstance(theirs, str):
-                raise ValueError(theirs)
-            rows += theirs
-        if len(rows) >= count:
-            break
-    return rows[:count]
-
-
+# %% ../../nbs/callbacks/generate.ipynb #90d70174
 def _real_tokens(row: Any, task: Any) -> tuple[Tokens, int]:
     "The tokens of a batch of one without their padding, and the longest input that the model is known to take."
     if isinstance(task, TokenTask):
@@ -143,7 +122,7 @@ class Generate(Callback):
         self._rows, self._reported = None, set()
 
     def on_validation(self, state: State) -> None:
-        if len(state._session.record.rows) % self.every:
+        if len(state.recorded.rows) % self.every:
             return
         items = state.infer(partial(self._draw_all, state))
         if items:
@@ -163,21 +142,21 @@ class Generate(Callback):
         self._reported.add(reason)
 
     def _read(self, state: State) -> list[Any]:
-        task, built_in = state._session.engine.task, self.generate is None
+        task, built_in = state.task, self.generate is None
         wanted = max(self.continuations, self.samples if built_in or isinstance(task, TokenTask) else 0)
         if built_in and isinstance(task, CompoundTokens):
-            rows = _first_rows(state, max(wanted, SURVEYED))
+            rows = state.val_samples(max(wanted, SURVEYED))
             self._absent = (
                 absences(task, torch.cat([_real_tokens(row, task)[0].ids[0] for row in rows])) if rows else {}
             )
         else:
-            rows, self._absent = _first_rows(state, wanted), {}
+            rows, self._absent = state.val_samples(wanted), {}
         if len(rows) < self.continuations:
             state.log(f"Generate has {len(rows)} validation samples to continue, not {self.continuations}.", show=True)
         return rows[:wanted]
 
     def _draw_all(self, state: State, model: Any) -> dict[str, Any]:
-        engine, items = state._session.engine, {}
+        items = {}
         if self._rows is None:
             try:
                 self._rows = self._read(state)
@@ -188,9 +167,10 @@ class Generate(Callback):
         jobs += [("continuation", i) for i in range(min(self.continuations, len(self._rows)))]
         buffers = Buffers(model)
         buffers.save()
-        for kind, i in jobs if state.is_main or engine.sharded else ():
+        takes_part = state.is_main or state.settings.strategy == "fsdp"  # where each process has a part of the model
+        for kind, i in jobs if takes_part else ():
             try:
-                seed_all(derive(self.seed, "generate", kind, i), engine.backend.device)
+                seed_all(derive(self.seed, "generate", kind, i), state.device)
                 result, prompt = self._draw(state, i, prompted=kind == "continuation")
                 if state.is_main:
                     items[f"{kind} {i + 1}"] = _items(self.decode, result, prompt)
@@ -217,14 +197,12 @@ class Generate(Callback):
 
     def _draw(self, state: State, i: int, prompted: bool) -> tuple[Any, Tensor | None]:
         "What the model generates, and the prompt to mark in it."
-        engine, model = state._session.engine, state.model
-        prompt, width = self._prompt(engine.task, i, prompted)
-        moved = engine.backend.move(map_tensors(Tensor.clone, prompt))
+        model = state.model
+        prompt, width = self._prompt(state.task, i, prompted)
+        moved = to_device(map_tensors(Tensor.clone, prompt), state.device)
         if self.generate is not None:
             result = self.generate(model, moved.ids, *moved.more)
         else:
             context = self.context or getattr(getattr(model, "config", None), "max_position_embeddings", width)
-            result = self._sampler(
-                model, moved, engine.task, context if context and context > 0 else None, self._absent
-            )
+            result = self._sampler(model, moved, state.task, context if context and context > 0 else None, self._absent)
         return result, prompt.ids[0] if prompted else None

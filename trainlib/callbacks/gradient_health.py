@@ -20,7 +20,8 @@ from ..base import files
 from ..base.settings import amount
 from ..base.weights import own_name
 from ..errors import RunError
-from ..loop.callback import Callback, State
+from ..loop.callback import Callback
+from ..loop.state import State
 from ..step.results import Outcome
 from ..store.tails import Tail
 
@@ -103,25 +104,25 @@ class GradientHealth(Callback):
         self.load_state_dict(empty)
 
     def on_start(self, state: State) -> None:
-        if sum(isinstance(each, GradientHealth) for each in state._session.callbacks.named.values()) > 1:
+        if sum(isinstance(each, GradientHealth) for each in state.settings.callbacks) > 1:
             raise ValueError("a run takes one GradientHealth. Remove the others.")
         names = [own_name(name) for name, p in state.model.named_parameters() if p.requires_grad]
         if state.step == 0 or names != self._names:
             self._reset(names)
-        self._params, self._draw_at = state._session.stepper.gradient.params, 0.0
-        self._record = state._session.record
+        self._draw_at = 0.0
+        self._record = state.recorded
         self._write(state)
 
     def on_step(self, state: State) -> None:
         if self._count >= MOST_WAITING:
             self._fold()
-        if norms := state._session.stepper.norms:
-            present, self._count = tuple([p.grad is not None for p in self._params]), self._count + 1
-            self._waiting.setdefault(present, []).append((state.step, torch.stack(norms)))
+        if norms := state.gradient_norms:
+            present, self._count = tuple([name in norms for name in self._names]), self._count + 1
+            self._waiting.setdefault(present, []).append((state.step, torch.stack(list(norms.values()))))
 
     def _telling(self, step: int) -> bool:
         "Whether a step's gradient says anything of the model. Overflows are how fp16 finds its scale."
-        return step <= self._record.step and self._record.at(step)[5] in (Outcome.APPLIED, Outcome.NOT_FINITE)
+        return step <= self._record.step and self._record.at(step).outcome in (Outcome.APPLIED, Outcome.NOT_FINITE)
 
     def _fold(self) -> None:
         for present, waiting in self._waiting.items():
@@ -163,19 +164,21 @@ class GradientHealth(Callback):
         new = sorted({f"{kind} {layer}" for kind, layers in trouble.items() for layer in layers} - set(self._said))
         self._said += new
         if new or final:
-            state.log(f"Step {state.step:,}: {line}", show=bool(new) and not state._session.settings.quiet)
+            state.log(f"Step {state.step:,}: {line}", show=bool(new) and not state.settings.quiet)
         if state.is_main and (final or perf_counter() > self._draw_at):
-            with state._session.clock("drawing"):
-                from trainlib.views.gradients import gradient_picture
+            marked = {layer for layers in trouble.values() for layer in layers}
+            start = perf_counter()
+            state.show("Gradient health", lambda: {line: self._picture(timeline, places, marked)})
+            self._draw_at = perf_counter() + (perf_counter() - start) / DRAW_SHARE
 
-                start, counts = perf_counter(), timeline[:, places].T
-                with np.errstate(invalid="ignore"):
-                    logs = np.where(2 * counts[2] > counts[STEPS], np.inf, counts[LOG] / counts[SIZED] / 1000)
-                names = [self._names[i].removesuffix(".weight") for i in places]
-                marked = {layer for layers in trouble.values() for layer in layers}
-                picture = gradient_picture(names, logs, self._width, marked, self.low, self.high)
-                state.show("Gradient health", {line: picture.pixels()})
-                self._draw_at = perf_counter() + (perf_counter() - start) / DRAW_SHARE
+    def _picture(self, timeline: np.ndarray, places: list[int], marked: set[str]) -> Any:
+        from trainlib.views.gradients import gradient_picture
+
+        counts = timeline[:, places].T
+        with np.errstate(invalid="ignore"):
+            logs = np.where(2 * counts[2] > counts[STEPS], np.inf, counts[LOG] / counts[SIZED] / 1000)
+        names = [self._names[i].removesuffix(".weight") for i in places]
+        return gradient_picture(names, logs, self._width, marked, self.low, self.high).pixels()
 
     def on_validation(self, state: State) -> None:
         if state.step == state.total_steps:  # on_end is about to draw
@@ -189,7 +192,7 @@ class GradientHealth(Callback):
         if self._names:
             self._report(state, final=True)
         self._reset([])
-        self._params = []
+        vars(self).pop("_record", None)
 
     def state_dict(self) -> dict[str, Any]:
         self._fold()

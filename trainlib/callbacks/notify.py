@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .tracking import Reporter, final_status
-from ..loop.callback import State
+from ..loop.state import State
 from ..store.record import printable
 from ..views.text import status_line
 
@@ -58,12 +58,12 @@ class Notify(Reporter):
             with self._guarded(state):
                 _command("", "")
 
-    def _on_exit(self, state: State) -> None:
-        record = state._session.record
+    def on_close(self, state: State) -> None:
+        record = state.recorded
         # A run can fail in another callback's on_start, before this one has been started.
         self._on = vars(self).get("_on", state.is_main)
         if self._on:
             with self._guarded(state):
-                message = f"{status_line(record)}\n{record.meta['note']}".strip()
+                message = f"{status_line(record)}\n{record.info.note}".strip()
                 (_to_desktop if self.function is None else self.function)(final_status(record), message)
         del self._on

@@ -20,7 +20,8 @@ import numpy as np
 
 from ..base import files
 from ..base.settings import whole
-from ..loop.callback import Callback, State
+from ..loop.callback import Callback
+from ..loop.state import State
 from ..store.exhibits import Exhibit, Exhibits
 from ..store.record import Record
 
@@ -32,7 +33,7 @@ def require(package: str) -> None:
 
 def final_status(record: Record) -> str:
     "How the run ended. One that could not say so has failed."
-    return "failed" if record.meta["status"] == "running" else record.meta["status"]
+    return "failed" if record.info.status == "running" else record.info.status
 
 
 class Reporter(Callback):
@@ -64,13 +65,13 @@ def reports(record: Record, exhibits: Exhibits, after: int, last: int, every: in
     steps = record.steps(start)
     for step in range(start + every, last + 1, every):
         window = steps[step - start - every : step - start]
-        found[step].numbers["lr"] = float(window["factor"][-1]) * record.meta["settings"]["lr"]
+        found[step].numbers["lr"] = float(window["factor"][-1]) * record.info.settings["lr"]
         for name in ("loss", "grad_norm"):
             finite = window[name][np.isfinite(window[name])]
             found[step].numbers[name] = float(finite.mean()) if len(finite) else np.nan
     for row in takewhile(lambda row: row["step"] > after, reversed(record.rows)):
         kept = {name: value for name, value in row.items() if name != "step"}
-        if not record.meta.get("sets"):
+        if not record.info.sets:
             kept.pop("val_loss", None)
         found[int(row["step"])].numbers |= kept
     exhibits.refresh()
@@ -82,8 +83,10 @@ def reports(record: Record, exhibits: Exhibits, after: int, last: int, every: in
 
 def description(record: Record) -> dict[str, Any]:
     "The settings, with the names of the functions and objects, and what the run made of them."
-    found = {name: record.meta[name] for name in ("device", "precision", "processes", "total_steps", "monitor")}
-    return {**record.meta["settings"], **record.meta["objects"], **found}
+    found = {
+        name: getattr(record.info, name) for name in ("device", "precision", "processes", "total_steps", "monitor")
+    }
+    return {**record.info.settings, **record.info.objects, **found}
 
 # %% ../../nbs/callbacks/tracking.ipynb #d57c62c2
 FORMAT = 1
@@ -115,12 +118,12 @@ class Tracker(Reporter):
         if not self._on:
             return
         with self._guarded(state):
-            record = state._session.record
+            record = state.recorded
             self._file, self._exhibits = state.path / "trackers.json", Exhibits(state.path)
             self._write(marks := self._read())
             self._name = self._open(record, marks["id"])
             self._sent = marks["sent"].get(self._name, -1)
-            self._go_back(record, self._complete(state) if state.step else -1)
+            self._go_back(record, state.final_step if state.step else -1)
 
     def _read(self) -> dict[str, Any]:
         if not self._file.exists():
@@ -137,16 +140,12 @@ class Tracker(Reporter):
         marks["sent"][self._name] = step
         self._write(marks, sync=False)
 
-    def _complete(self, state: State) -> int:
-        "The last step that has nothing to come. A stop during a validation leaves that for the resume."
-        return min(state._session.record.step, state.step - (not state._session.reviewed))
-
     def _go_back(self, record: Record, valid: int) -> None:
         self._mark(self._continue(self._sent, valid))
-        self._rewinds, self._rows, self._due = record.meta["rewinds"], -1, 0
+        self._rewinds, self._rows, self._due = record.info.rewinds, -1, 0
 
     def _catch_up(self, record: Record, last: int) -> None:
-        if record.meta["rewinds"] != self._rewinds:  # a rollback to `last`, whose validation may have been redone
+        if record.info.rewinds != self._rewinds:  # a rollback to `last`, whose validation may have been redone
             self._go_back(record, last - 1)
         for step, report in reports(record, self._exhibits, self._sent, last, self.every):
             self._send(step, report)
@@ -155,19 +154,19 @@ class Tracker(Reporter):
 
     def on_step(self, state: State) -> None:
         if self._on:
-            record, last = state._session.record, state.step - 1
-            if last >= self._due or len(record.rows) != self._rows or record.meta["rewinds"] != self._rewinds:
+            record, last = state.recorded, state.step - 1
+            if last >= self._due or len(record.rows) != self._rows or record.info.rewinds != self._rewinds:
                 with self._guarded(state):
                     self._catch_up(record, last)
 
-    def _on_exit(self, state: State) -> None:
+    def on_close(self, state: State) -> None:
         if not vars(self).pop("_begun", False):
             return
-        record = state._session.record
+        record = state.recorded
         try:
             with self._guarded(state):
                 if self._on:
-                    self._catch_up(record, self._complete(state))
+                    self._catch_up(record, state.final_step)
         finally:
             with self._guarded(state):
                 self._close(record)

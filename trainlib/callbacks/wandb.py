@@ -48,7 +48,7 @@ class WandB(Tracker):
             self._undo.callback(_end_service, sys.exit, sys.excepthook)
         name = os.environ.get("WANDB_NAME") or f"{record.path.parent.name}/{record.path.name}"
         folder = os.environ.get("WANDB_DIR", record.path)
-        options: dict[str, Any] = {"name": name, "notes": record.meta["note"] or None, "dir": folder, **self.options}
+        options: dict[str, Any] = {"name": name, "notes": record.info.note or None, "dir": folder, **self.options}
         options.setdefault("settings", {"quiet": True})  # the run has a table of its own
         options["config"] = description(record) | dict(options.get("config") or {})
         self._run = wandb.init(id=identifier, resume="allow", reinit="create_new", **options)
@@ -76,11 +76,11 @@ class WandB(Tracker):
         run, undo, self._run, self._undo = self._run, self._undo or ExitStack(), None, None
         with undo:
             if run is not None:
-                status, meta = final_status(record), record.meta
+                status, info = final_status(record), record.info
                 undo.callback(run.finish, exit_code=_EXIT_CODES.get(status, 0))
-                summary = {"status": status, "error": meta.get("error"), "rollbacks": meta["rollbacks"]}
-                if best := meta["best"]:
-                    summary |= {f"best_{best['monitor']}": best["value"], "best_step": best["step"]}
+                summary: dict[str, Any] = {"status": status, "error": info.error, "rollbacks": info.rollbacks}
+                if best := info.best:
+                    summary |= {f"best_{best.monitor}": best.value, "best_step": best.step}
                 run.summary.update(summary)
 
 

@@ -9,9 +9,8 @@ __all__ = ['FORMAT', 'FILE', 'WorstCases', 'read_cases']
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,17 +18,14 @@ from torch import Tensor
 
 from ..base import files
 from ..base.settings import one_of, whole
-from ..base.world import World
 from ..data.batches import is_column
 from ..errors import RunError, add_note
-from ..loop.callback import Callback, State
-from ..step.cases import each_case, own_loss
+from ..loop.callback import Callback
+from ..loop.state import State
+from ..step.cases import Case
 from ..step.checks import more_is_better
-from ..step.meters import Tally
+from ..step.meters import Meters
 from ..tasks.base import Output
-
-if TYPE_CHECKING:
-    from trainlib.loop.checkpoints import Session
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #f8aab77d
 def _kept(leaf: Any) -> Any:
@@ -59,23 +55,23 @@ def _contents(piece: Any, output: Output) -> dict[str, Any]:
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #51198372
 class _Scorer:
-    def __init__(self, session: "Session", by: str):
-        given, task, device = session.settings.metrics or {}, session.engine.task, session.engine.backend.device
+    def __init__(self, state: State, by: str):
+        given, task, device = state.settings.metrics or {}, state.task, state.device
         self.needed = {"", *(name for name in given if by == name or by.startswith(f"{name}_"))}
         chosen = {name: {name: f} for name, f in given.items() if name in self.needed or not hasattr(f, "compute")}
-        self.tallies = {name: Tally(task, one, device, World()) for name, one in {"": {}, **chosen}.items()}
+        self.meters = {name: Meters(task, one, device) for name, one in {"": {}, **chosen}.items()}
 
-    def __call__(self, output: Output) -> dict[str, float]:
+    def __call__(self, case: Case) -> dict[str, float]:
         scores: dict[str, float] = {}
-        for name, tally in self.tallies.items():
+        for name, meters in self.meters.items():
             try:
-                tally.reset()
-                tally.add(tally.measure(output))
-                scores |= tally.means()
+                meters.reset()
+                meters.add(meters.measure(case.output))
+                scores |= meters.means()
             except Exception:
                 if name in self.needed:
                     raise
-        return scores | {"loss": float(own_loss(output))}
+        return scores | {"loss": case.loss}
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #d8af51f6
 FORMAT, FILE = 1, "cases/worst.pt"
@@ -87,6 +83,8 @@ class WorstCases(Callback):
     `by` is `"loss"` or the name of a metric, and `maximize` says whether more of it is better.
     `preview(case)` returns what to show of a case, and `False` shows nothing.
     """
+
+    reads_monitor = True
 
     def __init__(
         self,
@@ -104,15 +102,15 @@ class WorstCases(Callback):
         self.k, self.preview, self.by, self.maximize = whole("k", k), preview, by, maximize
 
     def on_start(self, state: State) -> None:
-        session = state._session
-        if not session.evaluator.feeds:
+        info = state.recorded.info
+        if not info.sets:
             raise ValueError("WorstCases scores the validation set, and val is None. Pass one.")
-        if sum(isinstance(each, WorstCases) for each in session.callbacks.named.values()) > 1:
+        if sum(isinstance(each, WorstCases) for each in state.settings.callbacks) > 1:
             raise ValueError("a run takes one WorstCases. Its table, run.cases, has every metric.")
-        columns = [name[4:] for name in session.record.meta["columns"] if name.startswith("val_")]
-        own = tuple(f"{name}_" for name in session.evaluator.feeds if name)
+        columns = [name[4:] for name in info.columns if name.startswith("val_")]
+        own = tuple(f"{name}_" for name in info.sets if name)
         one_of("by, of WorstCases,", self.by, [name for name in columns if not name.startswith(own)])
-        metric = (session.settings.metrics or {}).get(self.by)
+        metric = (state.settings.metrics or {}).get(self.by)
         known = (
             self.maximize,
             state.maximize if state.monitor == f"val_{self.by}" else None,
@@ -128,43 +126,36 @@ class WorstCases(Callback):
             (False, 0.0, case["index"]) if math.isnan(score) else (True, score if self._more else -score, case["index"])
         )
 
-    def _score(self, session: "Session") -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    def _score(self, state: State) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         "The scores of this process's samples, and the worst of them."
-        feed, scorer = next(iter(session.evaluator.feeds.values())), _Scorer(session, self.by)
-        rows, worst = [], list[dict[str, Any]]()
-        with closing(each_case(session.evaluator, feed, sampled=True)) as cases:  # type: ignore[type-var]
-            for index, piece, output in cases:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # a metric may complain of what one sample lacks
-                    scores = scorer(output)
-                keys = feed.keys([index]) or (piece.get("__key__") if isinstance(piece, Mapping) else None)
-                case = {
-                    "index": index,
-                    "key": str(_kept(keys)) if keys else None,
-                    "score": scores.get(self.by, math.nan),
-                }
-                rows.append({**case, "scores": scores})
-                if len(worst) < self.k or self._rank(case) < self._rank(worst[-1]):
-                    worst = sorted([*worst, case | _contents(piece, output)], key=self._rank)[: self.k]
-        return rows, worst
+        scorer, worst = _Scorer(state, self.by), list[dict[str, Any]]()
+
+        def scored(case: Case) -> dict[str, Any]:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # a metric may complain of what one sample lacks
+                scores = scorer(case)
+            row = {"index": case.index, "key": case.key, "score": scores.get(self.by, math.nan)}
+            if len(worst) < self.k or self._rank(row) < self._rank(worst[-1]):
+                worst[:] = sorted([*worst, row | _contents(case.batch, case.output)], key=self._rank)[: self.k]
+            return row | {"scores": scores}
+
+        return state.each_case(scored), worst
 
     def on_validation(self, state: State) -> None:
-        session, best = state._session, state._session.record.meta["best"]
-        if best and (best["step"], best["value"]) != (state.step, state.metrics.get(state.monitor)):
+        best = state.recorded.info.best
+        if best and (best.step, best.value) != (state.step, state.metrics.get(state.monitor)):
             return
-        with session.clock("validation"):
-            try:
-                mine = self._score(session)
-            except Exception as error:
-                add_note(error, "This came from WorstCases, which uses batches of one. Give any squeeze() its dim.")
-                raise
-            everyone = session.world.gather(mine)
+        try:
+            mine = self._score(state)
+        except Exception as error:
+            add_note(error, "This came from WorstCases, which uses batches of one. Give any squeeze() its dim.")
+            raise
+        everyone = state.gather(mine)
         if state.is_main:
             rows, worst = (sorted((case for part in everyone for case in part[i]), key=self._rank) for i in (0, 1))
             self._save(state, rows, worst[: self.k])
             if self.preview is not False:
-                with session.clock("drawing"):
-                    state.show(f"Worst cases by {self.by}", dict(map(self._shown, worst[: self.k])))
+                state.show(f"Worst cases by {self.by}", lambda: dict(map(self._shown, worst[: self.k])))
 
     def _save(self, state: State, rows: list[dict[str, Any]], worst: list[dict[str, Any]]) -> None:
         table: dict[str, Any] = {"index": torch.tensor([row["index"] for row in rows])}

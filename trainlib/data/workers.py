@@ -62,6 +62,10 @@ class _Pickler(ForkingPickler):
             return NotImplemented
         if value.nbytes >= self.shared_from:
             return NotImplemented
+        if value.ndim > 1 and not value.is_contiguous():  # such as channels_last, which is kept
+            order = sorted(range(value.ndim), key=value.stride, reverse=True)
+            if (dense := value.permute(order)).is_contiguous():
+                return torch.permute, (dense, [order.index(dim) for dim in range(value.ndim)])
         raw = value.detach().resolve_conj().contiguous().view(-1).view(torch.uint8) if value.numel() else None
         return _tensor, (raw if raw is None else raw.numpy().tobytes(), value.dtype, tuple(value.shape))
 

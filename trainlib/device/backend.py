@@ -48,10 +48,10 @@ def choose_device(wanted: Any, local_rank: int | None = None) -> torch.device:
 class Backend:
     "Moves the model and batches to the device, and computes there at the chosen precision."
 
-    def __init__(self, settings: Settings, model: nn.Module, local_rank: int | None = None):
+    def __init__(self, settings: Settings, model: nn.Module, local_rank: int | None = None, began_in: str = ""):
         self.settings, self.device = settings, choose_device(settings.device, local_rank)
         self.cuda, self.on_cpu = self.device.type == "cuda", self.device.type == "cpu"
-        self.autocast = Autocast(self.device, choose_precision(settings, self.device, model))
+        self.autocast = Autocast(self.device, choose_precision(settings, self.device, model, began_in))
         self.lags = self.cuda  # whether a step's result is read only during the next step
         self._copies = torch.cuda.Stream(self.device) if self.cuda else None
         self._autotuning = Autotuning()

@@ -19,13 +19,14 @@ from ..base.settings import Settings
 from ..data.batches import map_tensors
 
 # %% ../../nbs/device/precision.ipynb #c49e0531
-def choose_precision(settings: Settings, device: torch.device, model: nn.Module) -> str:
+def choose_precision(settings: Settings, device: torch.device, model: nn.Module, began_in: str = "") -> str:
+    "`began_in` is the precision of the run that is being resumed."
     if settings.precision or not settings.half or device.type != "cuda":
         return settings.precision or "fp32"
     dtypes = {p.dtype for p in model.parameters()}
     if any(p.is_complex() and p.requires_grad for p in model.parameters()):
         return "fp32"
-    return "bf16" if torch.bfloat16 in dtypes else "fp16"
+    return "bf16" if torch.bfloat16 in dtypes and began_in != "fp16" else "fp16"
 
 # %% ../../nbs/device/precision.ipynb #abe78f4a
 class _WideProbabilities(TorchFunctionMode):

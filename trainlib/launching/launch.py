@@ -30,11 +30,11 @@ from ..data.batches import leaves
 from ..device.backend import choose_device
 from ..errors import RunError
 from .parcel import pack
-from ..loop.call import Call, default_seed, first_meta
+from ..loop.call import Call, default_seed, first_info
 from ..loop.callback import Callback, Callbacks
 from ..loop.interrupts import Interrupts
 from ..run import POLL_SECONDS, Run, follow
-from ..step.engine import check_micro_bs
+from ..step.pieces import check_micro_bs
 from ..store import folder
 from ..store.record import Record
 from ..store.snapshots import read_snapshot, snapshot_files
@@ -260,7 +260,7 @@ def background(call: Call) -> Path:
         if not resumes:
             lock = folder.Lock(path := folder.make_run(call.root))
             stack.callback(lock.release)
-            Record(path, first_meta(call.settings), writes=True).write_meta()
+            Record(path, first_info(call.settings), writes=True).write_info()
             (exchange / "claimed").write_text(f"{lock.descriptor}\n{path}")
             call = replace(call, claimed=(path, lock.descriptor))
         assert path

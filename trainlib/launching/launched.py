@@ -24,7 +24,7 @@ from ..base.processes import is_alive
 from ..data.workers import dumps, portable
 from ..errors import PeerError, add_note
 from .parcel import unpack
-from ..loop.fit import execute
+from ..loop.fit import fit
 from ..store.folder import Lock, write_error
 from ..store.record import Record
 from ..views.live import Live
@@ -90,7 +90,7 @@ class _Process:
         torch.set_num_threads(state[1]["threads"])
         torch.set_default_dtype(state[1]["dtype"])
         threading.Thread(target=_watch_others, args=(self.exchange, state[1]["parent"]), daemon=True).start()
-        path = execute(replace(call, claimed=self.claimed), self.view, self.failed)
+        path = fit(replace(call, claimed=self.claimed), self.view, self.failed)
         if self.rank == 0 and not (self.exchange / "ready").exists():  # it had already finished
             self.ready(Record(path), 0)
 

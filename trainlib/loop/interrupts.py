@@ -31,6 +31,9 @@ class Interrupts:
         else:
             self.interrupted = True
 
+    def is_requested(self) -> bool:
+        return self.requested
+
     def __enter__(self) -> "Interrupts":
         return self
 

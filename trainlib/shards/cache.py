@@ -81,18 +81,18 @@ class Cache:
         "Grow `file`, which is being written in the cache, to `size` bytes."
         if size > self.limit:
             raise ShardError(f"it does not fit in the cache. Raise cache_size={self.limit:,}")
-        tally = self.folder / "bytes"
+        meters = self.folder / "bytes"
         with locked(self.folder / "locks" / "room"):
             more = size - os.fstat(file.fileno()).st_size
             try:
-                used = int(tally.read_text())
+                used = int(meters.read_text())
             except (OSError, ValueError):
                 used = self.limit
             if used + more > self.limit:
                 used = self.evict(self.limit - more)
             if used + more > self.limit:
                 raise Crowded
-            tally.write_text(str(used + more))
+            meters.write_text(str(used + more))
             os.ftruncate(file.fileno(), size)
 
     def admit(self, part: str, path: str) -> None:

@@ -16,6 +16,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 class AdamW(torch.optim.AdamW):
     "For groups whose parameters share one device and one dtype, with the default options."
 
+    __module__ = "trainlib.compute.adamw"  # the name in models that were saved whole
+
     add_param_group = inspect.unwrap(torch.optim.AdamW.add_param_group)
     state_dict = inspect.unwrap(torch.optim.AdamW.state_dict)
     load_state_dict = inspect.unwrap(torch.optim.AdamW.load_state_dict)

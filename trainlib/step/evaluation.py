@@ -9,9 +9,8 @@ __all__ = ['Evaluator']
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -23,17 +22,19 @@ from ..data.batches import Batch, outline
 from ..data.feed import Feed
 from ..data.opening import open_feed
 from ..device.precision import WIDER
-from ..errors import Interrupted, add_note
-from .engine import Engine, Splitter
-from .meters import Entry, Tally
+from ..errors import Interrupted, add_note, never
+from .checks import trial
+from .engine import Engine
+from .meters import Entry, Meters
+from .pieces import Splitter
 
 # %% ../../nbs/step/evaluation.ipynb #c898a754
 class Evaluator:
     "Runs the task over validation sets. A set that has no name is under the empty one."
 
-    def __init__(self, engine: Engine, val: Any, drop_last: bool = False, stopping: Callable[[], bool] = bool):
+    def __init__(self, engine: Engine, val: Any, drop_last: bool = False, stopping: Callable[[], bool] = never):
         self.engine, self.world, self.backend, self.stopping = engine, engine.world, engine.backend, stopping
-        self.settings = replace(self.backend.settings, drop_last=drop_last)
+        self.settings = replace(engine.settings, drop_last=drop_last)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"": val}
         self.feeds: dict[str, Feed] = {}
         self.reported: set[str] = set()
@@ -48,7 +49,7 @@ class Evaluator:
     def mode(self) -> Iterator[None]:
         "Eval mode without gradients, leaving the modes and the generators as they were."
         with in_mode(self.engine.model, False), torch.no_grad(), preserved(self.backend.device):
-            self.engine.share_buffers()
+            self.engine.parallel.share_buffers()
             yield
 
     def checked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -71,29 +72,29 @@ class Evaluator:
                 self._warn_once(f"passed over {text}")
             yield batch
 
-    def _measured(self, batch: Batch, splitter: Splitter, seed: int, tally: Tally) -> list[Entry]:
-        "What each piece of `batch` would add to `tally`."
+    def _measured(self, batch: Batch, splitter: Splitter, seed: int, meters: Meters) -> list[Entry]:
+        "What each piece of `batch` would add to `meters`."
         seed_all(seed, self.backend.device)
         entries = []
         for data, size in splitter.pieces(self.backend.move(batch.data), batch.size):
-            output = self.engine.inference(partial(self.engine.output, data, size, size == splitter.size))
-            entries += [tally.measure(output)] if size else []
+            output = self.engine.infer(data, size, full=size == splitter.size)
+            entries += [meters.measure(output)] if size else []
         return entries
 
     def score(self, feed: Feed, limit: int | None = None) -> dict[str, float]:
         "The loss and the metrics of one set, or of its first `limit` batches as a trial."
-        tally = Tally(self.engine.task, self.settings.metrics, self.backend.device, self.world)
+        meters = Meters(self.engine.task, self.settings.metrics, self.backend.device, self.world)
         splitter = Splitter(self.settings.micro_bs, feed.loading.bs, self.world)
         if splitter.auto and isinstance(self.largest, int):
             splitter.size = min(splitter.size, self.largest)
         with self.mode():
             for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
-                if i == 0 and self.world.many:
+                if i == 0:
                     feed.check_shared(batch, self.world)
                 seed = derive(feed.loading.seed, "batch", i, self.world.rank)
                 try:
-                    for entry in splitter.fitting(self._measured, batch, splitter, seed, tally):
-                        tally.add(entry)
+                    for entry in splitter.fitting(self._measured, batch, splitter, seed, meters):
+                        meters.add(entry)
                 except Exception as error:
                     where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
                     if limit and not isinstance(error, torch.OutOfMemoryError):
@@ -105,7 +106,7 @@ class Evaluator:
         with warnings.catch_warnings():
             if limit:  # a metric may complain of what one batch lacks
                 warnings.simplefilter("ignore")
-            means = tally.means()
+            means = meters.means()
         if not limit and self.backend.precision == "fp16" and not math.isfinite(means["loss"]):
             self._warn_once(f"the loss on {feed.loading.name} is not finite, and fp16 may be the cause. {WIDER}")
         return means
@@ -120,6 +121,17 @@ class Evaluator:
         scores = {name: self.score(feed, limit) for name, feed in self.feeds.items()}
         named = {f"{name}_{key}": value for name, values in scores.items() if name for key, value in values.items()}
         return {**next(iter(scores.values()), {}), **named}
+
+    def trial(self) -> list[str]:
+        "Try one batch of each set, leaving the model as it was. Returns the names of the results."
+        with trial(self.engine) if self.feeds else nullcontext():
+            return list(self.run(limit=1))
+
+    @property
+    def first_feed(self) -> Feed:
+        if not self.feeds:
+            raise ValueError("this run has no validation set. Pass one as val.")
+        return next(iter(self.feeds.values()))
 
     def close(self) -> None:
         for feed in self.feeds.values():

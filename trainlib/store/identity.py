@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..base.files import shown
 from ..base.settings import Settings
 from ..errors import ResumeError
+from ..step.optimizers import Optimizers
 
 # %% ../../nbs/store/identity.ipynb #cc7b627f
 _MATHS = ("bs", "lr", "weight_decay", "warmup_steps", "clip_gradient_norm", "drop_last", "seed", "monitor", "maximize")
@@ -26,17 +25,22 @@ def identity(
     settings: Settings,
     shapes: dict[str, list[int]],
     groups: list[dict[str, Any]],
-    optimizer: torch.optim.Optimizer,
+    optimizers: Optimizers,
     schedule: dict[str, Any],
     data: dict[str, Any],
 ) -> dict[str, Any]:
     "The identity of a run, as it comes back from JSON."
-    options = {k: v for k, v in optimizer.defaults.items() if k not in _HOW and isinstance(v, float | int | tuple)}
+    options = {
+        f"{key} of optimizer {i + 1}" if i else key: value
+        for i, optimizer in enumerate(optimizers)
+        for key, value in getattr(optimizer, "defaults", {}).items()
+        if key not in _HOW and isinstance(value, float | int | tuple)
+    }
     parts = {
         **{name: getattr(settings, name) for name in _MATHS},
         **data,
         "lr_schedule": schedule,
-        "optimizer": type(optimizer).__name__,
+        "optimizer": optimizers.name,
         "optimizer option": options,
         "shape of": shapes,
         "lr_scale and decay of": {

@@ -17,16 +17,17 @@ from torch import nn
 from ..base import files
 from ..base.weights import load_own_state, own_name, own_state, shapes
 from .folder import find_run
-from .record import read_meta
+from .info import read_info
 from .snapshots import read_snapshot, snapshot_files
 
 # %% ../../nbs/store/initial.ipynb #fb8c8fab
 def latest_weights(run: Path) -> dict[str, Any]:
-    if read_meta(run)["status"] not in ("running", "failed") and (run / "last.pt").exists():
+    if read_info(run).status not in ("running", "failed") and (run / "last.pt").exists():
         return files.load(run / "last.pt")
     for _, path in snapshot_files(run):
         try:
-            return read_snapshot(path)["model"]
+            state = read_snapshot(path)
+            return state.get("weights") or state["model"]
         except Exception as error:  # damaged, or just removed by a run that is still training
             warnings.warn(f"{path} cannot be read ({error}). Trying the one before.", stacklevel=2)
     raise FileNotFoundError(f"{run} has no weights yet.")

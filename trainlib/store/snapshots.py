@@ -20,7 +20,9 @@ import torch.distributed as dist
 
 from ..base import files
 from ..base.world import World
+from ..data.batches import leaves
 from ..errors import RunError
+from ..step.step import nothing
 from . import sharded
 from .folder import link_weights
 from .record import Record
@@ -49,17 +51,19 @@ class Snapshots:
         self.stage, self.writer, self.prepared = Stage(), Writer(), False
         self.group = dist.new_group(backend="gloo") if mesh is not None else None  # the writer's own
 
-    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+    def prepare(self, optimizers: list[Any]) -> None:
         "The first snapshot has no optimizer state. Once there is some, room is made for it in the background."
-        if not self.prepared and self.record.writes and optimizer.state and self.writer.done.is_set():
-            values = [value for each in optimizer.state.values() for value in each.values()]
-            self.prepared, tensors = True, [value for value in values if type(value) is torch.Tensor]
+        if self.prepared or not self.record.writes or not self.writer.done.is_set():
+            return
+        states = [each for optimizer in optimizers for each in getattr(optimizer, "state", {}).values()]
+        if tensors := [leaf for leaf in leaves(states) if type(leaf) is torch.Tensor]:
+            self.prepared = True
             self.writer.submit(lambda: self.stage.reserve(tensors))
 
     def save(self, state: dict[str, Any] | None, weights: dict[str, dict[str, Any]], suspect: int = 0) -> None:
         "Copy `state` and `weights`, a state dict per file name, and return while they are written."
         self.writer.wait()
-        shards_written: Callable[[], Any] = bool
+        shards_written: Callable[[], Any] = nothing
         if state is not None and self.mesh is not None:
             name = self.world.from_main(f"step-{state['step']:09d}-{uuid.uuid4().hex[:8]}")
             state, shards_written = sharded.start_saving({**state, "shards": name}, self.folder / name, self.group)
@@ -68,9 +72,9 @@ class Snapshots:
         staged = self.stage({"state": state, "weights": weights})
         self.record.flush()
         if state is not None:
-            self.record.meta["saved_step"] = state["step"]
+            self.record.info.saved_step = state["step"]
             self.prepared |= state["step"] > 0
-        meta = self.record.meta_text()
+        info = self.record.info.text()
 
         def job() -> None:
             self.record.sync()
@@ -83,7 +87,7 @@ class Snapshots:
                 self.folder.mkdir(exist_ok=True)
                 self.writer.save(staged["state"], self.folder / f"step-{state['step']:09d}.pt")
                 self._prune(state["step"], state.get("shards"), suspect or state["step"])
-            files.write_text(self.record.path / "run.json", meta)
+            files.write_text(self.record.path / "run.json", info)
 
         self.writer.submit(job)
 
@@ -129,7 +133,7 @@ class Snapshots:
 
     def drop_after(self, step: int) -> None:
         "Remove snapshots of a future that a rollback or a fallback has given up."
-        self.world.any(False)  # every process has finished reading
+        self.world.barrier()  # every process has finished reading
         for at, path in snapshot_files(self.record.path) if self.record.writes else ():
             if at > step:
                 path.unlink()

@@ -55,10 +55,18 @@ class Table:
         self.rows: list[dict[str, float]] = []
         self.columns: list[str] = []
         self.written = 0
+        self.amended = False  # whether a row has changed since it was written
+        self.file_id = 0  # of the file that was read
+
+    def amend(self, values: dict[str, float]) -> None:
+        "Add `values` to the last row."
+        self.rows[-1].update(values)
+        if self.written == len(self.rows):
+            self.written, self.amended = self.written - 1, True
 
     def flush(self, anew: bool = False) -> None:
         columns = list(dict.fromkeys([*self.columns, *(name for row in self.rows[self.written :] for name in row)]))
-        anew = anew or columns != self.columns
+        anew = anew or self.amended or columns != self.columns
         if anew or self.written < len(self.rows):
             writer = csv.DictWriter(text := io.StringIO(), columns, restval="", lineterminator="\n")
             if anew and columns:
@@ -68,12 +76,13 @@ class Table:
                 write_text(self.tail.path, text.getvalue())
             else:
                 self.tail.append(text.getvalue().encode())
-        self.columns, self.written = columns, len(self.rows)
+        self.columns, self.written, self.amended = columns, len(self.rows), False
 
     def refresh(self, anew: bool = False) -> None:
         header = Tail(self.tail.path)
-        if anew or not self.columns or _first_row(header.path) != self.columns:
-            self.tail, self.rows, self.columns = header, [], []
+        file_id = header.path.stat().st_ino if header.path.exists() else 0  # a file that is written again is a new one
+        if anew or not self.columns or file_id != self.file_id or _first_row(header.path) != self.columns:
+            self.tail, self.rows, self.columns, self.file_id = header, [], [], file_id
         for cells in csv.reader(io.StringIO(self.tail.read().decode("utf-8-sig", errors="replace"))):
             if not self.columns:
                 self.columns = cells

@@ -48,20 +48,20 @@ MOST_RESULTS, MOST_PANELS = 6, 4
 
 
 def _settings(record: Record) -> dict[str, Any]:
-    meta, summary = record.meta, record.meta.get("summary", {})
+    info, summary = record.info, record.info.summary
     model = {"model": summary["model"], "parameters": summary["trainable"] + summary["frozen"]} if summary else {}
-    objects = {name: text for name, text in meta.get("objects", {}).items() if name != "visual_class"}
-    return {**model, **meta["settings"], **objects}
+    objects = {name: text for name, text in info.objects.items() if name != "visual_class"}
+    return {**model, **info.settings, **objects}
 
 
 def _results(record: Record) -> dict[str, Any]:
-    meta, best = record.meta, record.meta["best"]
-    row = next((row for row in record.rows if best and row["step"] == best["step"]), {})
-    kind = "val_" if meta.get("sets") else "train_"
+    info, best = record.info, record.info.best
+    row = next((row for row in record.rows if best and row["step"] == best.step), {})
+    kind = "val_" if info.sets else "train_"
     values = {name: value for name, value in row.items() if name.startswith(kind)}
-    values = {best["monitor"]: best["value"], **values} if best else {}
-    where = {"status": meta["status"], "step": record.step, "best_step": best and best["step"]}
-    return {**where, "seconds": float(sum(meta["seconds"].values())), **values}
+    values = {best.monitor: best.value, **values} if best else {}
+    where = {"status": info.status, "step": record.step, "best_step": best and best.step}
+    return {**where, "seconds": float(sum(info.seconds.values())), **values}
 
 
 def _cell(name: str, value: Any, result: bool) -> str:

@@ -20,16 +20,16 @@ from torch import nn
 
 from ..base.borrowing import borrowed
 from ..base.defaults import with_defaults
-from ..base.schedules import Schedule
 from ..base.settings import Settings, amount, whole
 from ..data.opening import with_loader
 from ..loop.call import default_seed
 from ..loop.recovery import IN_A_ROW
-from ..step.checks import check_model
-from ..step.groups import make_optimizer, plan_groups
+from ..step.engine import check_model
+from ..step.groups import plan_groups
+from ..step.optimizers import Optimizers, make_optimizers
 from ..step.results import Outcome
 from ..tasks.base import Task
-from .rehearsal import rehearsal
+from .rehearsal import rehearsal, steps_of
 
 if TYPE_CHECKING:
     from trainlib.views.curves import Picture
@@ -46,10 +46,10 @@ def _blown_up(losses: list[float]) -> bool:
     return not any(loss <= first + max(abs(first), 2 * (first - min(finite))) for loss in losses[-IN_A_ROW:])
 
 
-def _check_follows_lr(optimizer: torch.optim.Optimizer, model: nn.Module, settings: Settings) -> None:
+def _check_follows_lr(optimizers: Optimizers, model: nn.Module, settings: Settings) -> None:
     slower = replace(settings, lr=settings.lr / 2)
-    other = make_optimizer(model, plan_groups(model, slower), slower)
-    if all(a["peak_lr"] == b["peak_lr"] for a, b in zip(optimizer.param_groups, other.param_groups)):
+    other = Optimizers(make_optimizers(model, plan_groups(model, slower), slower))
+    if all(a["peak_lr"] == b["peak_lr"] for a, b in zip(optimizers.param_groups, other.param_groups)):
         raise ValueError(
             "the optimizer has a rate of its own, so lr has no effect on it. Build it from the groups that it is "
             "given: optimizer=lambda groups: torch.optim.SGD(groups), say."
@@ -58,17 +58,17 @@ def _check_follows_lr(optimizer: torch.optim.Optimizer, model: nn.Module, settin
 
 def _sweep(model: nn.Module, data: Any, settings: Settings, start: float) -> tuple[list[float], list[float]]:
     "The rate and the loss of each step from `start` to `settings.lr`."
-    assert settings.steps
-    schedule = Schedule(lambda progress: (start / settings.lr) ** (1 - progress), settings.steps, 0)
+    rising = replace(settings, lr_schedule=lambda progress: (start / settings.lr) ** (1 - progress))
     rates: list[float] = []
     losses: list[float] = []
-    with rehearsal(model, data, settings) as step:
-        _check_follows_lr(step.optimizer, model, settings)
-        while step.taken < settings.steps and not _blown_up(losses):
-            rate, verdict = settings.lr * schedule.apply(step.optimizer, step.taken), step()
-            if verdict.outcome is not Outcome.EMPTY:
+    with rehearsal(model, data, rising) as setup:
+        _check_follows_lr(setup.optimizers, model, settings)
+        for rate, result in steps_of(setup):
+            if result.outcome is not Outcome.EMPTY:
                 rates.append(rate)
-                losses.append(verdict.loss)
+                losses.append(result.loss)
+            if _blown_up(losses):
+                break
     return rates, losses
 
 # %% ../../nbs/tools/lr_search.ipynb #d9c9a976
@@ -162,11 +162,11 @@ def lr_find(
     start: float = 1e-7,
     end: float = 10.0,
     steps: int = 100,
-    bs: int = 16,
+    bs: int = Settings.bs,
     loss_fn: Callable[..., Any] | None = None,
     task: Task | None = None,
     optimizer: Callable[..., Any] | None = None,
-    weight_decay: float = 0.1,
+    weight_decay: float = Settings.weight_decay,
     clip_gradient_norm: float | None = None,
     freeze: str | Sequence[str] = (),
     trainable_params: Iterable[nn.Parameter] | None = None,
@@ -175,7 +175,7 @@ def lr_find(
     drop_last: bool = False,
     dl_workers: int | None = None,
     device: Any = None,
-    half: bool = True,
+    half: bool = Settings.half,
     precision: str | None = None,
     micro_bs: int | str | None = None,
     seed: int | None = None,

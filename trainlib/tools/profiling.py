@@ -18,8 +18,8 @@ from torch import nn
 from ..base.defaults import with_defaults
 from ..base.settings import Settings, whole
 from ..data.opening import with_loader
-from ..step.checks import check_model
-from .rehearsal import rehearsal
+from ..step.engine import check_model
+from .rehearsal import rehearsal, steps_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -78,17 +78,18 @@ def profile(
     steps, top = whole("steps", steps), whole("top", top)
     settings = with_defaults(lambda train, **given: with_loader(Settings(**given), train))(data, **options)
     model, settings = _copied(model, replace(settings, seed=settings.seed or 0, steps=WARMUP + steps))
-    with rehearsal(model, data, settings) as step, ExitStack() as stack:
+    with rehearsal(model, data, settings) as setup, ExitStack() as stack:
+        taken = steps_of(setup)
         for _ in range(WARMUP):
-            step()
+            next(taken)
         if "KINETO_LOG_LEVEL" not in os.environ:  # or it announces its start and stop on standard error
             os.environ["KINETO_LOG_LEVEL"] = "6"
             stack.callback(os.environ.pop, "KINETO_LOG_LEVEL")
-        cuda = step.stepper.engine.backend.cuda
+        cuda = setup.engine.backend.cuda
         kinds = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * cuda]
         with torch.profiler.profile(activities=kinds) as profiler:
             for _ in range(steps):
-                step()
+                next(taken)
     if trace is not None:
         with open(path := os.path.expanduser(trace), "wb"):  # torch would only log that it cannot write there
             pass

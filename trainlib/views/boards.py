@@ -43,7 +43,7 @@ class Board:
 
     def __init__(self, record: Record):
         self.record = record
-        self.main_bar, self.child = Bar(record.meta["epochs"]), Bar(record.meta["total_steps"])
+        self.main_bar, self.child = Bar(record.info.epochs), Bar(record.info.total_steps)
         self.row: dict[str, float] = {}  # the latest validation that the visual has been given
         self.samples, self.seconds = 0, 0.0  # as of the latest step
         self.replaying = False  # whether the rows are those of an earlier call
@@ -52,14 +52,14 @@ class Board:
         "The epoch of the latest step, counted from 1, and the share of its samples that is done."
         if not self.samples:
             return 1, 0.0
-        sizes = self.record.meta["epoch_sizes"]  # the list repeats
+        sizes = self.record.info.epoch_sizes  # the list repeats
         rounds, rest = divmod(self.samples - 1, self._starts[-1])
         at = bisect_right(self._starts, rest) - 1
         return rounds * len(sizes) + at + 1, (rest + 1 - self._starts[at]) / sizes[at]
 
     @cached_property
     def _starts(self) -> list[int]:
-        return [0, *accumulate(self.record.meta["epoch_sizes"])]
+        return [0, *accumulate(self.record.info.epoch_sizes)]
 
     def write(self, line: Any, table: bool = False) -> None:
         "Add a row to the table, whose first row is its header, or a line of text."
@@ -83,7 +83,7 @@ class Board:
         "Show the bytes of a PNG, or any object, in the figure's place."
 
     def close(self, status: str) -> None:
-        if self.record.meta["status"] == "stopped":
+        if self.record.info.status == "stopped":
             self.notice(status)
 
     def progress(self) -> str:

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 
+from ..store.info import Group
 from ..store.record import Record
 from .layout import GAP, MOST_PANELS, families, figure_heights, val_columns
 
@@ -172,10 +173,10 @@ def new_panels(record: Record, shown: dict[str, list[str]]) -> list[Any]:
     return panels
 
 
-def group_label(group: dict[str, Any]) -> str:
-    modules = list(dict.fromkeys(name.split(".")[0] for name in group["names"]))
+def group_label(group: Group) -> str:
+    modules = list(dict.fromkeys(name.split(".")[0] for name in group.names))
     text = ", ".join(modules[:2])[:22] + (", …" if len(modules) > 2 else "")
-    return (text or "parameters") + ("" if group["weight_decay"] else " (no decay)")
+    return (text or "parameters") + ("" if group.weight_decay else " (no decay)")
 
 # %% ../../nbs/views/curves.ipynb #9942fc5c
 class Lines:
@@ -228,7 +229,7 @@ class Curves(Lines):
 
     def _column(self, axes: Any, column: str, label: str | None, **style: Any) -> None:
         rows = self.record.rows
-        if column in self.record.meta.get("columns", ()) or (rows and column in rows[-1]):
+        if column in self.record.info.columns or (rows and column in rows[-1]):
             self.set_line(
                 axes,
                 column,
@@ -240,7 +241,7 @@ class Curves(Lines):
 
     def update(self, final: bool = False) -> None:
         "Bring the lines up to date. `final` fits the limits closely."
-        steps, meta = self.record.steps(), self.record.meta
+        steps, info = self.record.steps(), self.record.info
         x, y = thinned(steps["samples"], steps["loss"])
         self.set_line(self.loss, "raw", x, y, color=COLORS[0], alpha=0.25, linewidth=0.8)
         self.set_line(self.loss, "smooth", x, smoothed(y), color=COLORS[0], label="training")
@@ -249,10 +250,11 @@ class Curves(Lines):
         for axes, names in zip(self.panels[1:], self.families.values()):
             self._metrics(axes, names[:MOST_LINES])
         x, factor = thinned(steps["samples"], steps["factor"])
-        for i, group in enumerate(meta.get("groups", ())):
+        rates = self.record.group_rates(thinned(np.arange(1, len(steps) + 1), steps["factor"])[0], factor)
+        for i, group in enumerate(info.groups):
             name = literal(group_label(group)) if i < 4 else None
-            style = {"color": COLORS[(i + 2) % 8], "linestyle": "-" if group["weight_decay"] else "--"}
-            self.set_line(self.rate, str(i), x, factor * group["lr"], label=name, **style)
+            style = {"color": COLORS[(i + 2) % 8], "linestyle": "-" if group.weight_decay else "--"}
+            self.set_line(self.rate, str(i), x, rates[:, i], label=name, **style)
         for axes in self.panels:
             self._fit(axes, final)
 
@@ -271,7 +273,7 @@ class Curves(Lines):
     def _fit(self, axes: Any, final: bool) -> None:
         values = np.concatenate([[], *(line.get_ydata() for (on, _), line in self.lines.items() if on is axes)])
         if axes is self.rate:
-            values = np.append(values, [0, *(group["lr"] for group in self.record.meta.get("groups", ()))])
+            values = np.append(values, [0, *(group.lr for group in self.record.info.groups)])
         was, log = self.limits.get(axes), axes is self.loss
         if was and not final and self.background is not None and was.covers(Limits.of(values, log)):
             return
@@ -284,9 +286,9 @@ class Curves(Lines):
         self.limits[axes] = fit_axis(axes, values, log, *room)
         if not len(values):
             del self.limits[axes]
-        meta = self.record.meta
-        cut_short = final and meta.get("status") == "early_stopped" and self.record.step
-        axes.set_xlim(0, self.record.at(self.record.step)[0] if cut_short else meta.get("total_samples", 1))
+        info = self.record.info
+        cut_short = final and info.status == "early_stopped" and self.record.step
+        axes.set_xlim(0, self.record.at(self.record.step).samples if cut_short else info.total_samples or 1)
         if was is None:
             legend(axes)
         self.background = None

@@ -39,7 +39,7 @@ def rate_advice(record: Record) -> str:
     points = []
     for i in (int(medians[:top].argmin()), top):
         middle = stretches[i, width // 2]
-        rate = steps["factor"][middle] * record.meta["settings"]["lr"]
+        rate = steps["factor"][middle] * record.info.settings["lr"]
         points.append(f"{number(float(medians[i]))} at step {middle * stride + 1:,} (rate {rate:.2g})")
     return f"The training loss climbed from {' to '.join(points)}: unless the data changes there, lr is too high."
 

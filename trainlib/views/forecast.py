@@ -75,19 +75,19 @@ MOST_AHEAD = 200
 
 def _coming_rates(record: Record, after: int) -> tuple[np.ndarray, np.ndarray]:
     "Some steps from `after` to the end, and the share of the peak rate at each."
-    meta, total = record.meta, record.meta["total_steps"]
-    steps, constants = np.unique(np.linspace(after, total, 400).round()), meta["identity"]["lr_schedule"]
+    info, total = record.info, record.info.total_steps
+    steps, constants = np.unique(np.linspace(after, total, 400).round()), info.identity["lr_schedule"]
     if constants["name"] == "function":
         return steps, np.interp(steps, np.linspace(1, total, len(constants["values"])), constants["values"])
     if constants["name"] == "plateau":
-        return steps, np.full(len(steps), record.at(after)[3])
-    schedule = Schedule(constants, total, meta["settings"]["warmup_steps"])
+        return steps, np.full(len(steps), record.at(after).factor)
+    schedule = Schedule(constants, total, info.settings["warmup_steps"])
     return steps, np.array([schedule.factor(int(step) - 1) for step in steps])
 
 
 def _coming(record: Record, validated: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "The steps of the validations to come, the sum of the rates from the last one to each, and the rate at each."
-    last, total = int(validated[-1]), record.meta["total_steps"]
+    last, total = int(validated[-1]), record.info.total_steps
     count = int(np.clip(round((total - last) / np.median(np.diff(validated[-10:]))), 1, MOST_AHEAD))
     steps, (grid, rates) = np.linspace(last, total, count + 1)[1:].round(), _coming_rates(record, last)
     sums = np.append(0, np.cumsum(np.diff(grid) * (rates[1:] + rates[:-1]) / 2))
@@ -197,20 +197,20 @@ def _checked_bound(bound: Any, values: np.ndarray, maximize: bool) -> float:
 
 def forecast(record: Record, bound: float | None = None) -> Forecast:
     "See `Run.forecast`."
-    meta, monitor = record.meta, record.meta.get("monitor", record.meta["settings"]["monitor"])
+    info, monitor = record.info, record.info.monitor or record.info.settings["monitor"]
     rows = [row for row in record.rows if row["step"] <= record.step]  # a running run's steps may lag its rows
     steps, values = np.array([(row["step"], row.get(monitor, math.nan)) for row in rows], float).reshape(-1, 2).T
     curve, finite = (steps, values), np.isfinite(values)
-    ended = meta["status"] in ("finished", "early_stopped") or (rows and steps[-1] >= meta["total_steps"])
+    ended = info.status in ("finished", "early_stopped") or (rows and steps[-1] >= info.total_steps)
     if rows and not (finite.any() if ended else finite[-1]):
         return Forecast(monitor, reason="its last value is not finite", _curve=curve)
     if finite.sum() < (1 if ended else FEWEST):
         few = f"there {'is' if finite.sum() == 1 else 'are'} {plural(int(finite.sum()), 'validation')}"
         return Forecast(monitor, reason=f"{few}, and it takes {FEWEST}", _curve=curve)
-    steps, values, sign = steps[finite], values[finite], -1 if meta["settings"]["maximize"] else 1
+    steps, values, sign = steps[finite], values[finite], -1 if info.settings["maximize"] else 1
     costs, floor = sign * values, sign * _checked_bound(bound, values, sign < 0)
     # Like best.pt, the best value outlives a rollback.
-    best = min(costs.min(), sign * meta["best"]["value"] if meta["best"] else math.inf)
+    best = min(costs.min(), sign * info.best.value if info.best else math.inf)
     if ended or best <= floor:
         value, step = float(sign * best), int(steps[levelling(costs, floor)])
         why = "The run has ended" if ended else "It can be no better"
@@ -236,7 +236,7 @@ def forecast(record: Record, bound: float | None = None) -> Forecast:
 
 
 def _outlook(record: Record, step: int, seconds: float) -> str:
-    total, wait = record.meta["total_steps"], f"{duration(seconds)} of training from here"
+    total, wait = record.info.total_steps, f"{duration(seconds)} of training from here"
     if step <= record.step:
         return f"It levelled off at step {step:,} of {total:,}."
     if step >= 0.95 * total:

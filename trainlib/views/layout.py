@@ -11,13 +11,13 @@ from ..store.record import Record
 # %% ../../nbs/views/layout.ipynb #eb88c05d
 def val_columns(record: Record, name: str) -> list[tuple[str, str]]:
     "The column of a metric for each validation set, with a label."
-    return [(f"val_{s}_{name}" if s else f"val_{name}", s or "validation") for s in record.meta.get("sets", ())]
+    return [(f"val_{s}_{name}" if s else f"val_{name}", s or "validation") for s in record.info.sets]
 
 
 def families(record: Record) -> dict[str, list[str]]:
     "The names of the metrics, without `train_` or `val_`, by the panel that shows them."
-    columns = dict.fromkeys([*record.meta.get("columns", ()), *(record.rows[-1] if record.rows else ())])
-    sets = [name for name in record.meta.get("sets", ()) if name]
+    columns = dict.fromkeys([*record.info.columns, *(record.rows[-1] if record.rows else ())])
+    sets = [name for name in record.info.sets if name]
     found: dict[str, list[str]] = {}
     for kind, _, name in (column.partition("_") for column in columns):
         own_set = kind == "val" and any(name.startswith(f"{each}_") for each in sets)

@@ -9,6 +9,7 @@ __all__ = ['DRAW_SHARE', 'FIRST_DRAWING', 'BAR_SECONDS', 'FILE_SECONDS', 'ADVICE
 # %% ../../nbs/views/live.ipynb #d17db7e7
 import importlib
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,8 +20,8 @@ import numpy as np
 
 from ..base import files
 from ..base.console import in_notebook
-from ..step.summary import summary_lines
 from ..store.record import Record
+from ..store.summary import summary_lines
 from .boards import Board, NotebookBoard, TextBoard
 from .findings import findings
 from .layout import figure_heights
@@ -42,13 +43,20 @@ def lend_visual(model: Any, visual: Any) -> None:
             visual.__reduce_ex__ = _as_none
         vars(model)["visual"] = visual
 
+
+def _loosen(visual: Any, model: Any) -> None:
+    "A model and its visual refer to each other, which would keep the model's memory until a collection."
+    for name, value in list(getattr(visual, "__dict__", {}).items()):
+        if model is not None and value is model and vars(model).get("visual") is visual:
+            vars(visual)[name] = weakref.proxy(model)
+
 # %% ../../nbs/views/live.ipynb #bab6da7c
 class Follower:
     "Keeps `visual` and its `board` up with `record`."
 
     def __init__(self, record: Record, board: Board, visual: Any, each_step: bool):
         self.record, self.board, self.visual, self.each_step = record, board, visual, each_step
-        self.every = record.meta["settings"]["table_row_every_iters"]
+        self.every = record.info.settings["table_row_every_iters"]
         self.seen = self.rows_seen = self.notices_seen = self.it = self.data_it = self.table_it = 0
         self.recent: deque[float] = deque(maxlen=5)
         self.train_loss = self.val_loss = math.nan
@@ -71,9 +79,10 @@ class Follower:
         self.board.replaying = False
 
     def _read(self, step: int) -> None:
-        self.recent.extend(self.record.at(before)[1] for before in range(max(step - 4, self.seen + 1), step))
-        self.it, loss, _, _, self.board.seconds, _ = self.record.at(step)
-        self.recent.append(loss)
+        self.recent.extend(self.record.at(before).loss for before in range(max(step - 4, self.seen + 1), step))
+        row = self.record.at(step)
+        self.it, self.board.seconds = row.samples, row.seconds
+        self.recent.append(row.loss)
         self.train_loss = sum(self.recent) / len(self.recent)
         if not math.isfinite(self.train_loss):  # a skipped step has no loss to show
             finite = list(filter(math.isfinite, self.recent))
@@ -87,8 +96,8 @@ class Follower:
             row = self.board.row = rows[self.rows_seen]
             self.rows_seen, self.val_loss = self.rows_seen + 1, float(row.get("val_loss", math.nan))
             if row["samples"] > self.data_it:  # after a rollback, the visual has had these
-                self.data_it, validated, factor = int(row["samples"]), True, self.record.at(int(row["step"]))[3]
-                lrs = [group["lr"] * factor for group in self.record.meta["groups"]]
+                self.data_it, validated, step = int(row["samples"]), True, int(row["step"])
+                lrs = self.record.group_rates(np.array([step]), np.array([self.record.at(step).factor]))[0].tolist()
                 self.visual.add_data(self.data_it, lrs, self.train_loss, self.val_loss)
         if self.it // self.every > self.table_it // self.every if self.every else validated:
             self.table_row()
@@ -131,7 +140,8 @@ class Live:
         if visual_class is not SimpleVisual:  # which may call fastprogress.core.format_time, and import only the top
             with suppress(ImportError):
                 importlib.import_module("fastprogress.core")
-        self.visual = visual_class(model, self.board, record.meta["total_samples"])
+        self.model = model
+        self.visual = visual_class(model, self.board, record.info.total_samples)
         if model is not None:
             lend_visual(model, self.visual)
         self.each_step = visual_class is not SimpleVisual  # which shows no more than the latest
@@ -139,7 +149,7 @@ class Live:
         self.image: Any = None  # the figure as it was last shown
         self.started = self.shown_at = self.filed_at = perf_counter()
         self.draw_at, self.advise_at = self.started + FIRST_DRAWING, self.started + ADVICE_SECONDS
-        self.board.introduce(summary_lines(record.meta))
+        self.board.introduce(summary_lines(record.info))
         self.visual.show()
         self.follower.catch_up()
 
@@ -200,6 +210,7 @@ class Live:
             self.visual.hide()
             if isinstance(self.visual, SimpleVisual):
                 self.visual._close()
+            _loosen(self.visual, self.model)
 
 
 @contextmanager

@@ -10,9 +10,9 @@ import math
 from html import escape
 
 from ..base.settings import Settings
-from ..step.summary import summary_lines
 from ..store.exhibits import read_exhibits
 from ..store.record import Record, printable
+from ..store.summary import summary_lines
 from .exhibits import html_of
 from .findings import findings
 from .markup import FAINT, html_figure, html_finding, html_table, html_text, text_table
@@ -24,9 +24,9 @@ HEADER, MOST_METRICS, MOST_NOTICES = ["metric", "last", "change", "lowest", "hig
 
 
 def metric_rows(record: Record) -> list[list[str]]:
-    rows, best = record.rows, record.meta["best"]
-    at_best = next((row for row in rows if best and row["step"] == best["step"]), {})
-    at_best = {**at_best, best["monitor"]: best["value"]} if best else {}  # a rollback may have taken the row
+    rows, best = record.rows, record.info.best
+    at_best = next((row for row in rows if best and row["step"] == best.step), {})
+    at_best = {**at_best, best.monitor: best.value} if best else {}  # a rollback may have taken the row
     columns = [
         name for name in dict.fromkeys(name for row in rows for name in row) if name.startswith(("train_", "val_"))
     ]
@@ -52,18 +52,18 @@ class Report:
         self._record = record
 
     def _settings(self, changed: bool) -> str:
-        meta, defaults = self._record.meta, {**Settings().plain(), "visual_class": "SimpleVisual"}
-        values = {name: value for name, value in meta["settings"].items() if name != "note"}
+        info, defaults = self._record.info, {**Settings().plain(), "visual_class": "SimpleVisual"}
+        values = {name: value for name, value in info.settings.items() if name != "note"}
         chosen = [f"{k}={v!r}" for k, v in values.items() if (v != defaults.get(k)) == changed]
-        for name, text in meta.get("objects", {}).items():
+        for name, text in info.objects.items():
             if changed and text != defaults.get(name):
                 chosen.append(f"{name}=[{text}]" if name in ("metrics", "callbacks") else f"{name}={text}")
         return ", ".join(chosen)
 
     def _heading(self) -> str:
         self._record.refresh()
-        meta = self._record.meta
-        left = finish_text(self._record) if meta["status"] == "running" and "total_steps" in meta else ""
+        info = self._record.info
+        left = finish_text(self._record) if info.status == "running" and info.total_steps else ""
         return status_line(self._record) + (f" {left}." if left else "")
 
     def _notices(self) -> list[str]:
@@ -72,7 +72,7 @@ class Report:
 
     def __repr__(self) -> str:
         heading, record = self._heading(), self._record
-        lines = [heading, record.meta["note"], *findings(record), *self._notices()]
+        lines = [heading, record.info.note, *findings(record), *self._notices()]
         lines += [text_table(HEADER, rows)] if (rows := metric_rows(record)) else []
         for exhibit in read_exhibits(record.path):
             captions = list(dict.fromkeys(item.caption[:200] for item in exhibit.items if item.caption))
@@ -95,7 +95,7 @@ class Report:
     def _repr_html_(self) -> str:
         heading, record = self._heading(), self._record
         parts = [html_text(printable(heading), "font-weight:600")]
-        parts += [html_text(printable(note), "font-style:italic")] if (note := record.meta["note"]) else []
+        parts += [html_text(printable(note), "font-style:italic")] if (note := record.info.note) else []
         parts += [html_text(printable(self._settings(True)), f"{FAINT};max-width:860px")]
         parts += [*map(html_finding, findings(record)), *map(html_text, self._notices())]
         if record.step:
@@ -103,8 +103,8 @@ class Report:
 
             parts.append(html_figure(picture_of(record).figure, "training curves"))
         parts += [html_table(HEADER, rows)] if (rows := metric_rows(record)) else []
-        versions = ", ".join(f"{name} {version}" for name, version in record.meta["versions"].items())
-        more = printable("\n".join([*summary_lines(record.meta), self._settings(False), versions]))
+        versions = ", ".join(f"{name} {version}" for name, version in record.info.versions.items())
+        more = printable("\n".join([*summary_lines(record.info), self._settings(False), versions]))
         folded = f'<summary style="{FAINT};cursor:pointer">Model and other settings</summary>{html_text(more, FAINT)}'
         parts += [self._time(), html_of(read_exhibits(record.path)), f"<details>{folded}</details>"]
         return f"<div>{''.join(parts)}</div>"

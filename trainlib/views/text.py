@@ -40,22 +40,22 @@ def troubles(record: Record) -> list[str]:
     kinds = {Outcome.NOT_FINITE: "not finite", Outcome.ERROR: "raised", Outcome.PASSED_OVER: "passed over"}
     counts = {why: int(np.count_nonzero(outcomes == int(kind))) for kind, why in kinds.items()}
     found = [f"{plural(n, 'step')} skipped ({why})" for why, n in counts.items() if n]
-    totals = {"rollback": record.meta["rollbacks"], "bad sample": record.meta.get("bad_samples")}
+    totals = {"rollback": record.info.rollbacks, "bad sample": record.info.bad_samples}
     return found + [plural(n, noun) for noun, n in totals.items() if n]
 
 
 def status_line(record: Record) -> str:
-    meta = record.meta
-    status, best, total = meta["status"], meta["best"], meta.get("total_steps")
+    info = record.info
+    status, best, total = info.status, info.best, info.total_steps
     where = f"after {plural(record.step, 'step')}" if status == "finished" else f"at step {record.step:,}"
     where += f" of {total:,}" if total and status != "finished" else ""
     state = {"running": "is running", "early_stopped": "stopped early"}.get(status, status)
     parts = [f"{shown(record.path)} {state} {where}"]
-    parts += [f"Best {best['monitor']} {number(best['value'])} at step {best['step']:,}"] if best else []
+    parts += [f"Best {best.monitor} {number(best.value)} at step {best.step:,}"] if best else []
     parts += [", ".join(found)] if (found := troubles(record)) else []
     if status == "stopped":
-        paused = " and no stop_at" if meta.get("paused") else ""
+        paused = " and no stop_at" if info.paused else ""
         parts.append(f"Continue with run.resume(), or the same call with resume=True{paused}")
-    if status == "failed" and meta.get("error"):
-        parts.append(meta["error"].splitlines()[0][:300].rstrip("."))
+    if status == "failed" and info.error:
+        parts.append(info.error.splitlines()[0][:300].rstrip("."))
     return ". ".join(parts) + "."

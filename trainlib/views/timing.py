@@ -11,8 +11,8 @@ import time
 
 from ..base.clock import PHASES
 from ..base.plan import VALIDATIONS
-from ..step.summary import scaled
 from ..store.record import Record
+from ..store.summary import scaled
 from ..store.usage import training_seconds
 from .text import duration
 
@@ -23,7 +23,7 @@ NOTICEABLE_SECONDS = 1.0
 
 def phase_seconds(record: Record) -> dict[str, float]:
     "The seconds of each phase, as last recorded."
-    return {phase: record.meta["seconds"].get(phase, 0.0) for phase in PHASES}
+    return {phase: record.info.seconds.get(phase, 0.0) for phase in PHASES}
 
 
 def shares(record: Record) -> dict[str, float]:
@@ -50,7 +50,7 @@ def time_line(record: Record) -> str:
 
 def time_advice(record: Record) -> str:
     "One sentence, if loading or validation is what holds the run back."
-    seconds, share, summary = phase_seconds(record), shares(record), record.meta.get("summary", {})
+    seconds, share, summary = phase_seconds(record), shares(record), record.info.summary
     if seconds["data"] > NOTICEABLE_SECONDS and share["data"] > 0.3:
         if workers := summary.get("workers"):
             remedy = f"raise dl_workers from {workers} if cores are free, or prepare the samples ahead of time"
@@ -66,28 +66,28 @@ def time_advice(record: Record) -> str:
 # %% ../../nbs/views/timing.ipynb #b09cf286
 def _validations_left(record: Record, validated: int) -> int:
     "Those that follow the one at `validated` samples."
-    meta = record.meta
-    total, every = meta["total_samples"], meta["settings"]["run_valid_every_iters"]
-    planned = min(meta["total_steps"], -(-total // every) if every else max(VALIDATIONS, meta["epochs"]))
+    info = record.info
+    total, every = info.total_samples, info.settings["run_valid_every_iters"]
+    planned = min(info.total_steps, -(-total // every) if every else max(VALIDATIONS, info.epochs))
     return max(round(planned * (1 - validated / total)), validated < total)
 
 
 def seconds_left(record: Record) -> float:
     "NaN before the second step."
-    step, rows, meta = record.step, record.usage.rows, record.meta
+    step, rows, info = record.step, record.usage.rows, record.info
     if step < 2:
         return math.nan
-    marks = [{"step": 1, "compute_seconds": record.at(1)[4], "validation_seconds": 0.0}, *rows]
+    marks = [{"step": 1, "compute_seconds": record.at(1).seconds, "validation_seconds": 0.0}, *rows]
     first, last = marks[len(rows) // 2], marks[-1]
     then, latest = (sum(row.get(f"{phase}_seconds", 0) for phase in PHASES) for row in (first, last))
     validating = last["validation_seconds"] - first["validation_seconds"]
-    pace = max(max(record.at(step)[4], latest) - then - validating, 0) / max(step - first["step"], 1)
+    pace = max(max(record.at(step).seconds, latest) - then - validating, 0) / max(step - first["step"], 1)
     if rows:
         each = validating / (len(rows) - len(rows) // 2)
     else:
-        each = pace * meta.get("summary", {}).get("validation_samples", 0) / meta["settings"]["bs"] / 3
+        each = pace * info.summary.get("validation_samples", 0) / info.settings["bs"] / 3
     validated = int(record.rows[-1]["samples"]) if record.rows else 0
-    return pace * (meta["total_steps"] - step) + each * _validations_left(record, validated)
+    return pace * (info.total_steps - step) + each * _validations_left(record, validated)
 
 
 def finish_text(record: Record) -> str:

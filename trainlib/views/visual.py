@@ -75,9 +75,9 @@ class SimpleVisual:
 
     @cached_property
     def _columns(self) -> list[str]:
-        meta = self.masterbar.record.meta
-        kind, first = ("val_", f"val_{meta['sets'][0]}_") if meta["sets"] else ("train_", "val_")
-        names = [c for c in meta["columns"] if c.startswith(kind) and c != f"{kind}loss" and not c.startswith(first)]
+        info = self.masterbar.record.info
+        kind, first = ("val_", f"val_{info.sets[0]}_") if info.sets else ("train_", "val_")
+        names = [c for c in info.columns if c.startswith(kind) and c != f"{kind}loss" and not c.startswith(first)]
         return names[:MOST_COLUMNS]
 
     def show(self) -> None:
@@ -90,7 +90,7 @@ class SimpleVisual:
         "The figure and the table stay."
 
     def plot(self) -> None:
-        self._curves.update(final=self.masterbar.record.meta["status"] != "running")
+        self._curves.update(final=self.masterbar.record.info.status != "running")
         self.graph_out.update(self.graph_fig)
 
     def add_data(self, it: int, lrs: list[float], train_loss: float, val_loss: float) -> None:

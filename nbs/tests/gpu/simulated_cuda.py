@@ -115,6 +115,15 @@ def _cloned_storage(storage):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
+def _storage_on(storage, *, device, non_blocking=False):
+    return torch.empty(0, dtype=torch.uint8).set_(storage.cpu()).to(device).untyped_storage()
+
+
+def _rebuilt_tensor(storage, *layout):
+    raw = storage._untyped_storage
+    return torch.empty(0, dtype=storage.dtype, device=raw.device).set_(raw, *layout)
+
+
 _kernels = []  # a torch.library.Library takes its kernels with it when it is collected
 
 
@@ -135,5 +144,7 @@ def install():
     torch.Tensor.record_stream = returning(None)
     torch.UntypedStorage.cpu = _storage_on_host
     torch.UntypedStorage.clone = _cloned_storage
+    torch.UntypedStorage.to = _storage_on
+    torch._utils._rebuild_tensor = _rebuilt_tensor
     torch._C._accelerator_getDeviceIndex = returning(0)
     torch.autograd.set_multithreading_enabled(False)  # autograd has no thread for the device
