@@ -28,7 +28,7 @@ guides: .venv/test.stamp .venv/examples.stamp
 	$(BIN)/nbdev_clean
 
 # About 75 minutes in all. Pick some with BENCHMARKS=step. Two need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= step footprint snapshot kills scaling shards fashion gradient_health forecast
+BENCHMARKS ?= step footprint memory snapshot kills scaling shards fashion gradient_health forecast
 bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 

@@ -33,6 +33,7 @@ from torch.utils.data import TensorDataset
 from trainlib import lr_find, metrics, train
 from trainlib.base.schedules import Schedule
 from trainlib.errors import DivergedError
+from trainlib.store.info import RunInfo
 from trainlib.store.record import Record
 from trainlib.views.forecast import forecast, levelling
 
@@ -277,7 +278,7 @@ def curves(task, number):
         monitor=monitor,
         maximize=monitor == "val_acc",
     )
-    kept = {name: info.settings[name] for name in ("lr_schedule", "warmup_steps", "maximize")}
+    kept = {name: meta["settings"][name] for name in ("lr_schedule", "warmup_steps", "maximize")}
     columns = {name: [float(f"{v:.6g}") for v in history[name]] for name in ("val_loss", f"val_{metric}")}
     return {"task": task.__name__, "monitor": monitor, **kept, "step": history.step.tolist(), **columns}
 
@@ -292,8 +293,8 @@ def record_at(run, share):
     "The record that a stored run had after that share of its steps."
     total, monitor = run["step"][-1], run["monitor"]
     schedule, values = Schedule(run["lr_schedule"], total, run["warmup_steps"]), dict(zip(run["step"], run[monitor]))
-    meta = {"status": "stopped", "total_steps": total, "monitor": monitor, "best": None, "settings": run}
-    record = Record(Path(), meta | {"identity": {"lr_schedule": schedule.constants}})
+    record = Record(Path(), RunInfo(status="stopped", total_steps=total, monitor=monitor, settings=run))
+    record.info.identity = {"lr_schedule": schedule.constants}
     for step in range(1, round(total * share) + 1):
         record.add_step(0, 0.0, 0.0, schedule.factor(step - 1), 0.0, 0)
         if step in values:

@@ -109,6 +109,18 @@ class At(Callback):
             self.f(state)
 
 
+def by_rank(groups):
+    "The groups' matrices, and the rest."
+    matrices = [{**group, "params": [p for p in group["params"] if p.ndim == 2]} for group in groups]
+    rest = [{**group, "params": [p for p in group["params"] if p.ndim != 2]} for group in groups]
+    return matrices, rest
+
+
+def muon_and_adamw(groups):
+    matrices, rest = by_rank(groups)
+    return [torch.optim.Muon(matrices), torch.optim.AdamW(rest)]
+
+
 def fit(path=None, model=None, data=None, val=tensors(30, seed=1), **settings):  # noqa: B008
     "A short, quiet run on the CPU. The model is kept on the run, as `run.model`."
     model, data = Net() if model is None else model, tensors() if data is None else data

@@ -296,7 +296,7 @@ CALLS = [
 def ending(run):
     "What a run came to, as words and as lists of numbers."
     meta = json.loads((run.path / "run.json").read_text())
-    words = {"status": run.status, "rollbacks": info.rollbacks, "best": run.best["step"]}
+    words = {"status": run.status, "rollbacks": meta["rollbacks"], "best": run.best["step"]}
     words["unusual"] = [f"{row.step} {row.outcome}" for row in run.losses.itertuples() if row.skipped]
     numbers = {name: run.losses[name].tolist() for name in ("loss", "lr")}
     numbers |= {f"history {name}": column.tolist() for name, column in run.history.drop(columns="seconds").items()}

@@ -7,17 +7,20 @@ import math
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
 import webdataset as wds
-from kit import At, Augmented, Net, Spy, Stream, fit, jitter, raises, same, tensors
+from kit import At, Augmented, Net, Spy, Stream, by_rank, fit, jitter, raises, same, same_run, tensors
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from trainlib import EMA, EarlyStopping, Output, Shards
+from trainlib import EMA, Callback, EarlyStopping, Output, Run, Shards
+from trainlib.errors import PeerError
 from trainlib.metrics import accuracy
 
 
@@ -56,10 +59,10 @@ def in_parts(model, batch):
     return Output({"tokens": output.loss, "size": model(batch[0]).square().mean()}, weight={"tokens": output.weight})
 
 
-def tokens(path, **more):
+def tokens(path, model=None, **more):
     "22 samples at bs 7: shares of 4 and 3, and a last batch of one."
     options = dict(task=masked, bs=7, epochs=3, lr=0.003, clip_gradient_norm=0.5, run_valid_every_iters=22)
-    return fit(path, Tokens(), token_data(22), token_data(15), **{**options, **more})
+    return fit(path, model or Tokens(), token_data(22), token_data(15), **{**options, **more})
 
 
 def plain(path, **more):
@@ -101,6 +104,68 @@ def remote(path, url, cache):
     return fit(path, Net(noisy=False), data, None, bs=64, epochs=1, run_valid_every_iters=10**6)
 
 
+class Checkpointed(Tokens):
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = x + checkpoint(block, x, use_reentrant=True).tanh()
+        return self.head(x)
+
+
+def listed(path, **more):
+    return fit(path, Net(noisy=False), optimizer=two_optimizers, clip_gradient_norm=0.5, **more)
+
+
+def two_optimizers(groups):
+    matrices, rest = by_rank(groups)
+    return [torch.optim.SGD(matrices, momentum=0.9), torch.optim.AdamW(rest)]
+
+
+class MainOnly(Callback):
+    def on_validation(self, state):
+        if state.is_main:
+            state.record(score=-abs(state.step - 4))
+
+
+def recorded(path, **more):
+    options = dict(monitor="score", maximize=True, run_valid_every_iters=16)
+    return fit(path, Net(noisy=False), callbacks=[EarlyStopping(2), MainOnly()], **options, **more)
+
+
+def check_a_callback_fails_in_one(path, rank, **more):
+    "Both processes save, so the resume loses nothing."
+    with raises(ZeroDivisionError if rank else PeerError):
+        fit(path, Net(), callbacks=[At(7, lambda state: rank and 1 / 0), EMA(0.9)], **more)
+    assert Run(path).step == 7
+    resumed = fit(path, Net(), callbacks=[EMA(0.9)], resume=True, **more)
+    same_run(resumed, fit(path.with_name("unfailed"), Net(), callbacks=[EMA(0.9)], **more))
+
+
+def check_no_objects_in_a_step(path, **more):
+    with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather:
+        counts = []
+        note = [At(step, lambda state: counts.append(gather.call_count)) for step in (1, 3)]
+        tokens(path, callbacks=note, chkpt_every_iters=1000, **more)
+    assert counts[0] == counts[1] > 0, counts
+
+
+def check_fsdp_keeps_no_half_weights(path):
+    "Of the fp16 weights that a backward pass needs, none holds memory once the forward pass is over."
+
+    def task(model, batch):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            loss = F.cross_entropy(model(batch[0]), batch[1])
+        if model.training:
+            held.append([t.untyped_storage().nbytes() for t in saved if t.shape == (16, 16) and t.dtype == torch.half])
+        return loss
+
+    blocks = [nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.BatchNorm1d(16)) for _ in range(3)]
+    held, model = [], nn.Sequential(nn.Linear(8, 16), *blocks, nn.Linear(16, 3))
+    fit(path, model, task=task, strategy="fsdp", precision="fp16", steps=2)
+    assert held == [[0, 0, 0]] * 2, held
+
+
 def main(root, one_shard, three_shards, *servers):
     root, rank = Path(root), int(os.environ["RANK"])
     for strategy in ("ddp", "fsdp"):
@@ -111,6 +176,11 @@ def main(root, one_shard, three_shards, *servers):
         tokens(at / "parts", strategy=strategy, micro_bs=2, task=in_parts)
         plain(at / "plain", strategy=strategy, dl_workers=1)
         stopping(at / "stopping", strategy=strategy)
+        tokens(at / "checkpointed", Checkpointed(), strategy=strategy, micro_bs=3, stop_at=5).resume()
+        listed(at / "listed", strategy=strategy, stop_at=7).resume()
+        recorded(at / "recorded", strategy=strategy)
+        check_a_callback_fails_in_one(at / "failed", rank, strategy=strategy)
+        check_no_objects_in_a_step(at / "counted", strategy=strategy, micro_bs=2, task=in_parts)
         for precision in ("fp16", "bf16"):
             plain(at / precision, strategy=strategy, precision=precision)
         with torch.compiler.set_stance(force_backend="eager"):
@@ -129,6 +199,7 @@ def main(root, one_shard, three_shards, *servers):
         assert 0.45 < held / sum(each["exp_avg"].numel() for each in state.optimizer.state.values()) < 0.55
 
     tokens(root / "halved", strategy="fsdp", callbacks=[At(2, count_moments)])
+    check_fsdp_keeps_no_half_weights(root / "half")
     poisoned(root / "poisoned")
     streamed(root / "one_shard", one_shard)
     streamed(root / "three_shards", three_shards, dl_workers=1)

@@ -76,11 +76,9 @@ class History:
         if "judged" in self.progress.done:
             return False
         self.progress.done.add("judged")
-        value = self.row.get(info.monitor)
         if info.monitor in info.recorded:  # perhaps in the main process alone
-            value = setup.world.from_main(value)
-            self.row.update({} if value is None else {info.monitor: value})
-        if value is not None:
+            self.row.update(setup.world.from_main(self.row))
+        if (value := self.row.get(info.monitor)) is not None:
             setup.schedule.observe(value, setup.settings.maximize)
         if value is None or not math.isfinite(value):
             self._warn_once(value)

@@ -178,6 +178,35 @@ def test_exception_in_a_step():
     assert trainlib.Run(path).step == 4
 
 
+def test_a_callback_records_steers_and_fails():
+    class Busy(trainlib.Callback):
+        def __init__(self, fails=False):
+            self.fails = fails
+
+        def on_step(self, state):
+            if self.fails and state.step == 7:
+                raise KeyError("a typo")
+            state.optimizer.param_groups[0]["peak_lr"] *= 0.99
+
+        def on_validation(self, state):
+            state.record(size_loss=state.model.head.weight.norm())
+
+    def call(path=None, fails=False, **more):
+        return fit(path, net(), callbacks=[Busy(fails), trainlib.EMA(0.9)], monitor="size_loss", **more)
+
+    as_on_cpu(call)
+    with raises(KeyError):
+        call(path := tmp(), fails=True, deterministic=True)
+    assert trainlib.Run(path).step == 7
+    same_run(call(path, resume=True, deterministic=True), call(deterministic=True))
+
+
+def test_a_schedule_free_optimizer():
+    call = partial(fit, optimizer=pytest.importorskip("schedulefree").AdamWScheduleFree, lr_schedule="constant")
+    as_on_cpu(lambda **more: call(None, net(), **more), rounding=1e-5)
+    same_run(call(deterministic=True, stop_at=7).resume(), call(deterministic=True))
+
+
 def test_lr_find():
     model = net()
     with no_tf32():

@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from gpu_kit import CountWaits, as_on_cpu, fit, net
-from kit import At, same, tensors, weights
+from gpu_kit import CountWaits, as_on_cpu, fit, in_order, net
+from kit import At, by_rank, muon_and_adamw, same, same_run, tensors, weights
 from test_features import TASKS, plain
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop
@@ -68,6 +68,22 @@ def test_optimizers_give_the_cpus_weights(optimizer, poisoned):
 def test_a_fused_optimizer_resumes_to_the_bit():
     call = partial(fit, optimizer=partial(SGD, momentum=0.9), deterministic=True)
     same(weights(call(None, net(), stop_at=9).resume()), weights(call(None, net())))
+
+
+def two_fusable(groups):
+    matrices, rest = by_rank(groups)
+    return [SGD(matrices, momentum=0.9), AdamW(rest)]
+
+
+@pytest.mark.parametrize("optimizer", [two_fusable, muon_and_adamw])
+def test_a_list_of_optimizers(optimizer):
+    assert sum(waits(optimizer=optimizer)[:2]) == 1
+
+    def call(**more):
+        return fit(None, net(), in_order(1, 7), epochs=1, optimizer=optimizer, clip_gradient_norm=0.5, **more)
+
+    as_on_cpu(call, rounding=1e-3 if optimizer is muon_and_adamw else 1e-5)  # Muon rounds to bf16
+    same_run(call(deterministic=True, stop_at=9).resume(), call(deterministic=True))
 
 
 @pytest.mark.real
