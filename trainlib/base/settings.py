@@ -122,29 +122,7 @@ class Settings:
         for name in ("half", "drop_last", "maximize", "deterministic", "compile", "background", "quiet"):
             one_of(name, getattr(self, name), (True, False))
             put(name, bool(getattr(self, name)))
-        self._check_objects()
-
-    def _check_objects(self) -> None:
-        if hasattr(self.optimizer, "param_groups"):
-            raise TypeError(
-                "optimizer must be a function of the parameter groups, not an optimizer. "
-                "Pass optimizer=lambda groups: torch.optim.SGD(groups, momentum=0.9), say."
-            )
-        for name in _FUNCTIONS:
-            if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise TypeError(f"{name} must be callable, not {getattr(self, name)!r}.")
-        for name in ("loss_fn", "task"):
-            if isinstance(given := getattr(self, name), type):
-                raise TypeError(f"{name} is the class {given.__name__}. Add the parentheses.")
-        if self.loss_fn is not None and self.task is not None:
-            raise ValueError("loss_fn and task both say how the loss is computed. Pass one of them.")
-        if self.metrics is not None and not hasattr(self.metrics, "items"):
-            raise TypeError('metrics must be a dict of names and functions, such as {"acc": accuracy}.')
-        for name, metric in (self.metrics or {}).items():
-            if not isinstance(name, str) or name in ("", "loss") or not callable(metric):
-                raise ValueError(f'metrics[{name!r}] must be a function, under a name other than "loss".')
-        if not all(isinstance(pattern, str) for pattern in self.freeze):
-            raise TypeError('freeze takes module names or globs, such as freeze=["encoder", "blocks.[0-3]"].')
+        _check_objects(self)
 
     def plain(self) -> dict[str, Any]:
         "The settings that JSON can hold, in the form that `train()` takes."
@@ -160,3 +138,26 @@ class Settings:
         names["metrics"] = ", ".join(self.metrics or ())
         names["callbacks"] = ", ".join(map(describe, self.callbacks))
         return {name: text for name, text in names.items() if text}
+
+# %% ../../nbs/base/settings.ipynb #64d31cf8
+def _check_objects(settings: Settings) -> None:
+    if hasattr(settings.optimizer, "param_groups"):
+        raise TypeError(
+            "optimizer must be a function of the parameter groups, not an optimizer. "
+            "Pass optimizer=lambda groups: torch.optim.SGD(groups, momentum=0.9), say."
+        )
+    for name in _FUNCTIONS:
+        if getattr(settings, name) is not None and not callable(getattr(settings, name)):
+            raise TypeError(f"{name} must be callable, not {getattr(settings, name)!r}.")
+    for name in ("loss_fn", "task"):
+        if isinstance(given := getattr(settings, name), type):
+            raise TypeError(f"{name} is the class {given.__name__}. Add the parentheses.")
+    if settings.loss_fn is not None and settings.task is not None:
+        raise ValueError("loss_fn and task both say how the loss is computed. Pass one of them.")
+    if settings.metrics is not None and not hasattr(settings.metrics, "items"):
+        raise TypeError('metrics must be a dict of names and functions, such as {"acc": accuracy}.')
+    for name, metric in (settings.metrics or {}).items():
+        if not isinstance(name, str) or name in ("", "loss") or not callable(metric):
+            raise ValueError(f'metrics[{name!r}] must be a function, under a name other than "loss".')
+    if not all(isinstance(pattern, str) for pattern in settings.freeze):
+        raise TypeError('freeze takes module names or globs, such as freeze=["encoder", "blocks.[0-3]"].')

@@ -99,6 +99,7 @@ class BadSteps:
             raise failure
         what = next(filter(None, world.gather(f"{type(error).__name__}: {error}"[:300] if own else None)))
         self._report("error", f"Skipped step {step}: {what}")
+        error.__traceback__ = failure.__traceback__ = None  # the batch refers to them, and they to the batch
 
     def notice(self, result: StepResult, outcome: Outcome) -> None:
         "Report what was unusual in a step, and raise `Rollback` if it is time to."

@@ -30,7 +30,8 @@ class Ending:
             with progress.changing():  # a callback's state is not ready until it has started
                 with self.setup.clock("callbacks"):
                     hooks.tell_all("on_start")
-                hooks.check_model()
+                hooks.keep_modes()
+                hooks.check_groups()
                 self.checkpoints.save()
             self.loop.run()
             done = progress.step == self.setup.plan.total and progress.reviewed

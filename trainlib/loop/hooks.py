@@ -31,6 +31,8 @@ class Hooks:
                 for name in self.callbacks if only is None else only:
                     if f"{hook} {name}" not in done:
                         self._call_one(hook, name)
+                if hook != "on_step":  # where it would cost too much
+                    self.check_groups()
         if only is None:
             done.add(hook)
 
@@ -43,7 +45,9 @@ class Hooks:
             self.progress.done.add(f"{hook} {name}")
         except Exception as raised:
             error = raised
-        self.check_model(thoroughly=hook != "on_step")
+        self.keep_modes()
+        if len(self.setup.optimizers.param_groups) != self.groups:
+            self.check_groups()
         if error is not None:
             raise Failure(error, shared=self.setup.world.raise_alarm())
         if self.setup.world.hears_alarm():
@@ -57,17 +61,18 @@ class Hooks:
     def validation_weights(self) -> Mapping[str, Tensor] | None:
         return next(filter(None, (each.validation_weights(self.state) for each in self.callbacks.values())), None)
 
-    def check_model(self, thoroughly: bool = True) -> None:
-        "Undo a callback's `model.eval()`, and refuse a change to what is trained."
-        model, regrouped = self.setup.engine.model, len(self.setup.optimizers.param_groups) != self.groups
-        if not model.training:
+    def keep_modes(self) -> None:
+        "Undo a callback's `model.eval()`."
+        if not self.setup.engine.model.training:
             for module, training in self.modes:
                 module.training = training
-        if not thoroughly and not regrouped:
-            return
+
+    def check_groups(self) -> None:
+        "Refuse a callback's change to what is trained."
         trained = set(map(id, self.setup.stepper.gradient.params))
-        added = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in trained]
-        if added or regrouped:
+        named = self.setup.engine.model.named_parameters()
+        added = [name for name, p in named if p.requires_grad and id(p) not in trained]
+        if added or len(self.setup.optimizers.param_groups) != self.groups:
             with self.progress.changing():  # no resume could load this optimizer
                 raise ValueError(
                     f"a callback {f'unfroze {added[0]}' if added else 'added a parameter group'}, but a run's groups "

@@ -44,6 +44,32 @@ def _weighted(mean: Any, count: Any) -> tuple[Any, Any]:
     return (mean * count if count else 0.0), count
 
 
+def _summed(value: Any, weight: Any) -> tuple[Any, Any]:
+    "The sum and the count of what a metric function gave: a value per sample, or the mean of `weight` items."
+    if isinstance(value, np.ndarray | list):
+        value = torch.as_tensor(value)
+    if (counts := getattr(value, "_counts", None)) is not None:  # a sample with no label is NaN
+        return _number((value * counts).nansum()), _number(counts.sum())
+    if isinstance(value, Tensor) and value.ndim:
+        return _number(value.sum(dtype=torch.float32)), value.numel()
+    return _weighted(value, weight)
+
+# %% ../../nbs/step/meters.ipynb #cc29d4aa
+def _means(totals: Mapping[str, np.ndarray]) -> dict[str, float]:
+    means = {name: float(total / count) if count else math.nan for name, (total, count) in totals.items()}
+    parts = {name: means.pop(name) for name in totals if name.startswith(_LOSS)}
+    counted = [mean for name, mean in parts.items() if totals[name][1]]
+    named = {f"{name.removeprefix(_LOSS)}_loss": mean for name, mean in parts.items() if name != _LOSS}
+    return {"loss": sum(counted) if counted else math.nan} | named | means
+
+
+def _flattened(name: str, value: Any) -> dict[str, float]:
+    if isinstance(value, Mapping):
+        return {k: v for key, item in value.items() for k, v in _flattened(f"{name}_{key}", item).items()}
+    values = torch.as_tensor(value).flatten().tolist()
+    return {name if len(values) == 1 else f"{name}_{i}": float(v) for i, v in enumerate(values)}
+
+# %% ../../nbs/step/meters.ipynb #b9f57d33
 class Meters:
     "Running sums for one set of data."
 
@@ -74,15 +100,7 @@ class Meters:
             raise ValueError("metrics need predictions, but there is only a loss. Return (predictions, loss).")
         preds = map_tensors(lambda t: widened(t.detach()), output.preds)
         for name in self.functions:
-            value = self._call(name, preds, output.target)
-            if isinstance(value, np.ndarray | list):
-                value = torch.as_tensor(value)
-            if (counts := getattr(value, "_counts", None)) is not None:  # a sample with no label is NaN
-                sums[name] = _number((value * counts).nansum()), _number(counts.sum())
-            elif isinstance(value, Tensor) and value.ndim:
-                sums[name] = _number(value.sum(dtype=torch.float32)), value.numel()
-            else:
-                sums[name] = _weighted(value, weight)
+            sums[name] = _summed(self._call(name, preds, output.target), weight)
         return sums, (preds, output.target) if self.objects else None
 
     def _call(self, name: str, *pair: Any) -> Any:
@@ -114,11 +132,7 @@ class Meters:
         for sums in self.world.gather(self._floats()):
             for name, pair in sums.items():
                 totals[name] = totals.get(name, 0) + np.array(pair)
-        means = {name: float(total / count) if count else math.nan for name, (total, count) in totals.items()}
-        parts = {name: means.pop(name) for name in totals if name.startswith(_LOSS)}
-        counted = [mean for name, mean in parts.items() if totals[name][1]]
-        result = {"loss": sum(counted) if counted else math.nan}
-        result |= {f"{name.removeprefix(_LOSS)}_loss": mean for name, mean in parts.items() if name != _LOSS} | means
+        result = _means(totals)
         for name, metric in self.objects.items():
             result |= _flattened(name, metric.compute()) if totals else {}
         summarize = getattr(self.task, "summarize", None)
@@ -141,10 +155,3 @@ class Meters:
                     metric.merge_state(saved)
                 else:
                     vars(metric).update(saved, _update_count=1)
-
-
-def _flattened(name: str, value: Any) -> dict[str, float]:
-    if isinstance(value, Mapping):
-        return {k: v for key, item in value.items() for k, v in _flattened(f"{name}_{key}", item).items()}
-    values = torch.as_tensor(value).flatten().tolist()
-    return {name if len(values) == 1 else f"{name}_{i}": float(v) for i, v in enumerate(values)}
