@@ -85,14 +85,15 @@ def half_is_fp16_and_no_step_waits(folder: str, device: str) -> None:
 
 
 def micro_bs_survives_exhaustion(folder: str, device: str) -> None:
+    fit = partial(_fit, folder, device, epochs=1, deterministic=True)
+    _, expected = fit(micro_bs=16)  # first, or cuBLAS's workspace would land in a large block and hold on to it
     per_sample = torch.cuda.mem_get_info()[0] // 24  # so that 16 samples fit and 32 do not
 
     def hungry(model: nn.Module, batch: Any) -> Any:
         torch.empty(len(batch[0]) * per_sample, dtype=torch.uint8, device=device)
         return model(*batch)
 
-    fit = partial(_fit, folder, device, epochs=1, deterministic=True)
-    _same(fit(task=hungry, micro_bs="auto")[1], fit(micro_bs=16)[1])
+    _same(fit(task=hungry, micro_bs="auto")[1], expected)
 
 
 def two_gpus_match_one(folder: str, device: str) -> None:
@@ -116,13 +117,14 @@ CHECKS: list[Callable[[str, str], None]] = [
 
 
 def _speeds(device: str) -> None:
-    for name, work in {"MLP": mlp(4000), "transformer": transformer(1000, bs=128)}.items():
+    for name, work in {"MLP": mlp(2000), "transformer": transformer(600, bs=512)}.items():
         for precision in ("fp16", "bf16"):
             runners = {
                 "tuned hand loop": partial(by_hand, work, device, precision, tuned=True),
                 "trainlib": partial(with_trainlib, work, device, precision=precision, quiet=True),
             }
             with torch_flags(torch.device(device, 0), deterministic=False):
+                with_trainlib(work, device, precision=precision, steps=3, quiet=True)  # loads the kernels for both
                 print(f"{name}, {precision}", *race(dict(runners), 3, work.steps), sep="\n")
 
 
