@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .torch_private import COUNTS_WRITES, foreach_copy_, writes_to
+
 # %% ../../nbs/base/buffers.ipynb #b9ea8ad4
 def is_writable(tensor: Tensor) -> bool:
     "False for an expanded view, such as a row of positions, which therefore never changes."
@@ -39,7 +41,7 @@ class _Copy:
         if only_if is not None:
             saved = torch.where(only_if.to(saved.device), saved, _joined(self.tensors))
         parts = saved.split([t.numel() for t in self.tensors])
-        torch._foreach_copy_(self.tensors, [p if t.ndim == 1 else p.view(t.shape) for p, t in zip(parts, self.tensors)])
+        foreach_copy_(self.tensors, [p if t.ndim == 1 else p.view(t.shape) for p, t in zip(parts, self.tensors)])
 
 # %% ../../nbs/base/buffers.ipynb #913bd25e
 LARGE = 2**16  # elements
@@ -59,7 +61,8 @@ class Buffers:
     def save(self) -> None:
         if not self.slots:
             return
-        self.held, self.copies = [buffers.get(name) for buffers, name in self.slots], {}
+        self.held = [buffers.get(name) for buffers, name in self.slots]
+        self.copies = {}  # freed before the new ones are made
         kinds: dict[Any, list[Tensor]] = {}
         known, self.constants = self.constants, {}
         for buffer in {id(each): each for each in self.held}.values():
@@ -72,9 +75,11 @@ class Buffers:
 
     def note_constants(self) -> None:
         "Call it after a forward pass. The first call finds the large buffers that were left as they were."
-        for key, kept in [] if self.has_looked else list(self.copies.items()):
+        if self.has_looked or not COUNTS_WRITES:
+            return
+        for key, kept in list(self.copies.items()):
             if isinstance(key, int) and torch.equal(kept.saved, kept.tensors[0].reshape(-1)):
-                self.constants[key] = self.copies.pop(key), kept.tensors[0]._version
+                self.constants[key] = self.copies.pop(key), writes_to(kept.tensors[0])
         self.has_looked = True
 
     def restore(self, only_if: Tensor | None = None) -> None:
@@ -87,7 +92,7 @@ class Buffers:
                 buffers[name] = old
             elif old is not None and new is not None and old.shape == new.shape:
                 buffers[name] = torch.where(only_if, old, new)
-        written = [kept for kept, writes in self.constants.values() if kept.tensors[0]._version != writes]
+        written = [kept for kept, writes in self.constants.values() if writes_to(kept.tensors[0]) != writes]
         for kept in [*self.copies.values(), *written]:
             kept.restore(only_if)
 
@@ -102,4 +107,4 @@ class Buffers:
 
 
 def _is_untouched(buffer: Tensor, kept: _Copy, writes: int) -> bool:
-    return buffer._version == writes and buffer.data_ptr() == kept.tensors[0].data_ptr()
+    return writes_to(buffer) == writes and buffer.data_ptr() == kept.tensors[0].data_ptr()

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch.autograd import profiler
 
+from .torch_private import IS_RECORDING, PROFILER
+
 # %% ../../nbs/base/clock.ipynb #56250056
 PHASES = ("data", "compute", "validation", "checkpoint", "drawing", "callbacks")
 _NOTHING = nullcontext()
@@ -23,7 +25,8 @@ class Clock:
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self._open: list[tuple[str, Any]] = [("compute", None)]
-        self._next, self._last = "", perf_counter()
+        self._next = ""
+        self._last = perf_counter()
         self._origin = self._last
 
     def __call__(self, phase: str) -> "Clock":
@@ -37,7 +40,7 @@ class Clock:
 
     def __enter__(self) -> None:
         self._charge()
-        recording = profiler._is_profiler_enabled
+        recording = PROFILER[IS_RECORDING]
         self._open.append((self._next, profiler.record_function(self._next).__enter__() if recording else None))
 
     def __exit__(self, *_: object) -> None:
@@ -47,7 +50,7 @@ class Clock:
 
     def named(self, name: str) -> AbstractContextManager[Any]:
         "A range for the profiler alone."
-        return profiler.record_function(name) if profiler._is_profiler_enabled else _NOTHING
+        return profiler.record_function(name) if PROFILER[IS_RECORDING] else _NOTHING
 
     def elapsed(self) -> float:
         return perf_counter() - self._origin
@@ -58,5 +61,6 @@ class Clock:
 
     def start(self, seconds: dict[str, float]) -> None:
         "Go on from earlier `totals`."
-        self.seconds, self._last = {**dict.fromkeys(PHASES, 0.0), **seconds}, perf_counter()
+        self.seconds = {**dict.fromkeys(PHASES, 0.0), **seconds}
+        self._last = perf_counter()
         self._origin = self._last - sum(seconds.values())

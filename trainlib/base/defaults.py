@@ -75,7 +75,8 @@ _ELSEWHERE = {"batch_size": "bs", "learning_rate": "lr", "num_workers": "dl_work
 def with_defaults(f: Callable[P, T]) -> Callable[P, T]:
     "`f`, with the project's settings for the arguments that a call leaves out."
     parameters = inspect.signature(f).parameters
-    names, open_ended = list(parameters), any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    names = list(parameters)
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
     @functools.wraps(f)
     def filled(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -32,12 +32,14 @@ class Region:
 
 def _regions() -> list[Region]:
     "The ranges of this process's memory that hold just what a file does, by address."
-    smaps, regions = Path("/proc/self/smaps"), []
+    smaps = Path("/proc/self/smaps")
+    regions = []
     text = os.fsdecode(smaps.read_bytes()) if smaps.exists() else ""
     for entry in re.split(r"\n(?=[0-9a-f]+-)", text):
-        head = re.match(r"(\w+)-(\w+) \S+ (\w+) \S+ (\d+) +(/.*)", entry)
+        head = re.match(r"(?P<start>\w+)-(?P<stop>\w+) \S+ (?P<offset>\w+) \S+ (?P<inode>\d+) +(?P<path>/.*)", entry)
         if head and re.search(r"\nAnonymous: +0 ", entry) and not re.search(r"\nSwap: +[1-9]", entry):
-            regions.append(Region(int(head[1], 16), int(head[2], 16), int(head[3], 16), int(head[4]), head[5]))
+            start, stop, offset = (int(head[name], 16) for name in ("start", "stop", "offset"))
+            regions.append(Region(start, stop, offset, int(head["inode"]), head["path"]))
     return regions
 
 

@@ -60,13 +60,15 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 def preserved(device: torch.device | None = None) -> Iterator[None]:
     "Put the generators that `seed_all` touches back as they were."
     module = None if device is None or device.type == "cpu" else torch.get_device_module(device)
-    saved = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    of_torch = torch.get_rng_state()
+    of_numpy = np.random.get_state()
+    of_python = random.getstate()
     on_device = module.get_rng_state(device) if module else None
     try:
         yield
     finally:
-        torch.set_rng_state(saved[0])
-        np.random.set_state(saved[1])
-        random.setstate(saved[2])
+        torch.set_rng_state(of_torch)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
         if module:
             module.set_rng_state(on_device, device)

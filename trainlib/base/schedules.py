@@ -50,12 +50,15 @@ class Patience:
     "Counts the values since the last one that beat the best by more than `min_delta`."
 
     def __init__(self, min_delta: float = 0.0):
-        self.min_delta, self.best, self.waited = min_delta, math.inf, 0
+        self.min_delta = min_delta
+        self.best = math.inf
+        self.waited = 0
 
     def observe(self, value: float, maximize: bool) -> int:
         value = -value if maximize else value
         if value < self.best - self.min_delta:
-            self.best, self.waited = value, 0
+            self.best = value
+            self.waited = 0
         else:
             self.waited += 1
         return self.waited
@@ -69,7 +72,8 @@ class Schedule:
     "Sets the rate of each step of a run of `total` steps."
 
     def __init__(self, spec: Any, total: int, warmup_steps: int):
-        self.total, self.function = total, spec if callable(spec) else None
+        self.total = total
+        self.function = spec if callable(spec) else None
         self.cuts = 0
         if self.function:
             # Its values stand in for the function when a resume checks that nothing changed.
@@ -126,10 +130,13 @@ class Schedule:
     def observe(self, value: float, maximize: bool) -> None:
         "Hear the monitored value of a validation."
         if self.patience.observe(value, maximize) == self.constants.get("patience"):
-            self.cuts, self.patience.waited = self.cuts + 1, 0
+            self.cuts += 1
+            self.patience.waited = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"cuts": self.cuts, "best": self.patience.best, "waited": self.patience.waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.cuts, self.patience.best, self.patience.waited = state["cuts"], state["best"], state["waited"]
+        self.cuts = state["cuts"]
+        self.patience.best = state["best"]
+        self.patience.waited = state["waited"]

@@ -73,7 +73,7 @@ def load_own_state(model: nn.Module, state: Mapping[str, Any], strict: bool = Tr
     current = model.state_dict()
     keys = {own_name(key): key for key in current}
     renamed = OrderedDict((keys.get(k, k), placed_like(v, current.get(keys.get(k, k)))) for k, v in state.items())
-    renamed._metadata = getattr(current, "_metadata", None)  # type: ignore[attr-defined]
+    vars(renamed).update(getattr(current, "__dict__", {}))  # where torch notes each module's version
     model.load_state_dict(renamed, strict=strict)
 
 # %% ../../nbs/base/weights.ipynb #7ddb2c30

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..base.settings import amount
+from ..base.torch_private import foreach_lerp_
 from ..base.weights import local, own_name, placed_like
 from ..loop.callback import Callback
 from ..loop.state import State
@@ -48,7 +49,7 @@ class EMA(Callback):
     def on_step(self, state: State) -> None:
         decay = min(self.decay, (1 + state.step) / (10 + state.step))
         live = [local(t).to(_wide(t)) for t in self._live]
-        torch._foreach_lerp_([local(t) for t in self._shadow], live, 1 - decay)
+        foreach_lerp_([local(t) for t in self._shadow], live, 1 - decay)
 
     def validation_weights(self, state: State) -> Mapping[str, Tensor]:
         return self._average

@@ -20,7 +20,8 @@ from torch import Tensor
 from ..base.buffers import Buffers
 from ..base.rng import derive, seed_all
 from ..base.settings import whole
-from ..data.batches import leaves, map_tensors, outline, to_device
+from ..base.trees import leaves, map_tensors
+from ..data.batches import outline, to_device
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..store.exhibits import captioned, encoded

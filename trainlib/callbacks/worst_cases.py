@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..base import files
 from ..base.settings import one_of, whole
+from ..base.trees import map_leaves
 from ..data.batches import is_column
 from ..errors import RunError, add_note
 from ..loop.callback import Callback
@@ -27,8 +28,13 @@ from ..step.checks import more_is_better
 from ..step.meters import Meters
 from ..tasks.base import Output
 
-# %% ../../nbs/callbacks/worst_cases.ipynb #f8aab77d
+# %% ../../nbs/callbacks/worst_cases.ipynb #c96bcd6b
+_WALKED = (Mapping, tuple, list)
+
+
 def _kept(leaf: Any) -> Any:
+    if hasattr(leaf, "__dataclass_fields__"):
+        return _plain(vars(leaf))
     if is_column(leaf):
         return _kept(leaf[0]) if len(leaf) == 1 else [_kept(item) for item in leaf]
     if isinstance(leaf, Tensor):
@@ -37,12 +43,12 @@ def _kept(leaf: Any) -> Any:
     return leaf if leaf is None or type(leaf) in (str, int, float, bool) else f"<{type(leaf).__name__}>"
 
 
+def _dict_or_list(old: Any, parts: dict[Any, Any]) -> Any:
+    return {str(key): part for key, part in parts.items()} if isinstance(old, Mapping) else list(parts.values())
+
+
 def _plain(tree: Any) -> Any:
-    if isinstance(tree, Mapping) or hasattr(tree, "__dataclass_fields__"):
-        return {str(key): _plain(item) for key, item in (tree if isinstance(tree, Mapping) else vars(tree)).items()}
-    if isinstance(tree, tuple | list) and not is_column(tree):
-        return [_plain(item) for item in tree]
-    return _kept(tree)
+    return map_leaves(_kept, tree, lambda value: is_column(value) or not isinstance(value, _WALKED), _dict_or_list)
 
 
 def _contents(piece: Any, output: Output) -> dict[str, Any]:

@@ -97,7 +97,8 @@ class CurriculumOrder(Order):
         super().__init__(shuffle.n, shuffle.seed, shuffle.bs)
         self.shuffle, self.bounds, self.hardest_first = shuffle, bounds, hardest_first
         self.stored_as = shuffle.stored_as  # the curriculum has an entry of its own
-        self.chosen_for, self.chosen = -1, np.zeros(self.n, bool)
+        self.chosen_for = -1
+        self.chosen = np.zeros(self.n, bool)
         self.places = np.arange(0)  # of the epoch's samples in the shuffle
 
     def ranked(self, scores: np.ndarray) -> np.ndarray:
@@ -106,7 +107,9 @@ class CurriculumOrder(Order):
         return np.argsort(-scores if self.hardest_first else scores, kind="stable")
 
     def choose(self, epoch: int, ranking: np.ndarray) -> None:
-        self.chosen_for, self.chosen, self._cached = epoch, np.zeros(self.n, bool), None
+        self.chosen_for = epoch
+        self.chosen = np.zeros(self.n, bool)
+        self._cached = None
         self.chosen[ranking[slice(*self.bounds[epoch])]] = True
 
     def size(self, epoch: int) -> int:
@@ -128,12 +131,14 @@ class CurriculumOrder(Order):
         return {"epoch": self.chosen_for, "chosen": torch.from_numpy(np.packbits(self.chosen))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.chosen_for, self._cached = state["epoch"], None
+        self.chosen_for = state["epoch"]
+        self._cached = None
         self.chosen = np.unpackbits(state["chosen"].numpy(), count=self.n).astype(bool)
 
 # %% ../../nbs/data/curriculum.ipynb #63642a7d
 def _measured(f: Callable[[Any], Any], feed: IndexedFeed, world: World) -> np.ndarray:
-    n, scores = len(feed.dataset), []
+    n = len(feed.dataset)
+    scores = []
     with preserved():
         for i in range(n * world.rank // world.size, n * (world.rank + 1) // world.size):
             seed_all(derive("difficulty", i))
@@ -158,7 +163,9 @@ class CurriculumFeed(IndexedFeed):
     order: CurriculumOrder
 
     def __init__(self, feed: IndexedFeed, curriculum: Curriculum, epochs: int, world: World):
-        dataset, loading, n = feed.dataset, feed.loading, len(feed.dataset)
+        dataset = feed.dataset
+        loading = feed.loading
+        n = len(feed.dataset)
         bounds = [curriculum._bounds(epoch, epochs, n) for epoch in range(epochs)]
         for epoch, (start, stop) in enumerate(bounds):
             if stop - start < (loading.bs if loading.drop_last else 1):
@@ -194,7 +201,8 @@ class CurriculumFeed(IndexedFeed):
 
     def rank_by(self, losses: Callable[[], np.ndarray]) -> None:
         "From now on `losses` measures each sample. Batches from before were only a trial."
-        self.losses, self.order.chosen_for = losses, -1
+        self.losses = losses
+        self.order.chosen_for = -1
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"curriculum": self.described}

@@ -27,7 +27,8 @@ class OrderedDataset(Dataset):
 
     def __iter__(self) -> Iterator[Any]:
         "The samples in stored order, without the bad ones that the dataset was told to skip."
-        skipped, first = 0, None
+        skipped = 0
+        first = None
         try:
             for i in range(len(self)):
                 try:
@@ -35,7 +36,8 @@ class OrderedDataset(Dataset):
                 except SampleError as error:
                     if not error.skip:
                         raise
-                    skipped, first = skipped + 1, first or str(error)
+                    skipped += 1
+                    first = first or str(error)
                     continue
                 yield sample
         finally:

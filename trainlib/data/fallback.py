@@ -42,7 +42,8 @@ class OptionalWorkers(Workers):
     def __init__(self, *args: Any, name: str, complaint: Callable[[Any], Any], replays: bool = False):
         super().__init__(*args)
         self.name, self.complaint, self.replays = name, complaint, replays
-        self.failed, self.doubts = False, 1 if replays else 16
+        self.failed = False
+        self.doubts = 1 if replays else 16
         self.work.host_only = True
         self.work.most_bytes = psutil.virtual_memory().available / (2 * (self.count + 2))
 
@@ -67,7 +68,8 @@ class OptionalWorkers(Workers):
         )
 
     def _watched(self, jobs: _Noted) -> Iterator[Any]:
-        results, done = None, list[Any]()
+        results = None
+        done = list[Any]()
         while not self.failed:
             try:
                 results = super().map(jobs) if results is None else results

@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from ..base.plan import Plan, StepSizes
 from ..base.world import World
 from .batches import Batch
-from ..errors import add_note
+from ..errors import add_note, never
 
 # %% ../../nbs/data/feed.ipynb #2281280e
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Loading:
     pin: bool = False
     rank: int = 0
     processes: int = 1
-    stopping: Callable[[], bool] = field(default=bool, compare=False)  # whether a stop has been asked for
+    stopping: Callable[[], bool] = field(default=never, compare=False)  # whether a stop has been asked for
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "stopping": bool}

@@ -103,10 +103,13 @@ class Fetch:
     def _samples(self, dataset: Any, rows: list[int], seed: int) -> tuple[list[Any], dict[int, str]]:
         learning = self.used is None
         used = {0, 1, 2} if self.used is None else self.used
-        seeders, watched = [SEEDERS[g] for g in used], [g for g in range(3) if g not in used]
+        seeders = [SEEDERS[g] for g in used]
+        watched = [g for g in range(3) if g not in used]
         for g in watched:
             SEEDERS[g](0)
-        samples, bad, drawn = [], {}, set()
+        samples = []
+        bad = {}
+        drawn = set()
         for j, row in enumerate(rows):
             for seeder in seeders:
                 seeder(seed + j * _GOLDEN)

@@ -25,7 +25,8 @@ from .order import Order
 # %% ../../nbs/data/mix.ipynb #3ad59342
 def apportion(total: int, weights: Sequence[int]) -> list[int]:
     "`total` split by `weights`. No part shrinks as `total` grows."
-    parts, left = [], sum(weights)
+    parts = []
+    left = sum(weights)
     for weight in weights:
         parts.append(total * weight // left)
         total, left = total - parts[-1], left - weight
@@ -40,7 +41,8 @@ class MixOrder(Order):
     def __init__(self, datasets: Sequence[Any], weights: Sequence[int], seed: int, bs: int):
         sizes = [len(dataset) for dataset in datasets]
         super().__init__(sum(sizes), seed, bs)
-        self.weights, self.starts = weights, [0, *accumulate(sizes)]
+        self.weights = weights
+        self.starts = [0, *accumulate(sizes)]
         self.orders: list[Order] = []
         for k, (dataset, weight) in enumerate(zip(datasets, weights)):
             own = derive(seed, "mix", k), max(1, round(bs * weight / sum(weights)))
@@ -67,7 +69,7 @@ class MixOrder(Order):
         return np.concatenate(samples)[np.concatenate(places).argsort(kind="stable")]
 
     def indices(self, epoch: int) -> np.ndarray:
-        return np.concatenate([self.batch(epoch, i) for i in range(-(-self.n // self.bs))])
+        return np.concatenate([self.batch(epoch, i) for i in range(math.ceil(self.n / self.bs))])
 
     def prefetch(self, epoch: int, i: int, rank: int, world: int) -> None:
         for k, lap, step, low, _ in self.pieces(epoch, i):
@@ -105,7 +107,8 @@ class Mix(OrderedDataset):
             raise ValueError(
                 f"weights must be a positive number for each of {len(datasets)} datasets, not {weights!r}."
             )
-        self.datasets, self._given = tuple(datasets), given and list(given)
+        self.datasets = tuple(datasets)
+        self._given = given and list(given)
         sizes = [len(dataset) for dataset in datasets]
         if 0 in sizes:
             raise ValueError(f"dataset {sizes.index(0)} of the Mix is empty. Leave it out.")
@@ -129,7 +132,8 @@ class Mix(OrderedDataset):
         return f"Mix([{', '.join(names)}]{f', weights={self._given}' if self._given else ''})"
 
     def _locate(self, i: int) -> tuple[int, int]:
-        n, i = len(self), operator.index(i)
+        n = len(self)
+        i = operator.index(i)
         if not -n <= i < n:
             raise IndexError(f"there is no sample {i} among {n:,}.")
         k = bisect_right(self._bounds, i % n) - 1

@@ -29,6 +29,7 @@ from .indexed import IndexedFeed, in_memory
 from .order import Order, SamplerOrder, StoredOrder
 from .spawning import would_rerun_script
 from .streams import StreamFeed
+from ..errors import never
 
 # %% ../../nbs/data/opening.ipynb #fcc225ef
 def _batching(loader: torch_data.DataLoader[Any]) -> torch_data.BatchSampler | None:
@@ -79,7 +80,8 @@ def _is_stream(data: Any) -> bool:
 
 # %% ../../nbs/data/opening.ipynb #080cdd16
 def _holds_device_tensors(*roots: Any) -> bool:
-    queue, seen = deque(roots), set[int]()
+    queue = deque(roots)
+    seen = set[int]()
     while queue and len(seen) < 20_000:
         if id(value := queue.popleft()) in seen or isinstance(value, type | ModuleType):
             continue
@@ -120,11 +122,15 @@ def open_feed(
     device: torch.device,
     world: World,
     training: bool = False,
-    stopping: Callable[[], bool] = bool,
+    stopping: Callable[[], bool] = never,
 ) -> Feed:
     "The feed for `data`. `settings` must have a seed."
     assert settings.seed is not None
-    bs, collate, workers, sampler, init = settings.bs, settings.collate_fn, settings.dl_workers, None, None
+    bs = settings.bs
+    collate = settings.collate_fn
+    workers = settings.dl_workers
+    sampler = None
+    init = None
     if isinstance(data, torch_data.DataLoader):
         if (batcher := _batching(data)) is not None:
             bs, sampler = batcher.batch_size, batcher.sampler

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['share', 'Order', 'StoredOrder', 'SamplerOrder']
 
-# %% ../../nbs/data/order.ipynb #7917ae8a
+# %% ../../nbs/data/order.ipynb #186a1981
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..base.rng import derive, permutation, preserved, seed_all
 # %% ../../nbs/data/order.ipynb #164f20ec
 def share(n: int, rank: int, world: int) -> slice:
     "The contiguous part of a batch of `n` that one of `world` processes computes. Rank 0's is never empty."
-    return slice(-(-n * rank // world), -(-n * (rank + 1) // world))
+    return slice(math.ceil(n * rank / world), math.ceil(n * (rank + 1) / world))
 
 
 class Order:
@@ -85,7 +86,8 @@ class SamplerOrder(Order):
         self.sampler = sampler
 
     def indices(self, epoch: int) -> np.ndarray:
-        sampler, seed = copy.copy(self.sampler), derive(self.seed, "sampler", epoch)
+        sampler = copy.copy(self.sampler)
+        seed = derive(self.seed, "sampler", epoch)
         if isinstance(getattr(sampler, "generator", None), torch.Generator):
             sampler.generator = torch.Generator().manual_seed(seed)
         set_epoch: Callable[[int], None] | None = getattr(sampler, "set_epoch", None)

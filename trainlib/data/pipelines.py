@@ -75,7 +75,8 @@ def _seeded_stage(stage: Any, seed: int, reader: int, readers: int) -> Any:
         return stage
     if name == "detshuffle":
         stage = copy.copy(stage)
-        stage.seed, stage.epoch = seed, -1
+        stage.seed = seed
+        stage.epoch = -1
         return stage
     return seeded(stage, seed)
 
@@ -119,7 +120,9 @@ class Traits:
     "What is known of a stream without reading it. None stands for unknown."
 
     def __init__(self, dataset: Any):
-        self.readers, self.passes, self.items = 1, 1, None
+        self.readers = 1
+        self.passes = 1
+        self.items = None
         self.batched: bool | None = None
         self.endless: bool | None = None
         self.plain = is_pipeline(dataset) and type(dataset).__iter__ is _plain_iter()

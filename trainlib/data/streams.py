@@ -21,8 +21,9 @@ import torch
 from ..base.plan import StepSizes
 from ..base.rng import derive, permutation, seed_all
 from ..base.settings import whole
+from ..base.trees import leaves
 from ..base.world import World
-from .batches import Batch, leaves
+from .batches import Batch
 from .fallback import OptionalWorkers
 from .feed import Feed, Loading
 from .order import share
@@ -56,7 +57,9 @@ class Stream:
     "Passes over an iterable dataset, in blocks."
 
     def __init__(self, dataset: Any, loading: Loading):
-        self.dataset, self.loading, self.readers = dataset, loading, Readers(dataset, loading)
+        self.dataset = dataset
+        self.loading = loading
+        self.readers = Readers(dataset, loading)
         work = self.readers, self.readers.processes, dataset, loading.worker_init_fn, False, math.inf
         self.workers = Workers(*work)
         if loading.workers_optional and self.readers.processes:
@@ -147,11 +150,13 @@ def _stateful_pass(stream: Stream, mark: dict[str, Any], most: float) -> Iterato
     for state in (mark["state"], None, stream.initial):
         if state is not None:
             stream.dataset.load_state_dict(copy.deepcopy(state))
-        before, found = mark["state"], False
+        before = mark["state"]
+        found = False
         for block in stream.read(
             derive(stream.loading.seed, "stream", mark["epoch"]), mark["epoch"], most, mark["taken"]
         ):
-            after, found = stream.state(), True
+            after = stream.state()
+            found = True
             yield block, before
             before = after
         if found:
@@ -160,7 +165,10 @@ def _stateful_pass(stream: Stream, mark: dict[str, Any], most: float) -> Iterato
 
 def shuffled_blocks(stream: Stream, mark: dict[str, Any]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
     "The epoch's shuffled blocks from `mark` on, each with its own mark."
-    epoch, taken, state, length = mark["epoch"], mark["taken"], mark["state"], stream.length or math.inf
+    epoch = mark["epoch"]
+    taken = mark["taken"]
+    state = mark["state"]
+    length = stream.length or math.inf
     for pass_ in itertools.count():
         start = taken
         if stream.readers.stateful:
@@ -195,14 +203,16 @@ def _check_length(stream: Stream, start: int, taken: int) -> None:
 # %% ../../nbs/data/streams.ipynb #97068ab5
 class StreamFeed(Feed):
     def __init__(self, dataset: Any, loading: Loading):
-        self.loading, self.stream = loading, Stream(dataset, loading)
+        self.loading = loading
+        self.stream = Stream(dataset, loading)
 
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
         return [StepSizes([(self.loading.bs, self.stream.epoch_steps(steps))])]
 
     def _cut(self, samples: list[Any], seed: int, mark: Any = None) -> Batch:
         mine = samples[share(len(samples), self.loading.rank, self.loading.processes)]
-        dropped, self.stream.dropped = self.stream.dropped if self.loading.rank == 0 else [], []
+        dropped = self.stream.dropped if self.loading.rank == 0 else []
+        self.stream.dropped = []
         if self.loading.collate_fn:
             seed_all(derive(seed, self.loading.rank))
         try:
@@ -216,7 +226,8 @@ class StreamFeed(Feed):
         stream, bs = self.stream, self.loading.bs
         saved = self.mark or {"epoch": 0, "taken": 0, "state": stream.initial}
         origin = saved if stream.readers.stateful else {"epoch": epoch, "taken": 0, "state": None}
-        mixed, i = shuffled_blocks(stream, origin), start
+        mixed = shuffled_blocks(stream, origin)
+        i = start
         held: list[Any] = []
         for block, mark in mixed:
             if "sum" in saved and (mark["epoch"], mark["taken"]) == (saved["epoch"], saved["taken"]):

@@ -23,9 +23,9 @@ from typing import Any
 import psutil
 import torch
 from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.data._utils import signal_handling
 
 from ..base.processes import end_with_parent
+from ..base.torch_private import no_sigchld_handler, taken_apart
 from .spawning import for_worker, script_hidden, would_rerun_script
 from ..errors import add_note
 
@@ -191,22 +191,22 @@ class Workers:
         shared_from: float = 256_000,
     ):
         self.f, self.count, self.pin = f, count, pin
-        self.work, self.jobs = _Work(f, dataset, init, shared_from), _Jobs()
+        self.work = _Work(f, dataset, init, shared_from)
+        self.jobs = _Jobs()
         self.loader: Any = None
+        self.running: Any = None  # the loader's iterator, which has the processes
+        self.started: list[Any] = []
 
     def map(self, jobs: Iterable[Any]) -> Iterator[Any]:
         if not self.count:
             return map(self.f, jobs)
         self.jobs.jobs = jobs
-        if self.loader is not None:
+        if self.running is not None:
             return iter(self.loader)
-        # DataLoader installs a SIGCHLD handler for good, which raises wherever the main thread is, even in the
-        # middle of an update. Without it, a dead worker is reported by the next read.
-        was_set, signal_handling._SIGCHLD_handler_set = signal_handling._SIGCHLD_handler_set, True
         hidden = script_hidden() if would_rerun_script() else nullcontext()
         others = set(multiprocessing.active_children())
         try:
-            with warnings.catch_warnings(), stop_signals_held(), _garbage_frozen(), hidden:
+            with warnings.catch_warnings(), stop_signals_held(), _garbage_frozen(), no_sigchld_handler(), hidden:
                 warnings.filterwarnings("ignore", "This DataLoader will create")
                 warnings.filterwarnings("ignore", "Got pickle error")  # the error itself follows
                 self.loader = DataLoader(
@@ -220,38 +220,38 @@ class Workers:
                     persistent_workers=True,
                     generator=torch.Generator(),
                 )
-                return iter(self.loader)
+                self.running = iter(self.loader)
+                self.started = list(set(multiprocessing.active_children()) - others)
+                return self.running
         except BaseException:
             for started in set(multiprocessing.active_children()) - others:
                 started.kill()
                 started.join()
             raise
-        finally:
-            signal_handling._SIGCHLD_handler_set = was_set
 
     def close(self) -> None:
         "End the workers now, even those stuck in a read, and what they started."
-        running, self.loader = getattr(self.loader, "_iterator", None), None
+        running = self.running
+        self.loader = self.running = None
         if running is None:
             return
-        if running._worker_pids_set:
-            signal_handling._remove_worker_pids(id(running))
-            running._worker_pids_set = False
+        workers, shut_down, queues = taken_apart(running, self.started)
+        self.started = []
         children: list[Any] = []
-        for worker in running._workers:
+        for worker in workers:
             try:
                 children += psutil.Process(worker.pid).children(recursive=True) if worker.is_alive() else []
             except psutil.Error:
                 pass
-        closing = threading.Thread(target=running._shutdown_workers, daemon=True)
+        closing = threading.Thread(target=shut_down, daemon=True)
         closing.start()
         closing.join(0.3)
-        for process in [*running._workers, *children]:
+        for process in [*workers, *children]:
             try:
                 process.kill()
             except psutil.Error:
                 pass
         closing.join(10)
-        for queue in running._index_queues:
+        for queue in queues:
             if queue._thread:
                 queue._thread.join(1)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ..base.settings import Settings
-from ..data.batches import is_packed, map_leaves, to_device
+from ..base.trees import map_leaves
+from ..data.batches import is_packed, to_device
 from .flags import Autotuning
 from .precision import Autocast, choose_precision
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..base.settings import Settings
-from ..data.batches import map_tensors
+from ..base.trees import map_tensors
 
 # %% ../../nbs/device/precision.ipynb #c49e0531
 def choose_precision(settings: Settings, device: torch.device, model: nn.Module, began_in: str = "") -> str:

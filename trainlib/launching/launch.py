@@ -26,7 +26,7 @@ import torch
 
 from ..base import slurm
 from ..base.processes import is_alive
-from ..data.batches import leaves
+from ..base.trees import leaves
 from ..device.backend import choose_device
 from ..errors import RunError
 from .parcel import pack

@@ -17,6 +17,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..base.buffers import Buffers
+from ..base.torch_private import may_be_view
+from ..base.trees import map_leaves
 from ..base.weights import is_sharded, load_own_state, own_state
 from ..device.precision import HALF_DTYPES
 from .several import Host, Several
@@ -66,12 +68,14 @@ def check_can_shard(device: torch.device) -> None:
             'Upgrade torch, or pass strategy="ddp".'
         )
 
-# %% ../../nbs/parallel/sharded.ipynb #0abd330a
+# %% ../../nbs/parallel/sharded.ipynb #0b53d17e
+def _owned(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) and may_be_view(value) else value
+
+
 def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
     "An in-place operation on a view that a block returns would drop FSDP's hook, and with it the gradient."
-    if type(output) is tuple:
-        return tuple(_without_views(module, args, item) for item in output)
-    return output.clone() if isinstance(output, Tensor) and output._is_view() else output
+    return map_leaves(_owned, output, lambda value: type(value) is not tuple)
 
 
 def _take_first_weights(model: nn.Module, device: torch.device) -> None:

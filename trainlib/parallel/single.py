@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.borrowing import borrowed
+from ..base.torch_private import foreach_norm
 from ..base.world import World
 from ..device.backend import Backend
 
@@ -72,7 +73,7 @@ class Single:
 
     def norms(self, grads: list[Tensor]) -> tuple[tuple[Tensor, ...], Any]:
         "The norm of each gradient, and of them all. That is a float where reading it costs no wait."
-        norms = torch._foreach_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
+        norms = foreach_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
         if self.backend.on_cpu:
             return norms, math.hypot(*map(Tensor.item, norms))
         return norms, torch.linalg.vector_norm(torch.stack(norms))

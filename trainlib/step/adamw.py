@@ -5,34 +5,22 @@
 # %% auto #0
 __all__ = ['AdamW']
 
-# %% ../../nbs/step/adamw.ipynb #c6a98e3a
-import inspect
+# %% ../../nbs/step/adamw.ipynb #1e1984fc
 from typing import Any
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-# %% ../../nbs/step/adamw.ipynb #c13793cf
-class AdamW(torch.optim.AdamW):
+from ..base.torch_private import BaseAdamW, foreach_add_, foreach_sub_, fused_adamw_
+
+# %% ../../nbs/step/adamw.ipynb #91fc7697
+class AdamW(BaseAdamW):
     "For groups whose parameters share one device and one dtype, with the default options."
 
     __module__ = "trainlib.compute.adamw"  # the name in models that were saved whole
 
-    add_param_group = inspect.unwrap(torch.optim.AdamW.add_param_group)
-    state_dict = inspect.unwrap(torch.optim.AdamW.state_dict)
-    load_state_dict = inspect.unwrap(torch.optim.AdamW.load_state_dict)
-
-    def step(self, closure: Any = None) -> Any:
-        if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or _GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1]:
-            return self.profile_hook_step(AdamW._step)(self, closure)
-        return self._step(closure)
-
-    step.hooked = True  # type: ignore[attr-defined]  # or torch wraps it for hooks, even with none to call
-
-    def _step(self, closure: Any) -> Any:
+    def update(self, closure: Any) -> Any:
         if closure is not None or any(g["amsgrad"] or g["maximize"] for g in self.param_groups):
-            plain = torch.optim.AdamW.step
-            return (plain.__wrapped__ if hasattr(plain, "hooked") else plain)(self, closure)  # type: ignore[attr-defined]
+            return super().update(closure)
         bad, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         with torch.no_grad():
             for group in self.param_groups:
@@ -41,8 +29,8 @@ class AdamW(torch.optim.AdamW):
                     continue
                 states = [self.state[p] or self._begin(p) for p in params]
                 steps: Any = [state["step"] for state in states]
-                torch._foreach_add_(steps, _ONE, alpha=1.0) if steps[0].is_cpu else torch._foreach_add_(steps, 1)
-                torch._fused_adamw_(
+                foreach_add_(steps, _ONE, alpha=1.0) if steps[0].is_cpu else foreach_add_(steps, 1)
+                fused_adamw_(
                     params,
                     [p.grad for p in params],
                     [state["exp_avg"] for state in states],
@@ -60,7 +48,7 @@ class AdamW(torch.optim.AdamW):
                     found_inf=bad,
                 )
                 if bad is not None:
-                    torch._foreach_sub_(steps, [bad] * len(steps))
+                    foreach_sub_(steps, [bad] * len(steps))
 
     def _begin(self, p: torch.Tensor) -> dict[str, torch.Tensor]:
         step = torch.zeros((), dtype=torch.float32, device=p.device)
@@ -68,5 +56,4 @@ class AdamW(torch.optim.AdamW):
         return self.state[p]
 
 
-_GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 _ONE = torch.tensor(1.0, dtype=torch.float32, device="cpu")  # a number would be made into a tensor for each parameter

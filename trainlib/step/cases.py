@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from ..base.rng import derive, seed_all
-from ..data.batches import Batch, is_column, map_tensors, take
+from ..base.trees import map_tensors
+from ..data.batches import Batch, is_column, take
 from ..data.feed import Feed
 from ..data.indexed import IndexedFeed
 from ..data.order import StoredOrder

@@ -21,8 +21,10 @@ from .. import metrics
 from ..base.plan import Plan
 from ..base.rng import preserved, seed_all
 from ..base.settings import Settings
+from ..base.torch_private import BATCH_NORMS
+from ..base.trees import leaves, map_tensors
 from ..base.weights import in_mode
-from ..data.batches import Batch, leaves, map_tensors, outline, take
+from ..data.batches import Batch, outline, take
 from ..data.order import share
 from ..errors import add_note
 from .engine import Engine
@@ -137,7 +139,7 @@ def try_single_sample(engine: Engine, batch: Batch, plan: Plan) -> None:
     settings, processes = engine.settings, engine.world.size
     micro = Splitter(settings.micro_bs, plan.largest_step, engine.world).size
     shares = {len(range(n)[share(n, rank, processes)]) for n in plan.step_sizes for rank in range(processes)}
-    norms = [m for m in engine.model.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm) and m.training]
+    norms = [m for m in engine.model.modules() if isinstance(m, BATCH_NORMS) and m.training]
     if not norms or engine.parallel.in_lockstep or not any(micro == 1 or n < 2 or n % micro == 1 for n in shares):
         return
     try:

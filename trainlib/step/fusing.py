@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from ..base.torch_private import reads_found_inf
 from ..base.weights import is_sharded
 
 # %% ../../nbs/step/fusing.ipynb #972201e9
@@ -39,7 +40,7 @@ def takes_a_flag(optimizer: Optimizer) -> bool:
     "Whether `step_unless` works on `optimizer`."
     if isinstance(optimizer, Adam | AdamW | SGD) and type(optimizer).__module__.startswith(("torch.", "trainlib.")):
         return all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)
-    return getattr(optimizer, "_step_supports_amp_scaling", False) and not isinstance(optimizer, SGD)
+    return reads_found_inf(optimizer) and not isinstance(optimizer, SGD)
 
 
 def step_unless(optimizer: Optimizer, skip: Tensor) -> None:

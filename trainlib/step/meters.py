@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.trees import map_tensors
 from ..base.world import World
-from ..data.batches import map_tensors
 from ..device.precision import widened
 from ..tasks.base import Output, Task
 

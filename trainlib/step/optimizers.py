@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..base.settings import Settings
+from ..base.trees import map_tensors
 from ..base.weights import is_sharded, own_name, placed_like
-from ..data.batches import map_tensors
 from .adamw import AdamW
 from .fusing import has_fused_form, is_fusable, set_fused, step_unless, takes_a_flag
 from .groups import plan_groups

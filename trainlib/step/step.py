@@ -17,8 +17,10 @@ from torch import Tensor
 from ..base.buffers import Buffers
 from ..base.clock import Clock
 from ..base.rng import derive, seed_all
+from ..base.torch_private import foreach_mul_
+from ..base.trees import map_tensors
 from ..base.weights import local, own_name
-from ..data.batches import Batch, map_tensors
+from ..data.batches import Batch
 from ..errors import Failure
 from .engine import Engine
 from .meters import Meters
@@ -153,9 +155,9 @@ class Stepper:
             return
         factor = most / (norm + 1e-6)
         if isinstance(factor, Tensor):
-            torch._foreach_mul_(grads, factor.clamp(max=1.0))
+            foreach_mul_(grads, factor.clamp(max=1.0))
         elif factor < 1:
-            torch._foreach_mul_(grads, factor)
+            foreach_mul_(grads, factor)
 
     def _unscale(self) -> Any:
         "Returns the scale that the gradients had, or NaN."

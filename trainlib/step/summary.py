@@ -5,18 +5,16 @@
 # %% auto #0
 __all__ = ['counted', 'sizes', 'data_facts']
 
-# %% ../../nbs/step/summary.ipynb #eccccf41
+# %% ../../nbs/step/summary.ipynb #e7692dfc
 import math
-import sys
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
+from ..base.torch_private import CAN_COUNT, CPU_ATTENTION, CPU_RNN, CUDA_RNN, FLOP_FORMULAS, DispatchMode, eager
 from ..base.weights import uncompiled
 from ..data.batches import outline
 from ..data.feed import Feed
@@ -33,22 +31,18 @@ def _recurrent(x: Tensor, *weights: Any) -> int:
 
 
 _MORE_FORMULAS: dict[str, Callable[..., int]] = {
-    "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "mkldnn_rnn_layer": lambda x, w_in, w_hidden, *_, **__: _recurrent(x, w_in, w_hidden),
-    "_cudnn_rnn": lambda x, weights, *_, **__: _recurrent(x, *weights),
+    CPU_ATTENTION: _attention,
+    CPU_RNN: lambda x, w_in, w_hidden, *_, **__: _recurrent(x, w_in, w_hidden),
+    CUDA_RNN: lambda x, weights, *_, **__: _recurrent(x, *weights),
 }
 
 
-class _Counter(TorchDispatchMode):
+class _Counter(DispatchMode):
     flops = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled meanwhile, and asking would import the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out, kind = func(*args, **(kwargs or {})), func.overloadpacket
-        if formula := flop_registry.get(kind) or _MORE_FORMULAS.get(kind.__name__):
+        if formula := FLOP_FORMULAS.get(kind) or _MORE_FORMULAS.get(kind.__name__):
             self.flops += formula(*args, **(kwargs or {}), out_val=out)
         return out
 
@@ -56,11 +50,11 @@ class _Counter(TorchDispatchMode):
 def counted(forward: Callable[[], Output], data: Any, size: int, facts: dict[str, Any]) -> Output:
     "`forward()`, which runs the task on `data`. Its cost and shapes are added to `facts`."
     output = None
-    with suppress(Exception):
-        eager: Any = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-        with eager, _Counter() as counter:
-            output = forward()
-        facts["macs"] = int(counter.flops) // (2 * size)
+    if CAN_COUNT:
+        with suppress(Exception):
+            with eager(), _Counter() as counter:
+                output = forward()
+            facts["macs"] = int(counter.flops) // (2 * size)
     output = output or forward()
     with suppress(Exception):
         facts.update(batch=outline(data), predictions=None if output.preds is None else outline(output.preds))

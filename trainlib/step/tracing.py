@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..base.graph import operations
+from ..base.trees import leaves
 from ..base.weights import own_name
-from ..data.batches import leaves
 
 # %% ../../nbs/step/tracing.ipynb #0ff62e1b
 @dataclass

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.graph import silenced
+from ..base.torch_private import foreach_mul_
 from ..base.weights import local
 from ..errors import Failure, Restart
 from .engine import Engine
@@ -93,7 +94,7 @@ class WeightedLoss:
         before, self.weight = self.weight, self.weight + sum(weights.values())
         if not self.needs_totals and self.value is not None:
             so_far = [local(p.grad) for p in self.params if p.grad is not None]
-            torch._foreach_mul_([*so_far, self.value], _share(before, self.weight))
+            foreach_mul_([*so_far, self.value], _share(before, self.weight))
 
     def check_totals(self) -> None:
         for name in sorted({*self.totals, *self.counted}) if self.needs_totals and not self.counts_on_device else ():

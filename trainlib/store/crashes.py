@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base import files
-from ..data.batches import map_leaves
+from ..base.trees import map_leaves
 from .staging import Stage, unstaged
 
 # %% ../../nbs/store/crashes.ipynb #fec943e7

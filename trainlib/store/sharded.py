@@ -13,18 +13,15 @@ from typing import Any
 
 import torch
 
+from ..base.trees import is_stored_whole, map_leaves, plain_kind
 from ..base.weights import is_sharded
 
 # %% ../../nbs/store/sharded.ipynb #13cf5db6
 _STUB = "__sharded__"
 
 
-def _replaced(tree: Any, f: Callable[[Any], Any]) -> Any:
-    if is_sharded(tree) or (isinstance(tree, dict) and _STUB in tree):
-        return f(tree)
-    if isinstance(tree, dict):
-        return {key: _replaced(value, f) for key, value in tree.items()}
-    return type(tree)(_replaced(value, f) for value in tree) if type(tree) in (list, tuple) else tree
+def _is_stub(value: Any) -> bool:
+    return isinstance(value, dict) and _STUB in value
 
 
 def start_saving(state: Any, folder: Path, group: Any) -> tuple[Any, Callable[[], Any]]:
@@ -33,11 +30,13 @@ def start_saving(state: Any, folder: Path, group: Any) -> tuple[Any, Callable[[]
 
     tensors: dict[str, Any] = {}
 
-    def stub(tensor: Any) -> dict[str, Any]:
+    def stub(tensor: Any) -> Any:
+        if not is_sharded(tensor):
+            return tensor
         tensors[key := str(len(tensors))] = tensor
         return {_STUB: key, "shape": tuple(tensor.shape), "dtype": tensor.dtype}
 
-    state = _replaced(state, stub)
+    state = map_leaves(stub, state, is_stored_whole, plain_kind)
     future: Any = dcp.async_save(tensors, checkpoint_id=folder, process_group=group)
     return state, future.result
 
@@ -69,13 +68,15 @@ def filled(state: Any, folder: Path, mesh: Any = None) -> Any:
 
     tensors: dict[str, Any] = {}
 
-    def empty(stub: dict[str, Any]) -> Any:
+    def empty(stub: Any) -> Any:
+        if not _is_stub(stub):
+            return stub
         spread = {} if mesh is None else {"device_mesh": mesh, "placements": [dtensor.Shard(0)]}
         make: Any = torch.empty if mesh is None else dtensor.empty
         tensors[stub[_STUB]] = make(stub["shape"], dtype=stub["dtype"], **spread)
         return tensors[stub[_STUB]]
 
-    state = _replaced(state, empty)
+    state = map_leaves(empty, state, lambda value: _is_stub(value) or is_stored_whole(value), plain_kind)
     with open(folder / ".metadata", "rb") as file:
         index = _IndexUnpickler(file).load()
     # Each process reads for itself. `dcp.load` would exchange plans, and has `no_dist` only from torch 2.7.

@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 from ..base import files
+from ..base.trees import leaves
 from ..base.world import World
-from ..data.batches import leaves
 from ..errors import RunError
 from ..step.step import nothing
 from . import sharded

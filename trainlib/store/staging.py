@@ -8,7 +8,7 @@ __all__ = ['Stage', 'unstaged', 'Writer']
 # %% ../../nbs/store/staging.ipynb #69451123
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -18,12 +18,57 @@ import torch
 from torch import Tensor
 
 from ..base.files import atomic
+from ..base.trees import BadLeaf, is_stored_whole, map_leaves, plain_kind
 
 # %% ../../nbs/store/staging.ipynb #5282ed7c
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _ARRAY = "__ndarray__"
 
 
+class _Copier:
+    "Makes one copy. It takes its buffers from `spare` where it can, and lists those that it used in `buffers`."
+
+    def __init__(self, spare: dict[Any, list[Tensor]], unknown: Callable[[Any], Any] | None):
+        self.spare, self.unknown = spare, unknown
+        self.buffers: dict[Any, list[Tensor]] = defaultdict(list)
+        self.copies: dict[Any, Tensor] = {}
+
+    def tree(self, tree: Any) -> Any:
+        return map_leaves(self.leaf, tree, is_stored_whole, self.container)
+
+    def container(self, old: Any, parts: dict[Any, Any]) -> Any:
+        new = plain_kind(old, parts)
+        return {self.tree(key): part for key, part in new.items()} if isinstance(new, dict) else new
+
+    def leaf(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, Tensor):
+            return self.tensor(value.detach())
+        if isinstance(value, set):
+            return set(self.tree(list(value)))
+        if isinstance(value, np.generic):
+            return self.tree(value.item())
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+            return {_ARRAY: raw, "dtype": value.dtype.str, "shape": value.shape}
+        if self.unknown:
+            return self.unknown(value)
+        raise BadLeaf(type(value).__name__)
+
+    def tensor(self, value: Tensor) -> Tensor:
+        if type(value) is not Tensor or value.layout != torch.strided or value.is_quantized:
+            return value.to("cpu", copy=True)
+        kind = (value.shape, value.dtype)
+        place = (value.device, value.data_ptr(), value.stride(), kind)
+        if place not in self.copies:
+            spare = self.spare.get(kind)
+            buffer = spare.pop() if spare else torch.empty(value.shape, dtype=value.dtype, device="cpu")
+            self.buffers[kind].append(buffer)
+            self.copies[place] = buffer.copy_(value)
+        return self.copies[place]
+
+# %% ../../nbs/store/staging.ipynb #122b07da
 class Stage:
     "Copies trees of tensors to the CPU. A copy is good until the next call."
 
@@ -38,52 +83,30 @@ class Stage:
 
     def __call__(self, tree: Any, unknown: Callable[[Any], Any] | None = None) -> Any:
         "`unknown` converts a value that cannot be stored. Without it, such a value raises."
-        spare, self.buffers = self.buffers, defaultdict(list)
-        copies: dict[Any, Tensor] = {}
-
-        def tensor(value: Tensor) -> Tensor:
-            if type(value) is not Tensor or value.layout != torch.strided or value.is_quantized:
-                return value.to("cpu", copy=True)
-            kind = (value.shape, value.dtype)
-            place = (value.device, value.data_ptr(), value.stride(), kind)
-            if place not in copies:
-                buffer = spare[kind].pop() if spare.get(kind) else torch.empty(kind[0], dtype=kind[1], device="cpu")
-                self.buffers[kind].append(buffer)
-                copies[place] = buffer.copy_(value)
-            return copies[place]
-
-        def walk(value: Any, where: str) -> Any:
-            if type(value) in _PLAIN:
-                return value
-            if isinstance(value, Tensor):
-                return tensor(value.detach())
-            if isinstance(value, Mapping):
-                return {walk(key, where): walk(item, f"{where}[{key!r}]") for key, item in value.items()}
-            for kind in (list, tuple, set):
-                if isinstance(value, kind):
-                    return kind(walk(item, f"{where}[{i}]") for i, item in enumerate(value))
-            if isinstance(value, np.generic):
-                return walk(value.item(), where)
-            if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-                raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-                return {_ARRAY: raw, "dtype": value.dtype.str, "shape": value.shape}
-            if unknown:
-                return unknown(value)
+        copier = _Copier(self.buffers, unknown)
+        self.buffers = copier.buffers
+        try:
+            return copier.tree(tree)
+        except BadLeaf as bad:
             raise TypeError(
-                f"{where} is a {type(value).__name__}, which a snapshot cannot hold without pickling code. "
+                f"{bad.path} is a {bad}, which a snapshot cannot hold without pickling code. "
                 "Keep state as tensors, arrays, numbers and strings, in lists and dicts."
-            )
+            ) from None
 
-        return walk(tree, "")
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, dict) and _ARRAY in value
+
+
+def _array(leaf: Any) -> Any:
+    if not _is_array(leaf):
+        return leaf
+    return np.frombuffer(leaf[_ARRAY].numpy().tobytes(), leaf["dtype"]).reshape(leaf["shape"]).copy()
 
 
 def unstaged(tree: Any) -> Any:
     "A loaded copy, with its NumPy arrays back."
-    if isinstance(tree, dict) and _ARRAY in tree:
-        return np.frombuffer(tree[_ARRAY].numpy().tobytes(), tree["dtype"]).reshape(tree["shape"]).copy()
-    if isinstance(tree, dict):
-        return {key: unstaged(value) for key, value in tree.items()}
-    return type(tree)(map(unstaged, tree)) if type(tree) in (list, tuple) else tree
+    return map_leaves(_array, tree, lambda value: _is_array(value) or is_stored_whole(value), plain_kind)
 
 # %% ../../nbs/store/staging.ipynb #428e2c28
 class _Cancelled(Exception):

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..base.settings import one_of, whole
-from ..data.batches import leaves, map_tensors, outline
+from ..base.trees import leaves, map_tensors
+from ..data.batches import outline
 from .base import Output, Task, WithLoss
 
 # %% ../../nbs/tasks/padded.ipynb #3e83c03a

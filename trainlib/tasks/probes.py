@@ -12,15 +12,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..base.rng import preserved
+from ..base.torch_private import uncounted
 from ..base.weights import in_mode, uncompiled
 
 # %% ../../nbs/tasks/probes.ipynb #4eba1521
 def tried(model: Any, f: Callable[[Any], Any], device: torch.device) -> Any:
     "`f(model)`, as a trial, which the summary's count of operations does not see."
-    with in_mode(uncompiled(model), False), torch.no_grad(), preserved(device), _disable_current_modes():
+    with in_mode(uncompiled(model), False), torch.no_grad(), preserved(device), uncounted():
         return f(uncompiled(model))
 
 # %% ../../nbs/tasks/probes.ipynb #66401775

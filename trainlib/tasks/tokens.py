@@ -20,8 +20,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.settings import amount
+from ..base.trees import leaves
 from ..base.weights import is_sharded, uncompiled
-from ..data.batches import leaves, outline, take
+from ..data.batches import outline, take
 from .base import LossError, Output
 from .probes import tried
 

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..data.batches import leaves
+from ..base.trees import leaves
 from .text import number
 
 # %% ../../nbs/views/previews.ipynb #73f24f6c
