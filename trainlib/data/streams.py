@@ -27,7 +27,7 @@ from .batches import Batch
 from .fallback import OptionalWorkers
 from .feed import Feed, Loading
 from .order import share
-from .readers import Readers, blocks
+from .readers import Part, Readers, blocks
 from .workers import Workers
 from ..errors import add_note
 
@@ -49,8 +49,8 @@ def checksum(block: list[Any]) -> int:
 _PLACES = ("__url__", "__local_path__")
 
 # %% ../../nbs/data/streams.ipynb #c1381279
-def _first_error(parts: list[tuple[int, list[Any], bool, BaseException | None]]) -> BaseException | None:
-    return next((error for *_, error in parts if error is not None), None)
+def _first_error(parts: list[Part]) -> BaseException | None:
+    return next((part.error for part in parts if part.error is not None), None)
 
 
 class Stream:
