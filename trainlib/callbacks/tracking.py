@@ -51,7 +51,15 @@ class Reporter(Callback):
                 with suppress(OSError):  # it is on the display all the same
                     state.log(text, show=True)
 
-# %% ../../nbs/callbacks/tracking.ipynb #f8d620e6
+# %% ../../nbs/callbacks/tracking.ipynb #24833955
+_TAKEN = ("loss", "grad_norm", "settings", "status", "error", "rollbacks", "best_step")
+
+
+def _tag(column: str) -> str:
+    "W&B's own names begin with an underscore."
+    return f"recorded/{column}" if column in _TAKEN or column.startswith("_") else column
+
+
 @dataclass
 class Report:
     numbers: dict[str, float] = field(default_factory=dict)
@@ -70,7 +78,7 @@ def reports(record: Record, exhibits: Exhibits, after: int, last: int, every: in
             finite = window[name][np.isfinite(window[name])]
             found[step].numbers[name] = float(finite.mean()) if len(finite) else np.nan
     for row in takewhile(lambda row: row["step"] > after, reversed(record.rows)):
-        kept = {name: value for name, value in row.items() if name != "step"}
+        kept = {_tag(name): value for name, value in row.items() if name != "step"}
         if not record.info.sets:
             kept.pop("val_loss", None)
         found[int(row["step"])].numbers |= kept

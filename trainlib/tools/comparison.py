@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ..run import Run
 from ..store.folder import is_run
 from ..store.record import Record
+from ..views.layout import first_few
 from ..views.markup import html_figure, html_table, text_table
 from ..views.text import duration, number
 
@@ -54,14 +55,20 @@ def _settings(record: Record) -> dict[str, Any]:
     return {**model, **info.settings, **objects}
 
 
-def _results(record: Record) -> dict[str, Any]:
+def _ending(record: Record) -> dict[str, Any]:
+    info, best = record.info, record.info.best
+    where = {"status": info.status, "step": record.step, "best_step": best and best.step}
+    return {**where, "seconds": float(sum(info.seconds.values()))}
+
+
+def _results(record: Record) -> dict[str, float]:
     info, best = record.info, record.info.best
     row = next((row for row in record.rows if best and row["step"] == best.step), {})
     kind = "val_" if info.sets else "train_"
     values = {name: value for name, value in row.items() if name.startswith(kind)}
-    values = {best.monitor: best.value, **values} if best else {}
-    where = {"status": info.status, "step": record.step, "best_step": best and best.step}
-    return {**where, "seconds": float(sum(info.seconds.values())), **values}
+    recorded = [name for name in info.recorded if any(name in each for each in record.rows)]
+    values |= {name: row.get(name, math.nan) for name in recorded if name != info.monitor}
+    return {best.monitor: best.value, **values} if best else values
 
 
 def _cell(name: str, value: Any, result: bool) -> str:
@@ -71,31 +78,41 @@ def _cell(name: str, value: Any, result: bool) -> str:
         return duration(value)
     return f"{value:g}" if isinstance(value, float) and not result else number(value)[:60]
 
-
+# %% ../../nbs/tools/comparison.ipynb #9b5d1185
 class Comparison:
     "What `compare` returns. It shows itself as a figure and a table."
 
     def __init__(self, records: dict[str, Record], columns: Sequence[str] | None):
         self._records = records
-        results, settings = ([f(record) for record in records.values()] for f in (_results, _settings))
-        self._results = list(dict.fromkeys(name for row in results for name in row))
+        endings, results, settings = (
+            [f(record) for record in records.values()] for f in (_ending, _results, _settings)
+        )
         names = dict.fromkeys(name for row in settings for name in row)
         self._differing = [name for name in names if any(row.get(name) != settings[0].get(name) for row in settings)]
-        self._rows = {name: {**b, **a} for name, a, b in zip(records, results, settings)}
+        self._ending, taken = list(endings[0]), {*endings[0], *self._differing}
+        # The heading of each result. A recorded `precision` is not the setting of that name.
+        self._results = {name: f"{name} (recorded)" if name in taken else name for row in results for name in row}
+        self._monitors = {record.info.monitor for record in records.values()}
+        self._rows = {
+            run: {name: chosen[name] for name in self._differing if name in chosen}
+            | ending
+            | {self._results[name]: value for name, value in result.items()}
+            for run, ending, result, chosen in zip(records, endings, results, settings)
+        }
         known = list(dict.fromkeys(name for record in records.values() for row in record.rows for name in row))
         for column in columns or ():
             if column not in known:
                 near = get_close_matches(column, known, n=8, cutoff=0)
                 raise ValueError(f"no run has {column!r} in its history. Choose from {near}.")
-        self._columns = list(columns or dict.fromkeys(["train_loss", *self._results[4:]]))
-        self._columns = self._columns if columns else self._columns[:MOST_PANELS]
+        drawn = list(dict.fromkeys(["train_loss", *self._results]))
+        self._columns = list(columns or first_few(drawn, MOST_PANELS, self._monitors.__contains__))
 
     @property
     def table(self) -> "pd.DataFrame":
         "A row per run: how it ended, its results, and the settings that differ."
         import pandas as pd
 
-        columns = [*self._results, *self._differing]
+        columns = [*self._ending, *self._results.values(), *self._differing]
         return pd.DataFrame(list(self._rows.values()), pd.Index(list(self._rows), name="run"), columns)
 
     def plot(self) -> "Figure":
@@ -122,7 +139,8 @@ class Comparison:
         return figure
 
     def _cells(self) -> tuple[list[str], list[list[str]]]:
-        results = self._results[: 4 + MOST_RESULTS]
+        shown = first_few(list(self._results), MOST_RESULTS, self._monitors.__contains__)
+        results = [*self._ending, *(self._results[name] for name in shown)]
         header = [*results, *self._differing]
         rows = [[run, *(_cell(c, row.get(c), c in results) for c in header)] for run, row in self._rows.items()]
         return ["run", *("time" if name == "seconds" else name for name in header)], rows

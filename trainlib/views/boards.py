@@ -64,6 +64,12 @@ class Board:
     def write(self, line: Any, table: bool = False) -> None:
         "Add a row to the table, whose first row is its header, or a line of text."
 
+    def add_columns(self, names: list[str]) -> None:
+        "Add columns to the table, before its last."
+
+    def rewrite(self, line: list[Any]) -> None:
+        "Correct the table's last row."
+
     def introduce(self, lines: list[str]) -> None:
         "Show the summary."
 
@@ -101,6 +107,7 @@ class TextBoard(Board):
     def __init__(self, record: Record):
         super().__init__(record)
         self.terminal = in_terminal()
+        self.header: list[str] = []
         self.widths: list[int] = []
         self.advised: set[str] = set()
 
@@ -113,9 +120,17 @@ class TextBoard(Board):
         if not table:
             return self._print(printable(str(line)))
         cells, header = _cells(line), not self.widths
+        self.header = cells if header else self.header
         self.widths += [max(len(cell), 9) for cell in cells[len(self.widths) :]]
         if header or not self.replaying:
             self._print("  ".join(cell.rjust(width) for cell, width in zip(cells, self.widths)))
+
+    def add_columns(self, names: list[str]) -> None:
+        self.widths = []
+        self.write([*self.header[:-1], *names, *self.header[-1:]], table=True)
+
+    def rewrite(self, line: list[Any]) -> None:
+        self.write(line, table=True)
 
     def introduce(self, lines: list[str]) -> None:
         for line in lines:
@@ -226,6 +241,14 @@ class NotebookBoard(Board):
         else:
             self.header = _cells(line)
         self.changed = True
+
+    def add_columns(self, names: list[str]) -> None:
+        self.header[-1:-1] = _cells(names)
+        for row in self.rows:
+            row[-1:-1] = ["-"] * len(names)
+
+    def rewrite(self, line: list[Any]) -> None:
+        self.rows[-1], self.changed = _cells(line), True
 
     def notice(self, text: str) -> None:
         self.write(text)

@@ -82,7 +82,9 @@ def _coming_rates(record: Record, after: int) -> tuple[np.ndarray, np.ndarray]:
     if constants["name"] == "plateau":
         return steps, np.full(len(steps), record.at(after).factor)
     schedule = Schedule(constants, total, info.settings["warmup_steps"])
-    return steps, np.array([schedule.factor(int(step) - 1) for step in steps])
+    planned = schedule.factor(record.step - 1)
+    changed = record.at(record.step).factor / planned if planned else 1.0  # by a callback's `peak_lr`
+    return steps, changed * np.array([schedule.factor(int(step) - 1) for step in steps])
 
 
 def _coming(record: Record, validated: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -199,6 +201,8 @@ def forecast(record: Record, bound: float | None = None) -> Forecast:
     "See `Run.forecast`."
     info, monitor = record.info, record.info.monitor or record.info.settings["monitor"]
     rows = [row for row in record.rows if row["step"] <= record.step]  # a running run's steps may lag its rows
+    if monitor in info.recorded:  # perhaps at some validations only
+        rows = [row for row in rows if monitor in row]
     steps, values = np.array([(row["step"], row.get(monitor, math.nan)) for row in rows], float).reshape(-1, 2).T
     curve, finite = (steps, values), np.isfinite(values)
     ended = info.status in ("finished", "early_stopped") or (rows and steps[-1] >= info.total_steps)

@@ -60,6 +60,7 @@ class Follower:
         self.seen = self.rows_seen = self.notices_seen = self.it = self.data_it = self.table_it = 0
         self.recent: deque[float] = deque(maxlen=5)
         self.train_loss = self.val_loss = math.nan
+        self.recorded_seen = len(record.info.recorded)
 
     def _eventful(self) -> list[int]:
         "The unseen steps that have a validation or a table row, and the latest."
@@ -93,7 +94,7 @@ class Follower:
     def _rows(self) -> None:
         rows, validated = self.record.rows, False
         while self.rows_seen < len(rows) and rows[self.rows_seen]["step"] <= self.seen:
-            row = self.board.row = rows[self.rows_seen]
+            row = self.board.row = dict(rows[self.rows_seen])
             self.rows_seen, self.val_loss = self.rows_seen + 1, float(row.get("val_loss", math.nan))
             if row["samples"] > self.data_it:  # after a rollback, the visual has had these
                 self.data_it, validated, step = int(row["samples"]), True, int(row["step"])
@@ -107,6 +108,13 @@ class Follower:
             self.table_it = self.it
             self.visual.add_table_row(self.it, self.train_loss, self.val_loss)
 
+    def _amend(self) -> None:
+        "A callback's `on_epoch` or `on_end` may add to the row that was passed on last."
+        row, recorded = self.record.rows[self.rows_seen - 1], len(self.record.info.recorded)
+        if row["step"] == self.board.row["step"] and (row != self.board.row or recorded != self.recorded_seen):
+            self.board.row, self.recorded_seen = dict(row), recorded
+            self.visual._amend()
+
     def has_news(self) -> bool:
         "Whether there is a validation or a notice to pass on."
         return self.rows_seen != len(self.record.rows) or self.notices_seen != len(self.record.notices)
@@ -114,6 +122,8 @@ class Follower:
     def follow(self) -> None:
         record = self.record
         self.seen, self.rows_seen = min(self.seen, record.step), min(self.rows_seen, len(record.rows))
+        if self.rows_seen and isinstance(self.visual, SimpleVisual):
+            self._amend()
         for step in range(self.seen + 1, record.step + 1) if self.each_step else self._eventful():
             self._read(step)
             self.visual.on_iter(self.board.child, self.it, self.train_loss, self.val_loss)
@@ -195,9 +205,7 @@ class Live:
     def close(self) -> None:
         try:
             self.follower.follow()
-            if (
-                self.follower.data_it == self.follower.it
-            ):  # or the row would repeat an earlier validation as if it were new
+            if self.follower.data_it == self.follower.it:  # or the row would repeat an earlier validation
                 self.follower.table_row()
             self._file(self._draw(final=True) if self.board.draws else None)
             if self.record.writes and self.record.rows:
@@ -212,7 +220,7 @@ class Live:
                 self.visual._close()
             _loosen(self.visual, self.model)
 
-
+# %% ../../nbs/views/live.ipynb #f93a4168
 @contextmanager
 def live(record: Record, model: Any, visual_class: Any, quiet: bool) -> Iterator[Callable[[], bool]]:
     "A `Live` view for the length of the block. It gives the function that updates it."

@@ -15,6 +15,7 @@ from ..store.record import Record, printable
 from ..store.summary import summary_lines
 from .exhibits import html_of
 from .findings import findings
+from .layout import first_few
 from .markup import FAINT, html_figure, html_finding, html_table, html_text, text_table
 from .text import number, status_line
 from .timing import WORDS, finish_text, shares, time_line
@@ -27,19 +28,19 @@ def metric_rows(record: Record) -> list[list[str]]:
     rows, best = record.rows, record.info.best
     at_best = next((row for row in rows if best and row["step"] == best.step), {})
     at_best = {**at_best, best.monitor: best.value} if best else {}  # a rollback may have taken the row
-    columns = [
-        name for name in dict.fromkeys(name for row in rows for name in row) if name.startswith(("train_", "val_"))
-    ]
+    names, recorded = dict.fromkeys(name for row in rows for name in row), record.info.recorded
+    columns = [name for name in names if name.startswith(("train_", "val_")) and name not in recorded]
     kinds = {name: i for i, name in enumerate(dict.fromkeys(name.partition("_")[2] for name in columns))}
     table = []
-    for name in sorted(columns, key=lambda name: kinds[name.partition("_")[2]]):
-        values = [float(row.get(name, math.nan)) for row in rows]
+    for name in sorted(columns, key=lambda name: kinds[name.partition("_")[2]]) + recorded:
+        values = [float(row[name]) for row in rows if name in row]
         if known := [value for value in values if not math.isnan(value)]:
             change = values[-1] - values[-2] if len(values) > 1 else math.nan
             cells = [values[-1], change, min(known), max(known), float(at_best.get(name, math.nan))]
             table.append([name, *map(number, cells)])
             table[-1][2] = "+" * (change > 0) + table[-1][2]
-    return table[:MOST_METRICS] + [[f"({len(table) - MOST_METRICS:,} more)"]] * (len(table) > MOST_METRICS)
+    shown = first_few(table, MOST_METRICS, lambda row: row[0] == record.info.monitor)
+    return shown + [[f"({len(table) - len(shown):,} more)"]] * (len(table) > len(shown))
 
 # %% ../../nbs/views/report.ipynb #1a2c9ade
 _TINTS = dict(zip(WORDS, ("#f08a24", "#3b8ede", "#2fae72", "#9a7be0", "#d9538c", "#b3a125")))
