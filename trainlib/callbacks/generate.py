@@ -41,6 +41,38 @@ def _real_tokens(row: Any, task: Any) -> tuple[Tokens, int]:
     real = Tokens(ids.long(), None, more) if mask is None else Tokens(ids[:, mask[0] != 0].long(), mask, more)
     return real, ids.shape[1] - isinstance(task, TokenTask)
 
+# %% ../../nbs/callbacks/generate.ipynb #1771ad93
+def _prompt(row: Any, task: Any, length: int | None, start: Tensor | None, built_in: bool) -> tuple[Any, int | None]:
+    "A sample's first tokens, and the width of the validation batch. An unprompted sample has no `length`."
+    tokens, width = Tokens(None, None), None  # type: ignore[arg-type]
+    if row is not None and (length or built_in or isinstance(task, TokenTask)):
+        tokens, width = _real_tokens(row, task)
+    ids: Any = None if tokens.ids is None else tokens.ids[:, : length or 1]
+    if not length and start is not None:
+        features = (len(task.features),) if isinstance(task, CompoundTokens) else ()
+        ids = start.long().reshape(1, -1, *features)
+    elif not length and not built_in:
+        ids = None
+    if built_in and (ids is None or not ids.shape[1]):
+        raise ValueError("there is no validation token to begin with. Pass start=, the id that begins a sequence.")
+    return tokens._replace(ids=ids), width
+
+# %% ../../nbs/callbacks/generate.ipynb #862a19f0
+SURVEYED = 256
+
+
+def _read(state: State, samples: int, continuations: int, built_in: bool) -> tuple[list[Any], Absent]:
+    task, absent = state.task, {}
+    wanted = max(continuations, samples if built_in or isinstance(task, TokenTask) else 0)
+    if built_in and isinstance(task, CompoundTokens):
+        if rows := state.val_samples(max(wanted, SURVEYED)):
+            absent = absences(task, torch.cat([_real_tokens(row, task)[0].ids[0] for row in rows]))
+    else:
+        rows = state.val_samples(wanted)
+    if len(rows) < continuations:
+        state.log(f"Generate has {len(rows)} validation samples to continue, not {continuations}.", show=True)
+    return rows[:wanted], absent
+
 # %% ../../nbs/callbacks/generate.ipynb #cb6c8dd2
 def _decoded(decode: Callable[..., Any] | None, tokens: Any, given: int) -> Any:
     if decode is None:
@@ -69,10 +101,7 @@ def _items(decode: Callable[..., Any] | None, result: Any, prompt: Tensor | None
             values[i] = start, values[i][len(start) :]
     return items
 
-# %% ../../nbs/callbacks/generate.ipynb #2b6960d1
-SURVEYED = 256  # the validation samples that show which features each type of compound token has
-
-
+# %% ../../nbs/callbacks/generate.ipynb #0a1cf42b
 class Generate(Callback):
     """At every `every`-th validation, draw `samples` unprompted samples and `continuations` of validation prompts.
 
@@ -141,25 +170,11 @@ class Generate(Callback):
             state.log("".join(traceback.format_exception(error)).rstrip())
         self._reported.add(reason)
 
-    def _read(self, state: State) -> list[Any]:
-        task, built_in = state.task, self.generate is None
-        wanted = max(self.continuations, self.samples if built_in or isinstance(task, TokenTask) else 0)
-        if built_in and isinstance(task, CompoundTokens):
-            rows = state.val_samples(max(wanted, SURVEYED))
-            self._absent = (
-                absences(task, torch.cat([_real_tokens(row, task)[0].ids[0] for row in rows])) if rows else {}
-            )
-        else:
-            rows, self._absent = state.val_samples(wanted), {}
-        if len(rows) < self.continuations:
-            state.log(f"Generate has {len(rows)} validation samples to continue, not {self.continuations}.", show=True)
-        return rows[:wanted]
-
     def _draw_all(self, state: State, model: Any) -> dict[str, Any]:
         items = {}
         if self._rows is None:
             try:
-                self._rows = self._read(state)
+                self._rows, self._absent = _read(state, self.samples, self.continuations, self.generate is None)
             except Exception as error:
                 self._report(state, "the prompts", error)
                 return {}
@@ -180,25 +195,12 @@ class Generate(Callback):
                 buffers.restore()  # a model may keep its cache in one
         return items
 
-    def _prompt(self, task: Any, i: int, prompted: bool) -> tuple[Any, int | None]:
-        "A sample's first tokens, whose ids are None if there are none, and the width of the validation batch."
-        tokens, width = Tokens(None, None), None  # type: ignore[arg-type]
-        if self._rows and (prompted or self.generate is None or isinstance(task, TokenTask)):
-            tokens, width = _real_tokens(self._rows[i % len(self._rows)], task)
-        ids: Any = None if tokens.ids is None else tokens.ids[:, : self.prompt_tokens if prompted else 1]
-        if not prompted and self.start is not None:
-            features = (len(task.features),) if isinstance(task, CompoundTokens) else ()
-            ids = self.start.long().reshape(1, -1, *features)
-        elif not prompted and self.generate is not None:
-            ids = None
-        if self.generate is None and (ids is None or not ids.shape[1]):
-            raise ValueError("there is no validation token to begin with. Pass start=, the id that begins a sequence.")
-        return tokens._replace(ids=ids), width
-
     def _draw(self, state: State, i: int, prompted: bool) -> tuple[Any, Tensor | None]:
         "What the model generates, and the prompt to mark in it."
         model = state.model
-        prompt, width = self._prompt(state.task, i, prompted)
+        row = self._rows[i % len(self._rows)] if self._rows else None
+        length = self.prompt_tokens if prompted else None
+        prompt, width = _prompt(row, state.task, length, self.start, built_in=self.generate is None)
         moved = to_device(map_tensors(Tensor.clone, prompt), state.device)
         if self.generate is not None:
             result = self.generate(model, moved.ids, *moved.more)

@@ -40,24 +40,7 @@ from ..store.record import Record
 from ..store.snapshots import read_snapshot, snapshot_files
 from ..store.tails import Printed
 
-# %% ../../nbs/launching/launch.ipynb #d0c2ca49
-_BOOTSTRAP = """
-import json, os, sys
-exchange, detach = sys.argv[1], sys.argv[2] == "detach"
-pid = os.fork() if detach else os.getpid()
-if pid:
-    name = os.path.join(exchange, "pid-" + os.environ["TRAINLIB_RANK"])
-    with open(name + ".new", "w") as file:
-        file.write(str(pid))
-    os.rename(name + ".new", name)
-    if detach:
-        os._exit(0)
-sys.path[:] = json.loads(sys.argv[3])
-from trainlib.launching.launched import main
-main(exchange)
-"""
-
-
+# %% ../../nbs/launching/launch.ipynb #186ecf34
 def _check(call: Call) -> None:
     settings = call.settings
     if settings.profiler is not None:
@@ -72,7 +55,7 @@ def _check(call: Call) -> None:
     Callbacks(settings.callbacks)
     slurm.warn_if_alone()
 
-
+# %% ../../nbs/launching/launch.ipynb #b860ab94
 def _to_be_sharded(call: Call) -> list[torch.Tensor]:
     "What no GPU should get whole: under FSDP, the weights and any optimizer state from an earlier run."
     if call.settings.devices == 1 or call.settings.strategy != "fsdp":
@@ -125,7 +108,24 @@ def _packed(call: Call, exchange: Path, waits: bool) -> Iterator[tuple[IO[bytes]
             ) from error
         yield file, descriptors
 
-# %% ../../nbs/launching/launch.ipynb #0c060fd3
+# %% ../../nbs/launching/launch.ipynb #d0c2ca49
+_BOOTSTRAP = """
+import json, os, sys
+exchange, detach = sys.argv[1], sys.argv[2] == "detach"
+pid = os.fork() if detach else os.getpid()
+if pid:
+    name = os.path.join(exchange, "pid-" + os.environ["TRAINLIB_RANK"])
+    with open(name + ".new", "w") as file:
+        file.write(str(pid))
+    os.rename(name + ".new", name)
+    if detach:
+        os._exit(0)
+sys.path[:] = json.loads(sys.argv[3])
+from trainlib.launching.launched import main
+main(exchange)
+"""
+
+
 def _start(
     call: Call, exchange: Path, output: Path, parcel: tuple[IO[bytes], list[int]]
 ) -> list[subprocess.Popen[bytes]]:

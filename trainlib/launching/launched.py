@@ -104,7 +104,7 @@ class _Process:
             time.sleep(0.1)
         shutil.rmtree(self.exchange, ignore_errors=True)
 
-
+# %% ../../nbs/launching/launched.ipynb #21f3cb55
 def main(exchange: str) -> None:
     process, code = _Process(Path(exchange)), 0
     try:

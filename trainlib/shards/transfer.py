@@ -205,7 +205,7 @@ def fsspec_chunks(url: str) -> Chunks:
         yield getattr(file, "size", None)
         yield from iter(lambda: file.read(CHUNK), b"")
 
-
+# %% ../../nbs/shards/transfer.ipynb #4f611c3f
 # A worker forked while a command starts would hold its pipes open, and its output would never end.
 STARTING = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -244,7 +244,7 @@ def pipe_chunks(url: str, stop: threading.Event) -> Chunks:
             child.stdout.close()
             child.wait()
 
-
+# %% ../../nbs/shards/transfer.ipynb #5796e3da
 class Transfer(io.RawIOBase):
     "The bytes at `url` as a file that raises, rather than ends, when they come up short."
 

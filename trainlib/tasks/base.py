@@ -71,7 +71,7 @@ def as_output(result: Any) -> Output:
         raise LossError(f"the model returned {what} and no loss (one number, or one per sample). {_REMEDY}")
     return output
 
-
+# %% ../../nbs/tasks/base.ipynb #9540a6e2
 def _keywords(batch: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in batch.items() if not key.startswith("__")}  # such as __key__
 
@@ -92,7 +92,7 @@ def model_loss(model: Any, batch: Any) -> Output:
         output.weight = scored_labels(model, _keywords(batch), result)
     return output
 
-
+# %% ../../nbs/tasks/base.ipynb #ab6559ba
 class WithLoss:
     "The task of `loss_fn=`: the batch's last item is the target, and the model gets the rest."
 

@@ -140,7 +140,7 @@ class RangeTest:
     def __repr__(self) -> str:
         return self._verdict
 
-
+# %% ../../nbs/tools/lr_search.ipynb #e25f644d
 def _as_in_project(f: Callable[P, RangeTest]) -> Callable[P, RangeTest]:
     "`f`, with the settings that `train()` would take from the project's file, except the length of the run."
     shared = set(inspect.signature(f).parameters) - {"steps"}
