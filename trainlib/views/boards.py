@@ -248,7 +248,8 @@ class NotebookBoard(Board):
             row[-1:-1] = ["-"] * len(names)
 
     def rewrite(self, line: list[Any]) -> None:
-        self.rows[-1], self.changed = _cells(line), True
+        if self.rows:
+            self.rows[-1], self.changed = _cells(line), True
 
     def notice(self, text: str) -> None:
         self.write(text)

@@ -111,7 +111,8 @@ class Follower:
     def _amend(self) -> None:
         "A callback's `on_epoch` or `on_end` may add to the row that was passed on last."
         row, recorded = self.record.rows[self.rows_seen - 1], len(self.record.info.recorded)
-        if row["step"] == self.board.row["step"] and (row != self.board.row or recorded != self.recorded_seen):
+        is_newest = row["samples"] == self.board.row["samples"] == self.data_it  # not one that a rollback does again
+        if is_newest and (row != self.board.row or recorded != self.recorded_seen):
             self.board.row, self.recorded_seen = dict(row), recorded
             self.visual._amend()
 
