@@ -62,7 +62,8 @@ SURVEYED = 256
 
 
 def _read(state: State, samples: int, continuations: int, built_in: bool) -> tuple[list[Any], Absent]:
-    task, absent = state.task, {}
+    task = state.task
+    absent: Absent = {}
     wanted = max(continuations, samples if built_in or isinstance(task, TokenTask) else 0)
     if built_in and isinstance(task, CompoundTokens):
         if rows := state.val_samples(max(wanted, SURVEYED)):
