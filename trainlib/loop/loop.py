@@ -85,14 +85,14 @@ class Loop:
     def validate(self) -> None:
         setup, history, info = self.setup, self.history, self.history.record.info
         self.results.check()
-        instead = self.hooks.validation_weights()
+        instead = self.hooks.validation_weights()  # such as EMA's
         with setup.clock("validation"), setup.optimizers.evaluating(), swapped(setup.engine.model, instead):
-            if not history.row:
+            if not history.row:  # for this step, which a resume may have already
                 history.add_row(setup.meters.means(), setup.evaluator.run())
-            if info.monitor in info.recorded:
+            if info.monitor in info.recorded:  # then the callbacks that record it come before those that read it
                 self.hooks.call("on_validation", only=self.hooks.callbacks.recorders())
-            if history.judge():
-                self.checkpoints.due["best.pt"] = instead
+            if history.judge():  # the best so far
+                self.checkpoints.due["best.pt"] = instead  # for the next save to write
             self.hooks.call("on_validation")
             self.chores.watch()
         add_usage(history.record, setup.clock, setup.engine.device, setup.world)
