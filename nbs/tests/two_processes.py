@@ -206,6 +206,8 @@ def main(root, one_shard, three_shards, *servers):
     remote(root / "remote", servers[rank], root / f"cache-{rank}")
     fit(root / "one_stops", callbacks=[At(5, lambda state: rank and state.stop())])
 
+    fit(root / "one_listens", Net(noisy=False), callbacks=[] if rank else [At(5, lambda state: state.log("heard"))])
+
     spy = fit(root / "spy", Spy(), torch.arange(21), torch.arange(13), epochs=1, run_valid_every_iters=100).model
     torch.save(spy.trained_on(), root / f"seen-{rank}.pt")
 

@@ -68,7 +68,8 @@ def _lend_optimizer(model: nn.Module, optimizers: Optimizers) -> None:
     present = getattr(model, "_optimizer", None)
     first = present[0] if isinstance(present, list) and present else present
     if not hasattr(model, "_optimizer") or "peak_lr" in getattr(first, "param_groups", [{}])[0]:
-        vars(model)["_optimizer"] = optimizers[0] if len(optimizers) == 1 else list(optimizers)
+        lent: Any = optimizers[0] if len(optimizers) == 1 else list(optimizers)
+        model._optimizer = lent
 
 # %% ../../nbs/loop/fit.ipynb #7ab858da
 View = Callable[[Record], AbstractContextManager[Callable[[], bool]]]

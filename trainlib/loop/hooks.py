@@ -11,17 +11,23 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from ..errors import Failure, PeerError
-from .callback import Callback, Callbacks
+from .callback import HOOKS, Callback, Callbacks
 from .progress import Progress
 from .setup import Setup
 from .state import State
 
-# %% ../../nbs/loop/hooks.ipynb #2556c20d
+# %% ../../nbs/loop/hooks.ipynb #4228dbbf
+def _overrides(callback: Callback, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+
+
 class Hooks:
     def __init__(self, callbacks: Callbacks, state: State, setup: Setup, progress: Progress):
         self.callbacks, self.state, self.setup, self.progress = callbacks, state, setup, progress
         self.modes = [(module, module.training) for module in setup.engine.model.modules()]
         self.groups = len(setup.optimizers.param_groups)
+        own = {(name, hook) for name, each in callbacks.items() for hook in HOOKS if _overrides(each, hook)}
+        self.common = set.intersection(*setup.world.gather(own))  # a script may give rank 0 more callbacks
 
     def call(self, hook: str, only: list[str] | None = None) -> None:
         "Call `hook` of the callbacks that have not had it for this step, or `only` of those names."
@@ -37,11 +43,9 @@ class Hooks:
             done.add(hook)
 
     def _call_one(self, hook: str, name: str) -> None:
-        method, error = getattr(self.callbacks[name], hook), None
-        if getattr(method, "__func__", None) is getattr(Callback, hook):
-            return
+        world, is_common, error = self.setup.world, (name, hook) in self.common, None
         try:
-            method(self.state)
+            getattr(self.callbacks[name], hook)(self.state)
             self.progress.done.add(f"{hook} {name}")
         except Exception as raised:
             error = raised
@@ -49,8 +53,8 @@ class Hooks:
         if len(self.setup.optimizers.param_groups) != self.groups:
             self.check_groups()
         if error is not None:
-            raise Failure(error, shared=self.setup.world.raise_alarm())
-        if self.setup.world.hears_alarm():
+            raise Failure(error, shared=is_common and world.raise_alarm())
+        if is_common and world.hears_alarm():
             raise Failure(PeerError("a callback raised an exception in another process."), shared=True)
 
     def tell_all(self, hook: str) -> None:

@@ -58,7 +58,7 @@ class Loop:
             validates = plan.validates(progress.step)
             if validates:
                 self.validate()
-            if self.hooks.callbacks and plan.ends_epoch(progress.step):
+            if plan.ends_epoch(progress.step):
                 self.results.settle()
                 self.hooks.call("on_epoch")
             progress.reviewed = True

@@ -17,6 +17,7 @@ from trainlib.metrics import accuracy
 def waits(model=None, data=None, callbacks=(), **settings):
     counter = CountWaits()
     far = dict(run_valid_every_iters=10**6, chkpt_every_iters=10**6)
+    data = list(data or tensors()) * 3  # so that no epoch ends meanwhile
     fit(None, model, data, None, steps=10, callbacks=[*callbacks, counter], **far, **settings)
     return counter.per_step()
 
