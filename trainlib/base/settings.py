@@ -42,6 +42,29 @@ def describe(value: Any) -> str:
         value = value.func
     return getattr(value, "__name__", type(value).__name__)
 
+# %% ../../nbs/base/settings.ipynb #64d31cf8
+def _check_objects(settings: "Settings") -> None:
+    if hasattr(settings.optimizer, "param_groups"):
+        raise TypeError(
+            "optimizer must be a function of the parameter groups, not an optimizer. "
+            "Pass optimizer=lambda groups: torch.optim.SGD(groups, momentum=0.9), say."
+        )
+    for name in _FUNCTIONS:
+        if getattr(settings, name) is not None and not callable(getattr(settings, name)):
+            raise TypeError(f"{name} must be callable, not {getattr(settings, name)!r}.")
+    for name in ("loss_fn", "task"):
+        if isinstance(given := getattr(settings, name), type):
+            raise TypeError(f"{name} is the class {given.__name__}. Add the parentheses.")
+    if settings.loss_fn is not None and settings.task is not None:
+        raise ValueError("loss_fn and task both say how the loss is computed. Pass one of them.")
+    if settings.metrics is not None and not hasattr(settings.metrics, "items"):
+        raise TypeError('metrics must be a dict of names and functions, such as {"acc": accuracy}.')
+    for name, metric in (settings.metrics or {}).items():
+        if not isinstance(name, str) or name in ("", "loss") or not callable(metric):
+            raise ValueError(f'metrics[{name!r}] must be a function, under a name other than "loss".')
+    if not all(isinstance(pattern, str) for pattern in settings.freeze):
+        raise TypeError('freeze takes module names or globs, such as freeze=["encoder", "blocks.[0-3]"].')
+
 # %% ../../nbs/base/settings.ipynb #9c3444cb
 _COUNTS = {"bs": 1, "epochs": 1, "warmup_steps": 0, "devices": 1}
 _OPTIONAL_COUNTS = {"steps": 1, "stop_at": 1, "dl_workers": 0, "seed": 0}
@@ -138,26 +161,3 @@ class Settings:
         names["metrics"] = ", ".join(self.metrics or ())
         names["callbacks"] = ", ".join(map(describe, self.callbacks))
         return {name: text for name, text in names.items() if text}
-
-# %% ../../nbs/base/settings.ipynb #64d31cf8
-def _check_objects(settings: Settings) -> None:
-    if hasattr(settings.optimizer, "param_groups"):
-        raise TypeError(
-            "optimizer must be a function of the parameter groups, not an optimizer. "
-            "Pass optimizer=lambda groups: torch.optim.SGD(groups, momentum=0.9), say."
-        )
-    for name in _FUNCTIONS:
-        if getattr(settings, name) is not None and not callable(getattr(settings, name)):
-            raise TypeError(f"{name} must be callable, not {getattr(settings, name)!r}.")
-    for name in ("loss_fn", "task"):
-        if isinstance(given := getattr(settings, name), type):
-            raise TypeError(f"{name} is the class {given.__name__}. Add the parentheses.")
-    if settings.loss_fn is not None and settings.task is not None:
-        raise ValueError("loss_fn and task both say how the loss is computed. Pass one of them.")
-    if settings.metrics is not None and not hasattr(settings.metrics, "items"):
-        raise TypeError('metrics must be a dict of names and functions, such as {"acc": accuracy}.')
-    for name, metric in (settings.metrics or {}).items():
-        if not isinstance(name, str) or name in ("", "loss") or not callable(metric):
-            raise ValueError(f'metrics[{name!r}] must be a function, under a name other than "loss".')
-    if not all(isinstance(pattern, str) for pattern in settings.freeze):
-        raise TypeError('freeze takes module names or globs, such as freeze=["encoder", "blocks.[0-3]"].')

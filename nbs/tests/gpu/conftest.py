@@ -27,6 +27,14 @@ def pytest_report_header():
     return f"device: {torch.cuda.get_device_name()}, torch {torch.__version__}"
 
 
+@pytest.fixture(autouse=True)
+def without_picture_files(request, monkeypatch):
+    "Drawing a run's files takes longer than these runs do, and has nothing to do with the device."
+    if request.module.__name__ != "test_examples":
+        monkeypatch.setattr("trainlib.views.live.Live._file", lambda *_: None)
+        monkeypatch.setattr("trainlib.views.charts.save_charts", lambda *_: None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real") and item.config.getoption("--simulated"):
         pytest.skip("needs a real GPU")
