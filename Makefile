@@ -5,13 +5,19 @@ PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lab lint guides bench cuda browser wheel docs readme
+.PHONY: demo test slow lab lint guides bench cuda browser wheel docs readme
 
 demo: .venv/dev.stamp
 	@$(BIN)/python .ci/demo.py
 
+# The long tests, which mostly start processes, servers or kernels.
+SLOW := ^(clusters|combinations|display|distributed|formats|gpu_at_random|launching|public_torch|shards_remote|signals|trackers|worker_failures)[.]
+
 test: .venv/test.stamp
-	@$(BIN)/python .ci/count_tests.py
+	@$(BIN)/python .ci/count_tests.py --skip_file_re '^[_.]|$(SLOW)'
+
+slow: .venv/test.stamp
+	@$(BIN)/python .ci/count_tests.py --path nbs/tests --file_re '$(SLOW)'
 
 lab: .venv/dev.stamp
 	$(BIN)/jupyter lab $$([ "$$(id -u)" = 0 ] && echo --allow-root) nbs/guides/quickstart.ipynb

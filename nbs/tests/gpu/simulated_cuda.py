@@ -15,6 +15,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import types
 from pathlib import Path
@@ -148,3 +149,14 @@ def install():
     torch._utils._rebuild_tensor = _rebuilt_tensor
     torch._C._accelerator_getDeviceIndex = returning(0)
     torch.autograd.set_multithreading_enabled(False)  # autograd has no thread for the device
+
+
+def run_suite(*options):
+    "Run pytest on this folder, in a process that has the device."
+    if reason := obstacle():
+        assert not os.environ.get("TRAINLIB_NO_SKIPS"), f"CUDA cannot be simulated: {reason}."
+        return print(f"Skipped the GPU suite: {reason}.", file=sys.__stdout__, flush=True)
+    command = [sys.executable, "-m", "pytest", SOURCE.parent, "--simulated", "-q", "--tb=short", *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    print(f"The GPU suite, simulated: {done.stdout.splitlines()[-1]}", file=sys.__stdout__, flush=True)
