@@ -1,5 +1,6 @@
 """The GPU suite. It runs on the real device, or with `--simulated` on that of `simulated_cuda`."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import simulated_cuda
 import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # for the kits that the notebooks use too
+os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers may download CUDA kernels
 
 
 def pytest_addoption(parser):
