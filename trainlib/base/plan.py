@@ -39,6 +39,8 @@ class StepSizes:
         "The samples in the first `i` steps."
         if i >= self.steps:
             return self.samples
+        if i <= self._steps[1]:  # as all but the last are, when steps are even
+            return i * self._sizes[0]
         at = bisect_right(self._steps, i) - 1
         return self._samples[at] + (i - self._steps[at]) * self._sizes[at]
 

@@ -72,6 +72,9 @@ def is_packed(value: Any) -> bool:
 
 
 def to_device(data: Any, device: torch.device) -> Any:
+    if type(data) is list and all([type(item) is Tensor and item.device == device for item in data]):
+        return data[:]  # the usual case, on the path of every step
+
     def moved(leaf: Any) -> Any:
         if type(leaf) is Tensor and leaf.device == device:
             return leaf

@@ -28,19 +28,21 @@ class Progress:
     @contextmanager
     def changing(self) -> Iterator[None]:
         "If the block raises, the parts disagree until a snapshot is loaded."
-        self._changes += 1
+        self.begin_change()
         yield
+        self.end_change()
+
+    def begin_change(self) -> None:
+        self._changes += 1
+
+    def end_change(self) -> None:
         self._changes -= 1
 
-    def begin_update(self) -> None:
-        self._changes += 1
-
-    def end_update(self) -> None:
+    def advance(self) -> None:
         "One more step has been taken."
         self.step += 1
         self.reviewed = False
-        self.done = set()
-        self._changes -= 1
+        self.done.clear()
 
     def state_dict(self) -> dict[str, Any]:
         return {

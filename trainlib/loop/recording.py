@@ -27,12 +27,13 @@ class Results:
 
     def before_update(self) -> None:
         self.settle()
-        self.progress.begin_update()
+        self.progress.begin_change()  # which `record` ends
 
     def record(self, result: StepResult) -> None:
         self.setup.feed.mark = result.batch.mark
         self.pending = result
-        self.progress.end_update()
+        self.progress.advance()
+        self.progress.end_change()
         if result.outcome is not None:
             self.settle()
 
@@ -40,14 +41,15 @@ class Results:
         if (result := self.pending) is None:
             return
         setup, record = self.setup, self.checkpoints.record
-        with self.progress.changing():
-            self.pending, outcome = None, result.wait()
-            samples, factor = setup.plan.samples(result.step), self.factors.pop(result.step)
-            record.add_step(samples, result.loss, result.grad_norm, factor, setup.clock.elapsed(), outcome)
-            if outcome is Outcome.APPLIED or outcome is Outcome.OVERFLOW:
-                for measured in result.measured:
-                    setup.meters.add(measured)
-            self.bad_steps.notice(result, outcome)
+        self.progress.begin_change()
+        self.pending, outcome = None, result.wait()
+        samples, factor = setup.plan.samples(result.step), self.factors.pop(result.step)
+        record.add_step(samples, result.loss, result.grad_norm, factor, setup.clock.elapsed(), outcome)
+        if outcome is Outcome.APPLIED or outcome is Outcome.OVERFLOW:
+            for measured in result.measured:
+                setup.meters.add(measured)
+        self.bad_steps.notice(result, outcome)
+        self.progress.end_change()
 
     def check(self) -> None:
         "Only a state that is known to be good is validated or saved. Any other raises `Rollback`."

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..base.buffers import Buffers
 from ..base.torch_private import may_be_view
 from ..base.trees import map_leaves
-from ..base.weights import is_sharded, load_own_state, own_state
+from ..base.weights import is_sharded, load_own_state, local, own_state
 from ..device.precision import HALF_DTYPES
 from .several import Host, Several
 from .single import T
@@ -120,6 +120,9 @@ class Sharded(Several):
 
     def before_step(self) -> None:
         self.share_buffers()  # as DDP does
+
+    def gradients(self, params: list[nn.Parameter]) -> list[Tensor]:
+        return list(map(local, super().gradients(params)))
 
     def norms(self, grads: list[Tensor]) -> tuple[tuple[Tensor, ...], Any]:
         dist.all_reduce(squares := torch.stack(super().norms(grads)[0]).float().square())

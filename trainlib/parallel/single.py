@@ -71,6 +71,10 @@ class Single:
         "The sum of the processes' parts of the loss."
         return loss
 
+    def gradients(self, params: list[nn.Parameter]) -> list[Tensor]:
+        "This process's part of each gradient that there is."
+        return [grad for p in params if (grad := p.grad) is not None]
+
     def norms(self, grads: list[Tensor]) -> tuple[tuple[Tensor, ...], Any]:
         "The norm of each gradient, and of them all. That is a float where reading it costs no wait."
         norms = foreach_norm([g.coalesce().values() if g.is_sparse else g for g in grads])

@@ -19,7 +19,7 @@ from ..base.clock import Clock
 from ..base.rng import derive, seed_all
 from ..base.torch_private import foreach_mul_
 from ..base.trees import map_tensors
-from ..base.weights import local, own_name
+from ..base.weights import own_name
 from ..data.batches import Batch
 from ..errors import Failure
 from .engine import Engine
@@ -127,7 +127,7 @@ class Stepper:
 
     def update(self, batch: Batch, step: int) -> StepResult:
         gradient, backend = self.gradient, self.engine.backend
-        grads = [local(p.grad) for p in gradient.params if p.grad is not None]
+        grads = self.engine.parallel.gradients(gradient.params)
         if not grads:
             return self._without_gradient(batch, step)
         if self.optimizers.fused_here and any(g.is_sparse for g in grads):

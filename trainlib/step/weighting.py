@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from ..base.graph import silenced
 from ..base.torch_private import foreach_mul_
-from ..base.weights import local
 from ..errors import Failure, Restart
 from .engine import Engine
 from ..tasks.base import LossError, Output, part_weights
@@ -44,14 +43,15 @@ class WeightedLoss:
         self.finite_when_empty = getattr(engine.task, "_finite_when_empty", False)
         self.counts_on_device = self.finite_when_empty and engine.backend.lags and not engine.world.many
         self.has_parts = False
+        self.counted: Counter[str] = Counter()  # the weight of each part so far
         self.begin(1)
 
     def begin(self, pieces: int) -> None:
-        self.pieces = pieces
+        self.pieces, self.is_split = pieces, pieces > 1 or self.engine.world.many
         self.needs_totals = self.has_parts and pieces > 1
         self.value: Any = None  # this process's part of the loss so far
         self.weight: Any = 0.0
-        self.counted: Counter[str] = Counter()  # the weight of each part so far
+        self.counted.clear()
         self.totals: Mapping[str, Any] = self.counted
 
     def _counts(self, weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,8 +70,7 @@ class WeightedLoss:
         self.totals = Counter(self.engine.parallel.summed(totals))
 
     def add(self, output: Output) -> Tensor:
-        whole_step = self.pieces == 1 and not self.engine.world.many
-        if whole_step and (len(output.loss) == 1 or self.finite_when_empty):
+        if not self.is_split and (len(output.loss) == 1 or self.finite_when_empty):
             loss = reduce(add, output.loss.values())
             self.value, self.weight = loss.detach(), reduce(add, output.weight.values())
             return loss
@@ -93,7 +92,7 @@ class WeightedLoss:
         self.counted.update(weights)
         before, self.weight = self.weight, self.weight + sum(weights.values())
         if not self.needs_totals and self.value is not None:
-            so_far = [local(p.grad) for p in self.params if p.grad is not None]
+            so_far = self.engine.parallel.gradients(self.params)
             foreach_mul_([*so_far, self.value], _share(before, self.weight))
 
     def check_totals(self) -> None:
