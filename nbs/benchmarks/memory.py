@@ -1,12 +1,11 @@
 """The peak memory of a whole call over a plain loop's, on a 16-layer GPT-2 with gradient checkpointing.
 
-Usage: memory.py [cpu|cuda]. Each run has a process of its own, and the two take turns. On a CPU the peak is the growth
+Usage: memory.py [cpu|cuda]. Each run has a process of its own. On a CPU the peak is the growth
 of the resident size, less trainlib's snapshot buffers. On CUDA it is the most that was allocated, in fp16.
 """
 
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -73,9 +72,5 @@ if __name__ == "__main__":
     if runner:
         print(peak(globals()[runner[0]], device))
     else:
-        rounds = 1 if device == "cuda" else 3  # CUDA's count does not vary
-        pairs = [[measured(name, device) for name in ("by_hand", "with_trainlib")] for _ in range(rounds)]
-        plain, ours = (statistics.median(sizes) / 1e6 for sizes in zip(*pairs))
-        ratios = sorted(b / a for a, b in pairs)
-        spread = f"{statistics.median(ratios):.3f}x ({ratios[0]:.3f} to {ratios[-1]:.3f})"
-        print(f"peak on {device}: plain loop {plain:.0f} MB, trainlib {ours:.0f} MB, {spread}")
+        plain, ours = (measured(name, device) / 1e6 for name in ("by_hand", "with_trainlib"))
+        print(f"peak on {device}: plain loop {plain:.0f} MB, trainlib {ours:.0f} MB, {ours / plain:.3f}x")

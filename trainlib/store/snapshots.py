@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from ..base import files
 from ..base.trees import leaves
-from ..base.world import World
+from ..base.world import World, retire
 from ..errors import RunError
 from ..step.step import nothing
 from . import sharded
@@ -142,4 +142,4 @@ class Snapshots:
         self.writer.cancel()
         self.stage = Stage()
         if self.group is not None:
-            dist.destroy_process_group(self.group)  # type: ignore[arg-type]
+            retire(self.group)
