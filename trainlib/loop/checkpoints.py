@@ -12,14 +12,27 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base.weights import load_own_state, not_finite, own_state
+from ..base.weights import load_own_state, not_finite, own_state, placed_like
 from .callback import Callbacks
 from .history import History
 from .progress import Progress
 from .recovery import Recovery
 from .setup import Setup
+from ..step.step import Stepper
 from ..store.info import Best
 from ..store.snapshots import Snapshots
+
+# %% ../../nbs/loop/checkpoints.ipynb #6195b269
+def _gradients(stepper: Stepper) -> dict[str, Any]:
+    each = {name: p.grad for name, p in stepper.gradient.named.items() if p.grad is not None}
+    return {"each": each, "norms": stepper.norms}
+
+
+def _load_gradients(stepper: Stepper, saved: dict[str, Any]) -> None:
+    for name, p in stepper.gradient.named.items():
+        grad = saved["each"].get(name)
+        p.grad = None if grad is None else placed_like(grad, p).to(p.device, p.dtype)
+    stepper.norms = tuple(norm.to(stepper.engine.device) for norm in saved["norms"])
 
 # %% ../../nbs/loop/checkpoints.ipynb #9541541e
 SNAPSHOT_SECONDS = 300.0
@@ -79,6 +92,8 @@ class Checkpoints:
         state["recovery"] = self.recovery.state_dict()
         state["best"] = self.record.info.best and vars(self.record.info.best)
         state["never_finite"] = sorted(self.never_finite)
+        if not self.progress.reviewed:  # the callbacks that are still to be called may read them
+            state["gradients"] = _gradients(self.setup.stepper)
         if self.setup.optimizers.switching:  # so that a killed run still loads the weights to use
             state["weights"] = self.weights()
         return state
@@ -91,6 +106,7 @@ class Checkpoints:
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
             self.history.load_state_dict(state)
+            _load_gradients(self.setup.stepper, state.get("gradients", {"each": {}, "norms": ()}))
             self.never_finite = set(state["never_finite"])
             self._rewind_record(state)
         self.progress.load_state_dict(state)
