@@ -72,7 +72,7 @@ _INTERVALS = ("run_valid_every_iters", "table_row_every_iters", "chkpt_every_ite
 _FUNCTIONS = ("loss_fn", "task", "optimizer", "collate_fn", "visual_class")
 _OBJECTS = (*_FUNCTIONS, "metrics", "callbacks", "curriculum", "profiler", "trainable_params", "init_from")
 # How one call starts, pauses or shows a run, which says nothing about the run.
-_PER_CALL = ("resume", "stop_at", "background", "quiet")
+_PER_CALL = ("resume", "stop_at", "background", "quiet", "rules")
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,7 @@ class Settings:
     background: bool = False
     note: str = ""
     quiet: bool = False
+    rules: int = 2  # no argument: the format version that the run began in. It ends as it would have then
 
     def __post_init__(self) -> None:
         put = functools.partial(object.__setattr__, self)

@@ -42,6 +42,8 @@ class Target:
         self.settings = replace(call.settings, seed=world.from_main(next(seed for seed in seeds if seed is not None)))
         begun = self.path and old and (old.saved_step is not None or snapshot_files(self.path))
         self.resumes = bool(world.from_main(begun))
+        if old and self.resumes:
+            self.settings = replace(self.settings, rules=old.rules)
 
     def open(self, undo: ExitStack) -> Record:
         "Make or lock the folder."

@@ -40,6 +40,7 @@ class Group:
 @dataclass
 class RunInfo:
     format: int = FORMAT
+    rules: int = FORMAT  # the version that the run began in, whose way of training it keeps
     created: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     note: str = ""
@@ -88,6 +89,7 @@ def read_info(run: Path) -> RunInfo:
         writer = stored.get("versions", {}).get("trainlib", "of a later date")
         check_format(run, stored["format"], FORMAT, f"trainlib {writer}")
         info = RunInfo(**{each.name: stored[each.name] for each in fields(RunInfo) if each.name in stored})
+        info.rules = stored.get("rules", stored["format"])
         info.best = stored["best"] and Best(**stored["best"])
         info.groups = [Group(**group) for group in stored.get("groups", ())]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
