@@ -71,6 +71,7 @@ def train(
     seed: int | None = None,
     deterministic: bool = False,
     resume: bool | str | os.PathLike[str] = False,
+    check_split: bool = True,
     stop_at: int | None = None,
     on_error: str = Settings.on_error,
     precision: str | None = None,

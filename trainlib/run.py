@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['POLL_SECONDS', 'follow', 'Run']
 
-# %% ../nbs/run.ipynb #49144c4f
+# %% ../nbs/run.ipynb #59125dd8
+import math
 import os
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +29,7 @@ from .step.tracing import Finding
 from .store import crashes, usage
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked
 from .store.initial import latest_weights
+from .store.labels import read_label
 from .store.record import Record
 from .store.tails import Printed
 from .views.boards import shown_in_this_cell
@@ -59,14 +62,14 @@ class _Reading:
 
     @property
     def step(self) -> int:
-        "The steps taken."
-        return self._record.step
+        "The steps taken. Once a run has been cut short, those that were saved: a resume goes on from here."
+        return self._record.reached
 
     @property
     def samples(self) -> int:
         "The samples seen."
-        record = self._record
-        return record.at(record.step).samples if record.step else 0
+        step = min(self.step, self._known.step)
+        return self._known.at(step).samples if step else 0
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -100,7 +103,10 @@ class _Reading:
         best = self._record.info.best
         if best is None:
             return None
-        return next((row for row in self._known.rows if row["step"] == best.step), {}) | vars(best)
+        row = next((row for row in self._known.rows if row["step"] == best.step), {})
+        if not math.isclose(row.get(best.monitor, math.nan), best.value, rel_tol=1e-4):
+            row = {}  # a rollback has given that validation up
+        return row | {best.monitor: best.value} | vars(best)
 
     @property
     def groups(self) -> "pd.DataFrame":
@@ -197,6 +203,11 @@ class Run(_Reading):
             raise FileNotFoundError(
                 f"there is no {file}. The run has {sorted(p.stem for p in self.path.glob('*.pt'))}."
             )
+        if file.stem in ("last", "ema") and (step := read_label(file).get("step", math.inf)) < self.step:
+            text = (
+                f"{files.shown(file)} is from step {step}, when an earlier call ended. The run is at step {self.step}."
+            )
+            warnings.warn(f"{text} run.load(model) has the latest weights.", stacklevel=2)
         load_own_state(model, files.load(file) if name else latest_weights(self.path))
         return model
 
@@ -204,7 +215,7 @@ class Run(_Reading):
         "Go on with the same model and data. `changes` are arguments of `train()`, such as a larger `epochs`."
         if self._again is None:
             raise RunError(f"this Run has no model. Repeat the call of train() with resume={files.shown(self.path)!r}.")
-        return self._again(**{"stop_at": None, **changes, "resume": self.path})
+        return self._again(**{"stop_at": None, "check_split": True, **changes, "resume": self.path})
 
     def replay(
         self, model: nn.Module, bundle: str | os.PathLike[str] | None = None, *, device: Any = None, **loss: Any

@@ -72,7 +72,7 @@ _INTERVALS = ("run_valid_every_iters", "table_row_every_iters", "chkpt_every_ite
 _FUNCTIONS = ("loss_fn", "task", "optimizer", "collate_fn", "visual_class")
 _OBJECTS = (*_FUNCTIONS, "metrics", "callbacks", "curriculum", "profiler", "trainable_params", "init_from")
 # How one call starts, pauses or shows a run, which says nothing about the run.
-_PER_CALL = ("resume", "stop_at", "background", "quiet", "rules")
+_PER_CALL = ("resume", "check_split", "stop_at", "background", "quiet", "rules")
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,7 @@ class Settings:
     seed: int | None = None
     deterministic: bool = False
     resume: bool | str | os.PathLike[str] = False
+    check_split: bool = True
     stop_at: int | None = None
     on_error: str = "raise"
     precision: str | None = None
@@ -143,7 +144,7 @@ class Settings:
         one_of("precision", self.precision, (None, "fp32", "fp16", "bf16"))
         one_of("on_error", self.on_error, ("raise", "skip"))
         one_of("strategy", self.strategy, ("ddp", "fsdp"))
-        for name in ("half", "drop_last", "maximize", "deterministic", "compile", "background", "quiet"):
+        for name in ("half", "drop_last", "maximize", "deterministic", "compile", "background", "quiet", "check_split"):
             one_of(name, getattr(self, name), (True, False))
             put(name, bool(getattr(self, name)))
         _check_objects(self)

@@ -52,6 +52,10 @@ class OrderedDataset(Dataset):
         "What a crash bundle calls sample `i`."
         raise NotImplementedError
 
+    def _source(self, i: int) -> str:
+        "The file that holds sample `i`, without reading any."
+        return ""
+
     def _identity(self) -> str:
         "A digest of all that the order depends on. It is stored, and a resume must find it unchanged."
         raise NotImplementedError

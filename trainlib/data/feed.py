@@ -54,6 +54,7 @@ class Feed:
 
     loading: Loading
     mark: Any = None  # that of the last batch that was trained on
+    first_batch: list[str] | None = None  # how the trial's batch was made, and a digest of it
 
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
         "The sizes of each epoch's steps, as `Plan` takes them."

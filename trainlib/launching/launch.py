@@ -37,7 +37,7 @@ from ..run import POLL_SECONDS, Run, follow
 from ..step.pieces import check_micro_bs
 from ..store import folder
 from ..store.record import Record
-from ..store.snapshots import read_snapshot, snapshot_files
+from ..store.snapshots import read_snapshot
 from ..store.tails import Printed
 
 # %% ../../nbs/launching/launch.ipynb #186ecf34
@@ -226,7 +226,7 @@ class _Foreground:
         run.load(self.call.model)
         callbacks: Any = self.call.settings.callbacks
         if any(type(callback).state_dict is not Callback.state_dict for callback in callbacks):
-            Callbacks(callbacks).load_state_dict(read_snapshot(snapshot_files(run.path)[0][1])["callbacks"])
+            Callbacks(callbacks).load_state_dict(read_snapshot(folder.snapshot_files(run.path)[0][1])["callbacks"])
 
 
 def foreground(call: Call) -> Path:

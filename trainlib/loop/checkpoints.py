@@ -15,6 +15,7 @@ from torch import Tensor
 from ..base.weights import load_own_state, not_finite, own_state, placed_like
 from .callback import Callbacks
 from .history import History
+from .modes import modes_of, set_modes
 from .progress import Progress
 from .recovery import Recovery
 from .setup import Setup
@@ -54,6 +55,7 @@ class Checkpoints:
         self.saved: Any = None  # where the run stood at the last snapshot
         self.saved_at = 0.0
         self.never_finite = self._not_finite()  # such as a mask of -inf
+        self.first_modes = modes_of(self.model)  # as the run began, before any callback
 
     def _not_finite(self) -> set[str]:
         return set().union(*self.setup.world.gather(not_finite(self.model)))
@@ -86,12 +88,21 @@ class Checkpoints:
             self.saved, self.due = place, {}
             self.saved_at = self.setup.clock.elapsed()
 
+    def save_weights(self) -> None:
+        "Start writing the weight files that are due, ahead of their snapshot."
+        with self.setup.clock("checkpoint"):
+            self.snapshots.save(None, {name: self.weights(instead) for name, instead in self.due.items()})
+            self.due = {}
+
     def _state(self) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state["model"] = own_state(self.model)
         state["recovery"] = self.recovery.state_dict()
         state["best"] = self.record.info.best and vars(self.record.info.best)
         state["never_finite"] = sorted(self.never_finite)
+        if self.setup.settings.rules > 1:
+            frozen = [name for name, p in self.setup.stepper.gradient.named.items() if not p.requires_grad]
+            state["modes"] = {"now": modes_of(self.model), "first": self.first_modes, "frozen": frozen}
         if not self.progress.reviewed:  # the callbacks that are still to be called may read them
             state["gradients"] = _gradients(self.setup.stepper)
         if self.setup.optimizers.switching:  # so that a killed run still loads the weights to use
@@ -101,6 +112,8 @@ class Checkpoints:
     def restore(self, state: dict[str, Any]) -> None:
         "Go back to a snapshot, and forget what came after it."
         with self.progress.changing():
+            if "modes" in state:  # first, since a module's train() may change its weights
+                self._restore_modes(state["modes"])
             # A buffer that was None then may have been filled since.
             load_own_state(self.model, {**own_state(self.model), **state["model"]})
             for name, part in self.parts.items():
@@ -112,11 +125,21 @@ class Checkpoints:
         self.progress.load_state_dict(state)
         self.saved, self.due = self.progress.state_dict() | self.history.state_dict(), {}
 
+    def _restore_modes(self, saved: dict[str, Any]) -> None:
+        set_modes(self.model, saved["now"])
+        self.first_modes.update(modes_of(self.model) | saved["first"])
+        frozen = set(saved["frozen"])  # by a callback
+        for name, p in self.setup.stepper.gradient.named.items():
+            p.requires_grad = name not in frozen
+
     def _rewind_record(self, state: dict[str, Any]) -> None:
         record, step, rows = self.record, state["step"], state["rows"]
-        # A kill may have come between the snapshot and run.json. The better of the two describes best.pt.
-        bests = filter(None, [record.info.best, state.get("best") and Best(**state["best"])])
+        # In version 1, a kill may have come between the snapshot and run.json. The better describes best.pt.
+        bests = filter(
+            None, [self.setup.world.from_main(self.snapshots.best), state.get("best") and Best(**state["best"])]
+        )
         record.info.best = (max if self.setup.settings.maximize else min)(bests, key=lambda b: b.value, default=None)
+        self.snapshots.best = record.info.best
         if self.setup.world.is_main and (record.step < step or len(record.rows) < rows):
             warnings.warn(f"the record of {record.path} has lost rows. Training is not affected.", stacklevel=2)
         self.snapshots.drop_after(step)

@@ -101,6 +101,7 @@ class Ending:
     def _write_status(self, status: str) -> None:
         record, info, step = self.record, self.record.info, self.progress.step
         info.status = status
+        info.best = self.checkpoints.snapshots.best
         info.error = f"{type(self.error).__name__}: {self.error}" if status == "failed" else None
         info.paused = step >= (self.setup.settings.stop_at or info.total_steps + 1)
         info.bad_samples = self.checkpoints.recovery.bad_samples
@@ -109,7 +110,8 @@ class Ending:
             record.flush()
             if status in ("finished", "early_stopped") and (late := self.loop.history.waiting):
                 record.log(f"Recorded after the last validation: {late}", notice=True)
-            record.log(f"Ended as {status} at step {step}. {info.error or ''}".strip())
+            unsaved = f"Steps up to {step} ran, unsaved. " * (step > record.reached)
+            record.log(f"Ended as {status} at step {record.reached}. {unsaved}{info.error or ''}".strip())
         with self._quietly():
             record.write_info()
             if self.world.is_main:

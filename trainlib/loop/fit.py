@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from ..base.weights import own_name
 from ..base.world import joined, local_rank
+from ..data.splits import Fingerprints
 from ..device.backend import choose_device
 from ..errors import never
 from .call import Call
@@ -26,6 +26,7 @@ from .history import History
 from .hooks import Hooks
 from .interrupts import Interrupts
 from .loop import Loop
+from .modes import modes_of
 from .opening import Target, describe, has_ended
 from .progress import Progress
 from .setup import Setup
@@ -41,6 +42,8 @@ from ..store.summary import summary_lines
 def _begin(checkpoints: Checkpoints, target: Target, description: dict[str, Any]) -> None:
     setup, record, progress = checkpoints.setup, checkpoints.record, checkpoints.progress
     total, before = setup.plan.total, record.info.total_steps
+    given = modes_of(target.call.model)
+    setup.schedule.keep_warmup(description["first_total_steps"] or total)
     if target.resumes:
         state = checkpoints.snapshots.load()
         checkpoints.restore(state)
@@ -48,6 +51,8 @@ def _begin(checkpoints: Checkpoints, target: Target, description: dict[str, Any]
         if total != before:
             progress.ending_early = False
             record.log(f"Extended from {before} to {total} steps, on that schedule.", notice=True)
+            if setup.schedule.warms_up_again(progress.step, before):
+                record.log("The longer run's warm-up is not over yet, so the rate warms up again.", notice=True)
     record.info = replace(record.info, **description, status="running", error=None)
     record.write_info()
     if target.old and not target.resumes:
@@ -58,7 +63,11 @@ def _begin(checkpoints: Checkpoints, target: Target, description: dict[str, Any]
     record.log(f"{start} {total} steps on {record.info.device}, seed {record.info.seed}.")
     for line in filter(None, [*summary_lines(record.info), setup.loaded]):
         record.log(line)
-    if resting := [own_name(name) for name, module in target.call.model.named_modules() if not module.training]:
+    modes = modes_of(target.call.model)
+    if changed := [name for name in modes if modes[name] != given[name]]:
+        text = f"{changed[0]} is back in {'train' if modes[changed[0]] else 'eval'} mode, as it was in this run."
+        record.log(f"{text} A callback's on_start can change that.", notice=not setup.settings.quiet)
+    elif (resting := [name for name in modes if not modes[name]]) and not target.resumes:
         text = f"{resting[0]} was in eval mode and stays so. Call model.train() first to change that."
         record.log(text, notice=not setup.settings.quiet)
 
@@ -88,8 +97,9 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             target, callbacks = Target(call, world), Callbacks(call.settings.callbacks)
             engine = Engine(undo, call.model, target.settings, world, target.old.precision if target.old else "")
             setup = Setup(undo, engine, call.train, call.val, target.resumes, interrupts.is_requested)
-            description = describe(setup, target)
-            if has_ended(target, RunInfo(**description)):
+            prints = Fingerprints(call.train, call.val, setup.evaluator.feeds, world)
+            description = describe(setup, target, prints)
+            if has_ended(target, RunInfo(**description), prints):
                 assert target.path
                 return target.path
 
@@ -101,7 +111,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             _begin(checkpoints, target, description)
             _lend_optimizer(engine.model, setup.optimizers)
 
-            hooks = Hooks(callbacks, State(checkpoints), setup, progress)
+            hooks = Hooks(callbacks, State(checkpoints), setup, progress, checkpoints.first_modes)
             with view(record) if world.is_main else nullcontext(never) as watch:
                 Ending(Loop(checkpoints, hooks, interrupts, watch), failed).run()
             return record.path

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import Failure, PeerError
 from .callback import HOOKS, Callback, Callbacks
+from .modes import Modes, named_modules
 from .progress import Progress
 from .setup import Setup
 from .state import State
@@ -22,12 +23,15 @@ def _overrides(callback: Callback, hook: str) -> bool:
 
 
 class Hooks:
-    def __init__(self, callbacks: Callbacks, state: State, setup: Setup, progress: Progress):
+    def __init__(self, callbacks: Callbacks, state: State, setup: Setup, progress: Progress, first_modes: Modes):
         self.callbacks, self.state, self.setup, self.progress = callbacks, state, setup, progress
-        self.modes = [(module, module.training) for module in setup.engine.model.modules()]
+        self.first_modes = first_modes
         self.groups = len(setup.optimizers.param_groups)
         own = {(name, hook) for name, each in callbacks.items() for hook in HOOKS if _overrides(each, hook)}
         self.common = set.intersection(*setup.world.gather(own))  # a script may give rank 0 more callbacks
+        users = [name for name, each in callbacks.items() if not type(each).__module__.startswith("trainlib.")]
+        reviewing = any((name, hook) in own for name in users for hook in ("on_validation", "on_epoch"))
+        (self.may_change_validated,) = setup.world.any(reviewing)  # between a validation and its save
 
     def call(self, hook: str, only: list[str] | None = None) -> None:
         "Call `hook` of the callbacks that have not had it for this step, or `only` of those names."
@@ -68,8 +72,8 @@ class Hooks:
     def keep_modes(self) -> None:
         "Undo a callback's `model.eval()`."
         if not self.setup.engine.model.training:
-            for module, training in self.modes:
-                module.training = training
+            for name, module in named_modules(self.setup.engine.model):
+                module.training = self.first_modes.get(name, module.training)
 
     def check_groups(self) -> None:
         "Refuse a callback's change to what is trained."

@@ -93,6 +93,8 @@ class Loop:
                 self.hooks.call("on_validation", only=self.hooks.callbacks.recorders())
             if history.judge():  # the best so far
                 self.checkpoints.due["best.pt"] = instead  # for the next save to write
+                if self.hooks.may_change_validated and setup.settings.rules > 1:
+                    self.checkpoints.save_weights()
             self.hooks.call("on_validation")
             self.chores.watch()
         add_usage(history.record, setup.clock, setup.engine.device, setup.world)

@@ -301,6 +301,9 @@ class Shards(OrderedDataset):
         s, j = self._numbering.locate(i)
         return self._store.index(s).key(j)
 
+    def _source(self, i: int) -> str:
+        return self._store.shards[self._numbering.locate(i)[0]].url
+
     def _identity(self) -> str:
         counts = self.counts
         return digest("Shards", VERSION, counts, lanes_for(self._window, len(counts)))[:16]

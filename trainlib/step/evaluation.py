@@ -19,6 +19,7 @@ import torch
 from ..base.rng import derive, preserved, seed_all
 from ..base.weights import in_mode
 from ..data.batches import Batch, outline
+from ..data.digests import batch_digests
 from ..data.feed import Feed
 from ..data.opening import open_feed
 from ..device.precision import WIDER
@@ -91,6 +92,8 @@ class Evaluator:
             for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
                 if i == 0:
                     feed.check_shared(batch, self.world)
+                if i == 0 and limit:
+                    feed.first_batch = batch_digests(batch.data, f"{self.world.size} {self.settings.micro_bs}")
                 seed = derive(feed.loading.seed, "batch", i, self.world.rank)
                 try:
                     for entry in splitter.fitting(self._measured, batch, splitter, seed, meters):

@@ -25,6 +25,7 @@ def bundles(run: Path) -> list[Path]:
 def write_bundle(run: Path, bundle: dict[str, Any], rank: int = 0) -> Path:
     "Save `bundle`. Objects in the batch that need pickling are stored by their fields, or else as text."
     path = run / "crashes" / f"step-{bundle['step']:09d}{f'-rank{rank}' if rank else ''}.pt"
+    files.check_claim(path)
     path.parent.mkdir(exist_ok=True)
     as_fields = dataclasses.is_dataclass
     batch = map_leaves(lambda leaf: vars(leaf) if as_fields(leaf) else leaf, bundle["batch"], as_fields)

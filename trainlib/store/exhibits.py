@@ -143,6 +143,7 @@ def write_exhibit(run: Path, title: str, step: int, items: Any) -> None:
     name = re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")[:40]
     if not name or name != title:  # so that two titles never share a folder
         name += f"_{zlib.crc32(title.encode(errors='replace')):08x}"
+    files.check_claim(run)
     (folder := (run / INDEX).with_name(name)).mkdir(parents=True, exist_ok=True)
     listed = []
     for i, (caption, suffix, data, prompt) in enumerate(contents):

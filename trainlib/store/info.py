@@ -13,6 +13,7 @@ from typing import Any
 
 from ..base.files import check_format
 from ..errors import RunError
+from .labels import read_label
 
 # %% ../../nbs/store/info.ipynb #6d0d75dd
 FORMAT = 2
@@ -60,6 +61,7 @@ class RunInfo:
 
     # What it was set up as.
     total_steps: int = 0
+    first_total_steps: int = 0  # before any extension
     total_samples: int = 0
     epochs: int = 0
     epoch_sizes: list[int] = field(default_factory=list)
@@ -73,6 +75,7 @@ class RunInfo:
     recorded: list[str] = field(default_factory=list)  # the columns from `state.record`
     groups: list[Group] = field(default_factory=list)
     identity: dict[str, Any] = field(default_factory=dict)  # what a resume must match
+    fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)  # of each set, by what messages call it
     summary: dict[str, Any] = field(default_factory=dict)
 
     def text(self) -> str:
@@ -90,7 +93,8 @@ def read_info(run: Path) -> RunInfo:
         check_format(run, stored["format"], FORMAT, f"trainlib {writer}")
         info = RunInfo(**{each.name: stored[each.name] for each in fields(RunInfo) if each.name in stored})
         info.rules = stored.get("rules", stored["format"])
-        info.best = stored["best"] and Best(**stored["best"])
+        best = read_label(run / "best.pt").get("best") or stored["best"]
+        info.best = best and Best(**best)
         info.groups = [Group(**group) for group in stored.get("groups", ())]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise RunError(f"{run / 'run.json'} is damaged, or is not trainlib's. Weight files still load.") from error

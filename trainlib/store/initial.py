@@ -12,17 +12,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..base import files
 from ..base.weights import load_own_state, own_name, own_state, shapes
-from .folder import find_run
+from .folder import find_run, snapshot_files
 from .info import read_info
-from .snapshots import read_snapshot, snapshot_files
+from .labels import read_label
+from .snapshots import read_snapshot
 
-# %% ../../nbs/store/initial.ipynb #fb8c8fab
+# %% ../../nbs/store/initial.ipynb #34141135
+def _last_is_latest(run: Path) -> bool:
+    info, last, newest = read_info(run), run / "last.pt", snapshot_files(run)[:1]
+    if info.status in ("running", "failed") or not last.exists():
+        return False
+    if info.status != "stopped" or not newest:
+        return True
+    if label := read_label(last):
+        return label["rewinds"] == info.rewinds
+    return info.format == 1 and last.stat().st_mtime >= newest[0][1].stat().st_mtime
+
+
 def latest_weights(run: Path) -> dict[str, Any]:
-    if read_info(run).status not in ("running", "failed") and (run / "last.pt").exists():
+    if _last_is_latest(run):
         return files.load(run / "last.pt")
     for _, path in snapshot_files(run):
         try:
@@ -50,7 +62,16 @@ def _read(source: Any) -> Mapping[str, Any]:
         raise ValueError(f"init_from={str(path)!r} holds a {type(state).__name__}, not a state_dict.")
     return next((state[key] for key in ("state_dict", "model") if isinstance(state.get(key), Mapping)), state)
 
-# %% ../../nbs/store/initial.ipynb #04f97d8c
+# %% ../../nbs/store/initial.ipynb #ecf797be
+def _ties(state: Mapping[str, Any]) -> list[list[str]]:
+    "The names of each tensor that has several."
+    names: dict[int, list[str]] = {}
+    for name, value in state.items():
+        if isinstance(value, Tensor):
+            names.setdefault(id(value), []).append(own_name(name))
+    return [tied for tied in names.values() if len(tied) > 1]
+
+
 def init_from(model: nn.Module, source: Any) -> str:
     "Load what fits of `source` into `model`. Returns a line for the log."
     theirs, ours = {own_name(k): v for k, v in _read(source).items()}, own_state(model)
@@ -63,12 +84,19 @@ def init_from(model: nn.Module, source: Any) -> str:
             f"and the model {list(ours)[:3]}, with other names or shapes."
         )
     load_own_state(model, fitting, strict=False)
+    loaded, untied = set(fitting), []
+    for tied in _ties(model.state_dict(keep_vars=True)):
+        if found := [name for name in fitting if name in tied]:
+            loaded.update(tied)
+            kept = fitting[max(found, key=tied.index)]
+            untied += [name for name in found if not fitting[name].to(kept.dtype).equal(kept)]
     odd = {
-        "missing": [name for name in ours if name not in theirs],
+        "missing": [name for name in ours if name not in theirs and name not in loaded],
+        "overwritten by a weight that the model ties to it": untied,
         "unexpected": [name for name in theirs if name not in ours],
         "of another shape": resized,
     }
-    text = f"init_from loaded {len(fitting)} of the model's {len(ours)} tensors"
+    text = f"init_from loaded {len(loaded)} of the model's {len(ours)} tensors"
     for kind, names in odd.items():
         text += f"; {kind}: {', '.join(names[:8])}{', ...' * (len(names) > 8)}" if names else ""
     if any(odd.values()):

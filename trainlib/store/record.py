@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from ..base.files import explained, write_text
-from .folder import is_locked
+from .folder import is_locked, snapshot_files
 from .info import RunInfo, read_info
 from .rates import Rates
 from .steps import StepRow, Steps
@@ -36,7 +36,10 @@ class Record:
     def __init__(self, path: Path, info: RunInfo | None = None, writes: bool = False):
         self.path, self.writes = path, writes
         self.info = info or RunInfo()
-        self.history, self.usage = Table(path / "metrics.csv"), Table(path / "usage.csv")
+        self.history, self.usage = (
+            Table(path / "metrics.csv", original=path / "metrics.orig"),
+            Table(path / "usage.csv"),
+        )
         self.rates = Rates(path)
         self.notices: list[str] = []  # lines of the log that the user should see
         self._steps, self._log = Steps(path / "steps.bin"), Tail(path / "log.txt")
@@ -46,6 +49,13 @@ class Record:
     @property
     def step(self) -> int:
         return self._steps.count
+
+    @property
+    def reached(self) -> int:
+        "The step that the run stands at. If it was cut short, that is its newest snapshot's, where a resume goes on."
+        if self.info.status not in ("stopped", "failed"):
+            return self.step
+        return next((at for at, _ in snapshot_files(self.path)), 0 if self.info.saved_step is None else self.step)
 
     @property
     def rows(self) -> list[dict[str, float]]:
@@ -75,7 +85,7 @@ class Record:
         self.info = info
         self._steps.refresh()
         for table in (self.history, self.usage, self.rates):
-            table.refresh(anew=rewound)
+            table.refresh(anew=rewound, growing=running)
         text = self._log.read().decode(errors="replace")
         self.notices += [notice.replace("\n    ", "\n") for notice in _NOTICE.findall(text)]
 
@@ -100,7 +110,7 @@ class Record:
 
     def sync(self) -> None:
         "Make what was flushed durable."
-        for path in (self._steps.path, self.history.tail.path, self.rates.tail.path):
+        for path in (self._steps.path, *self.history.paths, *self.rates.paths):
             if path.exists():
                 with explained(path), open(path, "ab") as file:
                     os.fsync(file.fileno())

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['start_saving', 'filled']
 
-# %% ../../nbs/store/sharded.ipynb #9f416638
+# %% ../../nbs/store/sharded.ipynb #f3926427
+import io
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..base.files import check_archive
 from ..base.trees import is_stored_whole, map_leaves, plain_kind
 from ..base.weights import is_sharded
 
@@ -83,5 +85,10 @@ def filled(state: Any, folder: Path, mesh: Any = None) -> Any:
     planner, reader = dcp.DefaultLoadPlanner(), dcp.FileSystemReader(folder)
     planner.set_up_planner(tensors, index, is_coordinator=True)
     reader.set_up_storage_reader(index, is_coordinator=True)
-    reader.read_data(planner.create_local_plan(), planner).wait()
+    plan = planner.create_local_plan()
+    for place in (index.storage_data[item.storage_index] for item in plan.items):
+        with open(path := folder / place.relative_path, "rb") as file:
+            file.seek(place.offset)
+            check_archive(io.BytesIO(file.read(place.length)), path)
+    reader.read_data(plan, planner).wait()
     return state

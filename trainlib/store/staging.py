@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ..base.files import atomic
 from ..base.trees import BadLeaf, is_stored_whole, map_leaves, plain_kind
+from .labels import add_label
 
 # %% ../../nbs/store/staging.ipynb #5282ed7c
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
@@ -81,10 +82,11 @@ class Stage:
             buffer = torch.zeros(t.shape, dtype=t.dtype, device="cpu")
             self.buffers.setdefault((t.shape, t.dtype), []).append(buffer)
 
-    def __call__(self, tree: Any, unknown: Callable[[Any], Any] | None = None) -> Any:
-        "`unknown` converts a value that cannot be stored. Without it, such a value raises."
-        copier = _Copier(self.buffers, unknown)
-        self.buffers = copier.buffers
+    def __call__(self, tree: Any, unknown: Callable[[Any], Any] | None = None, part: bool = False) -> Any:
+        "`unknown` converts a value that cannot be stored, which otherwise raises. A `part` frees no unused buffers."
+        copier = _Copier({kind: spare[:] for kind, spare in self.buffers.items()}, unknown)
+        if not part:
+            self.buffers = copier.buffers
         try:
             return copier.tree(tree)
         except BadLeaf as bad:
@@ -131,10 +133,12 @@ class Writer:
         self.error: BaseException | None = None
         self.cancelled, self.done = threading.Event(), threading.Event()
 
-    def save(self, value: Any, path: Path) -> None:
+    def save(self, value: Any, path: Path, label: dict[str, Any] | None = None) -> None:
         "For a job to call: an atomic, synced `torch.save`."
         with atomic(path) as file:
             torch.save(value, _Cancellable(file, self.cancelled))  # type: ignore[arg-type]
+            if label:
+                add_label(file, label)
 
     def submit(self, job: Callable[[], None]) -> None:
         def run() -> None:

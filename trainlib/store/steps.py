@@ -109,5 +109,5 @@ class Steps:
         while self.count < count:
             self.add(*_BLANK)
         if on_disk:
-            with open(self.path, "ab") as file:
+            with explained(self.path), open(self.path, "ab") as file:
                 file.truncate(self._stored * _SIZE)

@@ -8,10 +8,10 @@ __all__ = ['Tail', 'Printed', 'Table']
 # %% ../../nbs/store/tails.ipynb #b1bf2952
 import csv
 import io
-import math
 from pathlib import Path
 
 from ..base.files import explained, write_text
+from .spreadsheets import own_form, read_rows
 
 # %% ../../nbs/store/tails.ipynb #1e8d342e
 class Tail:
@@ -46,17 +46,17 @@ class Printed(Tail):
         lines = self.read().decode(errors="replace").splitlines(keepends=True)
         return "".join(line for line in lines if "find_unused_parameters=True was specified" not in line)
 
-
+# %% ../../nbs/store/tails.ipynb #58323f9f
 class Table:
     "Rows of numbers in a CSV file. A row with a new column makes the file be written again."
 
-    def __init__(self, path: Path):
-        self.tail = Tail(path)
+    def __init__(self, path: Path, original: Path | None = None):
+        self.paths = [original, path] if original else [path]
         self.rows: list[dict[str, float]] = []
         self.columns: list[str] = []
-        self.written = 0
+        self.written = self.size = 0  # rows and bytes
         self.amended = False  # whether a row has changed since it was written
-        self.file_id = 0  # of the file that was read
+        self.seen = b""  # what was read
 
     def amend(self, values: dict[str, float]) -> None:
         "Add `values` to the last row."
@@ -68,36 +68,27 @@ class Table:
         columns = list(dict.fromkeys([*self.columns, *(name for row in self.rows[self.written :] for name in row)]))
         anew = anew or self.amended or columns != self.columns
         if anew or self.written < len(self.rows):
+            anew = anew or not all(path.exists() and path.stat().st_size == self.size for path in self.paths)
             writer = csv.DictWriter(text := io.StringIO(), columns, restval="", lineterminator="\n")
             if anew and columns:
                 writer.writeheader()
             writer.writerows(self.rows[0 if anew else self.written :])
-            if anew:
-                write_text(self.tail.path, text.getvalue())
-            else:
-                self.tail.append(text.getvalue().encode())
+            data = text.getvalue().encode(errors="backslashreplace")
+            for path in self.paths:
+                write_text(path, text.getvalue()) if anew else Tail(path).append(data)
+            self.size = len(data) + (0 if anew else self.size)
         self.columns, self.written, self.amended = columns, len(self.rows), False
 
-    def refresh(self, anew: bool = False) -> None:
-        header = Tail(self.tail.path)
-        file_id = header.path.stat().st_ino if header.path.exists() else 0  # a file that is written again is a new one
-        if anew or not self.columns or file_id != self.file_id or _first_row(header.path) != self.columns:
-            self.tail, self.rows, self.columns, self.file_id = header, [], [], file_id
-        for cells in csv.reader(io.StringIO(self.tail.read().decode("utf-8-sig", errors="replace"))):
-            if not self.columns:
-                self.columns = cells
-            elif cells:
-                self.rows.append({name: _number(cell) for name, cell in zip(self.columns, cells) if cell})
-        self.written = len(self.rows)
-
-
-def _first_row(path: Path) -> list[str]:
-    with open(path, newline="", encoding="utf-8-sig", errors="replace") as file:
-        return next(csv.reader(file), [])
-
-
-def _number(cell: str) -> float:
-    try:
-        return int(cell) if cell.isdigit() else float(cell)
-    except ValueError:
-        return math.nan
+    def refresh(self, anew: bool = False, growing: bool = True) -> None:
+        "Read what has changed. While the file is `growing`, a last line without an end is left for the next look."
+        path = next((path for path in self.paths if path.exists()), None)
+        data = path.read_bytes() if path else b""
+        if own_form(data) and (growing or path != self.paths[-1]):
+            data = data[: data.rfind(b"\n") + 1]
+        if not anew and data == self.seen:
+            return
+        if not anew and own_form(data) and self.seen.endswith(b"\n") and data.startswith(self.seen):
+            self.rows += read_rows(data[: data.index(b"\n") + 1] + data[len(self.seen) :], path)[1]
+        else:
+            self.columns, self.rows = read_rows(data, path)
+        self.seen, self.written = data, len(self.rows)

@@ -57,7 +57,7 @@ def _settings(record: Record) -> dict[str, Any]:
 
 def _ending(record: Record) -> dict[str, Any]:
     info, best = record.info, record.info.best
-    where = {"status": info.status, "step": record.step, "best_step": best and best.step}
+    where = {"status": info.status, "step": record.reached, "best_step": best and best.step}
     return {**where, "seconds": float(sum(info.seconds.values()))}
 
 

@@ -46,11 +46,12 @@ def troubles(record: Record) -> list[str]:
 
 def status_line(record: Record) -> str:
     info = record.info
-    status, best, total = info.status, info.best, info.total_steps
-    where = f"after {plural(record.step, 'step')}" if status == "finished" else f"at step {record.step:,}"
+    status, best, total, reached = info.status, info.best, info.total_steps, record.reached
+    where = f"after {plural(record.step, 'step')}" if status == "finished" else f"at step {reached:,}"
     where += f" of {total:,}" if total and status != "finished" else ""
     state = {"running": "is running", "early_stopped": "stopped early"}.get(status, status)
     parts = [f"{shown(record.path)} {state} {where}"]
+    parts += [f"{plural(record.step - reached, 'more step')} ran, unsaved"] * (record.step > reached)
     parts += [f"Best {best.monitor} {number(best.value)} at step {best.step:,}"] if best else []
     parts += [", ".join(found)] if (found := troubles(record)) else []
     if status == "stopped":
