@@ -2150,6 +2150,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': 'http://loc
                                                                                       'trainlib/store/snapshots.py')},
             'trainlib.store.spreadsheets': { 'trainlib.store.spreadsheets._cells': ( 'store/spreadsheets.html#_cells',
                                                                                      'trainlib/store/spreadsheets.py'),
+                                             'trainlib.store.spreadsheets._has_decimal_commas': ( 'store/spreadsheets.html#_has_decimal_commas',
+                                                                                                  'trainlib/store/spreadsheets.py'),
                                              'trainlib.store.spreadsheets._number': ( 'store/spreadsheets.html#_number',
                                                                                       'trainlib/store/spreadsheets.py'),
                                              'trainlib.store.spreadsheets.own_form': ( 'store/spreadsheets.html#own_form',

@@ -12,6 +12,7 @@ import re
 import tarfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -114,8 +115,11 @@ def shard_heads(found: Iterable[bytes | str]) -> str | None:
             if not os.path.isfile(path):
                 return None
             with tarfile.open(path) as tar:
-                first = next(filter(None, (tar.extractfile(member) for member in tar if member.isfile())), None)
-                heads.append(first.read(2**16) if first else b"")
+                for member in islice(tar, 8):
+                    if member.isfile() and (file := tar.extractfile(member)):
+                        heads += [member.name.encode(errors="backslashreplace"), file.read(2**14)]
+                    if member.offset_data + member.size > 2**20:  # to skip it, a compressed shard is read
+                        break
         except (OSError, EOFError, tarfile.TarError):
             return None
     return digest(heads) if heads else None

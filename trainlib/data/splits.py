@@ -8,7 +8,6 @@ __all__ = ['PROBES', 'TRAINING', 'MOST_SEARCHED', 'Fingerprint', 'Fingerprints']
 # %% ../../nbs/data/splits.ipynb #fc346621
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -92,8 +91,8 @@ class Fingerprint:
         new = self.stored["batch"]
         if not self.feed or not old or not new or old[0] != new[0] or old[1] == new[1]:
             return False
-        with preserved(), closing(self.feed.once()) as batches:  # type: ignore[type-var]
-            return digest(pieces(next(batches).data)) == new[1]  # or else the set has randomness of its own
+        with preserved():
+            return digest(pieces(next(self.feed.once()).data)) == new[1]  # or else the set has randomness of its own
 
 # %% ../../nbs/data/splits.ipynb #22f85d83
 TRAINING, MOST_SEARCHED = "the training set", 100_000

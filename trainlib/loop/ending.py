@@ -42,6 +42,8 @@ class Ending:
             if raised is not None and (for_the_user := self._after(raised)) is not None:
                 raise for_the_user
         finally:
+            for p in self.setup.stepper.gradient.params if progress.status in ("stopped", "failed") else ():
+                p.requires_grad = True  # a resume must find the same groups. Its snapshot has what a callback froze
             hooks.tell_all("on_close")
 
     def _after(self, raised: BaseException) -> BaseException | None:

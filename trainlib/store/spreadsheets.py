@@ -30,14 +30,16 @@ def _cells(data: bytes) -> list[list[str]]:
     return list(csv.reader(io.StringIO(text, newline=""), delimiter=found[0] if found else ","))
 
 
-def _number(cell: str, is_count: bool) -> float:
-    cell = re.sub(r"[\s']", "", cell)
-    if is_count and re.fullmatch(r"\d{1,3}([.,]\d{3})+", cell):
-        return int(re.sub(r"\D", "", cell))
+def _has_decimal_commas(columns: list[str], lines: list[list[str]]) -> bool:
+    "The counts cannot tell: 8,000 may be either."
+    cells = [cell for line in lines for name, cell in zip(columns, line) if name not in _COUNTS]
+    return sum(cell.rfind(",") > cell.rfind(".") for cell in cells) > sum(c.rfind(".") > c.rfind(",") for c in cells)
+
+
+def _number(cell: str, decimal_comma: bool, is_count: bool) -> float:
+    cell = re.sub(r"[\s'.]" if decimal_comma else r"[\s',]", "", cell).replace(",", ".")
     if cell.isdecimal():
         return int(cell)
-    thousands = "." if cell.rfind(",") > cell.rfind(".") else ","
-    cell = cell.replace(thousands, "").replace(",", ".")
     value = float(cell[:-1]) / 100 if cell.endswith("%") else float(cell)
     return int(value) if is_count and value.is_integer() else value
 
@@ -46,12 +48,13 @@ def read_rows(data: bytes, path: Path | None) -> tuple[list[str], list[dict[str,
     "The columns and the rows of the table in `data`, which is from `path`."
     columns, *lines = _cells(data) or [[]]
     rows, unread = [], [] if "step" in columns or not columns else ["the column step"]
+    commas = _has_decimal_commas(columns, lines)
     for cells in lines:
         row: dict[str, float] = {}
         faults = []
         for name, cell in zip(columns, cells):
             try:
-                row |= {name: _number(cell, name in _COUNTS)} if name and cell else {}
+                row |= {name: _number(cell, commas, name in _COUNTS)} if name and cell else {}
             except ValueError:
                 row[name] = math.nan
                 faults.append(f"{name} = {cell!r}")
