@@ -40,13 +40,15 @@ class Peek:
         return False
 
     def places(self, rows: np.ndarray) -> np.ndarray:
-        "Where `rows` are in that whole."
+        "Where `rows` are in that whole, in any order."
         return rows
 
 
 class Chosen(Peek):
     def __init__(self, whole: Peek, indices: Any):
         self.whole, self.n = whole, len(indices)
+        if isinstance(indices, range):
+            indices = np.arange(indices.start, indices.stop, indices.step)
         self.indices = np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices, np.int64)
         self.indices = self.indices.reshape(self.n) % max(whole.n, 1)
 
@@ -73,10 +75,9 @@ class Joined(Peek):
         return any(member.is_part() for member in self.members)
 
     def places(self, rows: np.ndarray) -> np.ndarray:
-        which, places = np.searchsorted(self.starts, rows, "right") - 1, rows.copy()
-        for k, member in enumerate(self.members):
-            places[which == k] = member.places(rows[which == k] - self.starts[k]) + (k << 40)
-        return places
+        rows = np.sort(rows)
+        parts = np.split(rows, np.searchsorted(rows, self.starts[1:-1]))
+        return np.concatenate([self.members[k].places(at - self.starts[k]) + (k << 40) for k, at in enumerate(parts)])
 
 
 class Columns(Peek):

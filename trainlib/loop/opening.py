@@ -167,7 +167,7 @@ def _final_weights(path: Path, world: World) -> Any:
     weights = None
     try:
         weights = files.load(path / "last.pt") if world.from_main((path / "last.pt").exists()) else None
-    except (files.Damaged, pickle.UnpicklingError, EOFError):
+    except (RuntimeError, pickle.UnpicklingError, EOFError):
         warnings.warn(f"{path / 'last.pt'} is damaged. It is written again from the last snapshot.", stacklevel=2)
     return None if world.any(weights is None)[0] else weights
 

@@ -93,7 +93,8 @@ def read_info(run: Path) -> RunInfo:
         check_format(run, stored["format"], FORMAT, f"trainlib {writer}")
         info = RunInfo(**{each.name: stored[each.name] for each in fields(RunInfo) if each.name in stored})
         info.rules = stored.get("rules", stored["format"])
-        best = read_label(run / "best.pt").get("best") or stored["best"]
+        labelled = read_label(run / "best.pt").get("best")
+        best = labelled if labelled and labelled["monitor"] == info.monitor else stored["best"]
         info.best = best and Best(**best)
         info.groups = [Group(**group) for group in stored.get("groups", ())]
     except (ValueError, KeyError, TypeError, AttributeError) as error:

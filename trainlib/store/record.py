@@ -79,13 +79,15 @@ class Record:
         info = read_info(self.path)
         if info.status == "running" and not running and not is_locked(self.path):
             info.status, info.error = "failed", info.error or "The process was killed, or its machine went down."
-        rewound = info.rewinds != self.info.rewinds
+        if is_another := (info.created, info.seed) != (self.info.created, self.info.seed):  # the folder was made again
+            self._log, self.notices = Tail(self._log.path), []
+        rewound = is_another or info.rewinds != self.info.rewinds
         if rewound:
             self._steps = Steps(self._steps.path)
         self.info = info
         self._steps.refresh()
         for table in (self.history, self.usage, self.rates):
-            table.refresh(anew=rewound, growing=running)
+            table.refresh(anew=rewound, growing=info.status in ("running", "failed"))
         text = self._log.read().decode(errors="replace")
         self.notices += [notice.replace("\n    ", "\n") for notice in _NOTICE.findall(text)]
 

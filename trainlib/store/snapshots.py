@@ -56,6 +56,7 @@ class Snapshots:
     def save(self, state: dict[str, Any] | None, weights: dict[str, dict[str, Any]], suspect: int = 0) -> None:
         "Copy `state` and `weights`, a state dict per file name, and return while they are written."
         self.writer.wait()
+        files.check_claim(self.folder)
         if self.unfinished:
             self.unfinished()
         shards_written: Callable[[], Any] = nothing

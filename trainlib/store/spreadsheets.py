@@ -58,7 +58,7 @@ def read_rows(data: bytes, path: Path | None) -> tuple[list[str], list[dict[str,
             except ValueError:
                 row[name] = math.nan
                 faults.append(f"{name} = {cell!r}")
-        if isinstance(row.get("step"), int) and len(cells) >= len(columns):
+        if isinstance(row.get("step"), int):
             rows.append(row)
             unread += faults
     if unread:

@@ -80,7 +80,7 @@ class Table:
         self.columns, self.written, self.amended = columns, len(self.rows), False
 
     def refresh(self, anew: bool = False, growing: bool = True) -> None:
-        "Read what has changed. While the file is `growing`, a last line without an end is left for the next look."
+        "Read what has changed. If the file is `growing`, or was cut short, a last line without an end is left out."
         path = next((path for path in self.paths if path.exists()), None)
         data = path.read_bytes() if path else b""
         if own_form(data) and (growing or path != self.paths[-1]):

@@ -75,7 +75,7 @@ def save_charts(record: Record) -> None:
     def monitored(name: str) -> bool:
         return name == record.info.monitor or is_monitored(record, name)
 
-    with suppress(OSError):
+    with suppress(OSError), files.explained(folder):
         folder.mkdir(exist_ok=True)
         for name in first_few(list(chart_lines(record)), MOST_FILES, monitored):
             with files.atomic(folder / f"{quote(name, safe=' ', errors='replace')[:200]}.png", sync=False) as file:
