@@ -26,7 +26,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from kit import Augmented, Net, fit, same, same_run, tensors, tmp, weights
 
-from trainlib import EMA, Callback, EarlyStopping, Run, validate
+from trainlib import EMA, Callback, EarlyStopping, GradientHealth, Run, WorstCases, validate
 
 KINDS = "exception", "stop", "second interrupt", "full disk", "one failed write", "kill"
 # Where a fault can strike, and about how often a whole run passes there.
@@ -122,6 +122,7 @@ RECIPES = {
     "plain": lambda fault: dict(callbacks=[Hooked(fault)]),
     "reviewed": lambda fault: dict(callbacks=[Reviewing(fault)], lr_schedule={"name": "plateau", "patience": 1}),
     "EMA": lambda fault: dict(callbacks=[Reviewing(fault), EMA(0.9)], precision="bf16"),
+    "watched": lambda fault: dict(callbacks=[WorstCases(1, preview=False), Hooked(fault), GradientHealth(), EMA(0.5)]),
     "early stop": lambda fault: dict(callbacks=[EarlyStopping(2, restore_best=True), Reviewing(fault)]),
 }
 

@@ -82,7 +82,7 @@ class Ending:
     def _end(self, status: str, saved: bool) -> None:
         snapshots, has_told = self.checkpoints.snapshots, self.progress.status != "running"
         self.progress.status = status if saved or not self.world.many else "failed"
-        if self.loop.interrupts.insisted:
+        if self.loop.interrupts.insisted and not saved:  # or else something swallowed the interrupt
             snapshots.writer.cancel()
         with self._quietly():
             snapshots.writer.wait()  # so that callbacks do not hear of a success that then fails to save
