@@ -38,8 +38,11 @@ def _refill(container: Any, items: Any) -> None:
 
 
 @contextmanager
-def borrowed(*models: nn.Module, trial: bool = False) -> Iterator[None]:
-    "Whatever the block does to `models`, they end as they began, except that lazy layers keep what a `trial` made."
+def borrowed(*models: nn.Module, trial: bool = False, weights: bool = True) -> Iterator[None]:
+    """Whatever the block does to `models`, they end as they began, except that lazy layers keep what a `trial` made.
+
+    Without `weights`, the block is trusted not to write to the parameters, which saves copying them.
+    """
     with ExitStack() as undo:
         tensors: dict[int, Tensor] = {}
         for module in nn.ModuleList(models).modules():
@@ -55,5 +58,7 @@ def borrowed(*models: nn.Module, trial: bool = False) -> Iterator[None]:
             tensors |= {id(value): value for value in values if isinstance(value, Tensor)}
         for tensor in tensors.values():
             frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad  # and perhaps too large to copy
-            _keep_tensor(tensor, undo, values=not (trial and frozen))
+            _keep_tensor(
+                tensor, undo, values=not (trial and frozen) and (weights or not isinstance(tensor, nn.Parameter))
+            )
         yield

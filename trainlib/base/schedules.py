@@ -71,7 +71,7 @@ def _cosine(first: float, last: float, progress: float) -> float:
 class Schedule:
     "Sets the rate of each step of a run of `total` steps."
 
-    def __init__(self, spec: Any, total: int, warmup_steps: int):
+    def __init__(self, spec: Any, total: int, warmup_steps: float):
         self.total = total
         self.function = spec if callable(spec) else None
         self.cuts = 0
@@ -81,6 +81,7 @@ class Schedule:
         else:
             self.constants = _constants(spec)
         c: dict[str, Any] = self.constants
+        warmup_steps *= total if warmup_steps < 1 else 1
         self.peak_step = min(c.get("max_warmup", 0) * total, warmup_steps) - 1
         self.patience = Patience(c.get("min_delta", 0.0))
 

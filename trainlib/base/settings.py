@@ -14,6 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ..metrics import _WholeSet
+
 # %% ../../nbs/base/settings.ipynb #19a9b6fc
 def whole(name: str, value: Any, least: int = 1) -> int:
     "`value` as an int, or an error that names the argument."
@@ -57,20 +59,32 @@ def _check_objects(settings: "Settings") -> None:
             raise TypeError(f"{name} is the class {given.__name__}. Add the parentheses.")
     if settings.loss_fn is not None and settings.task is not None:
         raise ValueError("loss_fn and task both say how the loss is computed. Pass one of them.")
-    if settings.metrics is not None and not hasattr(settings.metrics, "items"):
-        raise TypeError('metrics must be a dict of names and functions, such as {"acc": accuracy}.')
-    for name, metric in (settings.metrics or {}).items():
-        if not isinstance(name, str) or name in ("", "loss") or not callable(metric):
-            raise ValueError(f'metrics[{name!r}] must be a function, under a name other than "loss".')
+    for kind in ("metrics", "val_metrics"):
+        if (given := getattr(settings, kind)) is not None and not hasattr(given, "items"):
+            raise TypeError(f'{kind} must be a dict of names and functions, such as {{"acc": accuracy}}.')
+        for name, metric in (given or {}).items():
+            if not isinstance(name, str) or name in ("", "loss") or not callable(metric):
+                raise ValueError(f'{kind}[{name!r}] must be a function, under a name other than "loss".')
+    if both := [name for name in settings.val_metrics or () if name in (settings.metrics or ())]:
+        raise ValueError(f"{both[0]!r} is in metrics, which validation has too, and in val_metrics. Leave one out.")
     if not all(isinstance(pattern, str) for pattern in settings.freeze):
         raise TypeError('freeze takes module names or globs, such as freeze=["encoder", "blocks.[0-3]"].')
 
 # %% ../../nbs/base/settings.ipynb #9c3444cb
-_COUNTS = {"bs": 1, "epochs": 1, "warmup_steps": 0, "devices": 1}
+_COUNTS = {"bs": 1, "epochs": 1, "devices": 1}
 _OPTIONAL_COUNTS = {"steps": 1, "stop_at": 1, "dl_workers": 0, "seed": 0}
 _INTERVALS = ("run_valid_every_iters", "table_row_every_iters", "chkpt_every_iters")
 _FUNCTIONS = ("loss_fn", "task", "optimizer", "collate_fn", "visual_class")
-_OBJECTS = (*_FUNCTIONS, "metrics", "callbacks", "curriculum", "profiler", "trainable_params", "init_from")
+_OBJECTS = (
+    *_FUNCTIONS,
+    "metrics",
+    "val_metrics",
+    "callbacks",
+    "curriculum",
+    "profiler",
+    "trainable_params",
+    "init_from",
+)
 # How one call starts, pauses or shows a run, which says nothing about the run.
 _PER_CALL = ("resume", "stop_at", "background", "quiet", "rules")
 
@@ -84,7 +98,7 @@ class Settings:
     lr: float = 1e-4
     drop_last: bool = False
     weight_decay: float = 0.1
-    warmup_steps: int = 10000
+    warmup_steps: float = 10000
     epochs: int = 10
     clip_gradient_norm: float | None = None
     dl_workers: int | None = None
@@ -98,6 +112,7 @@ class Settings:
     loss_fn: Callable[..., Any] | None = None
     task: Callable[..., Any] | None = None
     metrics: Mapping[str, Any] | None = None
+    val_metrics: Mapping[str, Any] | None = None
     monitor: str = "val_loss"
     maximize: bool = False
     steps: int | None = None
@@ -130,6 +145,8 @@ class Settings:
                 put(name, whole(name, getattr(self, name), least))
         if self.micro_bs not in (None, "auto"):
             put("micro_bs", whole('micro_bs, unless "auto",', self.micro_bs))
+        warmup = amount("warmup_steps", self.warmup_steps, zero=True)
+        put("warmup_steps", int(warmup) if warmup.is_integer() else warmup)
         put("lr", amount("lr", self.lr))
         put("weight_decay", amount("weight_decay", self.weight_decay, zero=True))
         clip = None if self.clip_gradient_norm in (None, 0, math.inf) else self.clip_gradient_norm
@@ -148,6 +165,13 @@ class Settings:
             put(name, bool(getattr(self, name)))
         _check_objects(self)
 
+    def all_metrics(self) -> dict[str, Any]:
+        "Those of a validation."
+        return {name: f for given in (self.metrics, self.val_metrics) for name, f in (given or {}).items()}
+
+    def training_metrics(self) -> dict[str, Any]:
+        return {name: f for name, f in (self.metrics or {}).items() if not isinstance(f, _WholeSet)}
+
     def plain(self) -> dict[str, Any]:
         "The settings that JSON can hold, in the form that `train()` takes."
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _OBJECTS + _PER_CALL}
@@ -159,6 +183,6 @@ class Settings:
         names = {n: describe(getattr(self, n)) for n in (*_FUNCTIONS, "lr_schedule") if callable(getattr(self, n))}
         kind = getattr(self.curriculum, "kind", "")
         names["curriculum"] = kind if isinstance(kind, str) else describe(kind)
-        names["metrics"] = ", ".join(self.metrics or ())
+        names["metrics"] = ", ".join(self.all_metrics())
         names["callbacks"] = ", ".join(map(describe, self.callbacks))
         return {name: text for name, text in names.items() if text}

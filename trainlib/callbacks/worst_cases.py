@@ -62,7 +62,7 @@ def _contents(piece: Any, output: Output) -> dict[str, Any]:
 # %% ../../nbs/callbacks/worst_cases.ipynb #51198372
 class _Scorer:
     def __init__(self, state: State, by: str):
-        given, task, device = state.settings.metrics or {}, state.task, state.device
+        given, task, device = state.settings.all_metrics(), state.task, state.device
         self.needed = {"", *(name for name in given if by == name or by.startswith(f"{name}_"))}
         chosen = {name: {name: f} for name, f in given.items() if name in self.needed or not hasattr(f, "compute")}
         self.meters = {name: Meters(task, one, device) for name, one in {"": {}, **chosen}.items()}
@@ -72,7 +72,7 @@ class _Scorer:
         for name, meters in self.meters.items():
             try:
                 meters.reset()
-                meters.add(meters.measure(case.output))
+                meters.add(meters.measure(case.output, 1))
                 scores |= meters.means()
             except Exception:
                 if name in self.needed:
@@ -135,7 +135,7 @@ class WorstCases(Callback):
         columns = [name[4:] for name in info.columns if name.startswith("val_")]
         own = tuple(f"{name}_" for name in info.sets if name)
         one_of("by, of WorstCases,", self.by, [name for name in columns if not name.startswith(own)])
-        metric = (state.settings.metrics or {}).get(self.by)
+        metric = state.settings.all_metrics().get(self.by)
         known = (
             self.maximize,
             state.maximize if state.monitor == f"val_{self.by}" else None,

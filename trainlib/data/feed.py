@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import default_collate
-
 from ..base.plan import Plan, StepSizes
 from ..base.world import World
 from .batches import Batch
-from ..errors import add_note, never
+from .collating import Collator
+from ..errors import never
 
 # %% ../../nbs/data/feed.ipynb #2281280e
 @dataclass(frozen=True)
@@ -32,21 +31,14 @@ class Loading:
     pin: bool = False
     rank: int = 0
     processes: int = 1
+    rules: int = 2  # as in `Settings`
     stopping: Callable[[], bool] = field(default=never, compare=False)  # whether a stop has been asked for
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "stopping": bool}
 
-    def collate(self, samples: Any) -> Any:
-        if self.collate_fn:
-            return self.collate_fn(samples)
-        try:
-            return default_collate(samples)
-        except (RuntimeError, TypeError) as error:
-            add_note(
-                error, f"The samples of {self.name} could not be stacked. Pass a collate_fn that pads or lists them."
-            )
-            raise
+    def collator(self) -> Collator:
+        return Collator(self.collate_fn, self.name, counts=self.rules > 1)
 
 # %% ../../nbs/data/feed.ipynb #ac639b0c
 class Feed:
@@ -54,6 +46,7 @@ class Feed:
 
     loading: Loading
     mark: Any = None  # that of the last batch that was trained on
+    most: int | None = None  # the samples that a `collate_fn` gets at a time, in the batches from now on
 
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
         "The sizes of each epoch's steps, as `Plan` takes them."
@@ -65,6 +58,14 @@ class Feed:
 
     def once(self) -> Iterator[Batch]:
         "Every sample once, in stored order and with the same random draws each time."
+        raise NotImplementedError
+
+    def again(self, batch: Batch) -> Batch:
+        "`batch`, collated as `most` now says."
+        raise NotImplementedError
+
+    def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
+        "Those `rows` of the batch's step, alike in every process. `draw` varies the collation's seed."
         raise NotImplementedError
 
     def batches(self, plan: Plan, step: int) -> Iterator[Batch]:

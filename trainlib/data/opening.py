@@ -164,6 +164,7 @@ def open_feed(
         pin=device.type == "cuda",
         rank=world.rank,
         processes=world.size,
+        rules=settings.rules,
         stopping=stopping,
     )
     if _is_stream(data):

@@ -13,6 +13,7 @@ import sys
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -205,22 +206,52 @@ class StreamFeed(Feed):
     def __init__(self, dataset: Any, loading: Loading):
         self.loading = loading
         self.stream = Stream(dataset, loading)
+        self.collate = loading.collator()
+        self.good: list[Any] = []  # the samples of the last batch that was not empty
 
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
         return [StepSizes([(self.loading.bs, self.stream.epoch_steps(steps))])]
 
-    def _cut(self, samples: list[Any], seed: int, mark: Any = None) -> Batch:
-        mine = samples[share(len(samples), self.loading.rank, self.loading.processes)]
-        dropped = self.stream.dropped if self.loading.rank == 0 else []
-        self.stream.dropped = []
+    def _collated(self, samples: list[Any], seed: int, most: int | None) -> Batch:
         if self.loading.collate_fn:
-            seed_all(derive(seed, self.loading.rank))
+            seed_all(seed)
         try:
-            return Batch(self.loading.collate(mine or samples[:1]), len(mine), dropped=dropped, mark=mark)
+            return self.collate(samples, most)
         except Exception as error:
             if self.stream.readers.batched:
                 add_note(error, "A stream's own batches are taken apart, mixed and cut to bs.")
-            return Batch(None, 0, dropped=dropped, error=error, mark=mark)
+            return Batch(None, 0, error=error)
+
+    def _own(self, samples: list[Any], seed: int) -> Batch:
+        "This process's share of a step. If nothing is left of that, a good sample stands in."
+        mine, seed = (
+            samples[share(len(samples), self.loading.rank, self.loading.processes)],
+            derive(seed, self.loading.rank),
+        )
+        batch = self._collated(mine, seed, self.most) if mine else Batch(None, 0)
+        for sample in [*samples, *self.good] if batch.data is None and batch.error is None else ():
+            batch = replace(self._collated([sample], seed, self.most), size=0)
+            if batch.data is not None:
+                return batch
+        if batch.data is None and batch.error is None:
+            batch.error = ValueError(f"collate_fn dropped every sample of the first batch of {self.loading.name}.")
+        self.good = mine if batch.size else self.good
+        return batch
+
+    def _cut(self, samples: list[Any], seed: int, mark: Any = None) -> Batch:
+        batch = self._own(samples, seed)
+        batch.dropped = self.stream.dropped if self.loading.rank == 0 else []
+        self.stream.dropped = []
+        batch.mark = mark
+        batch.feed, batch.origin, batch.of = self, (samples, seed), len(samples)
+        return batch
+
+    def again(self, batch: Batch) -> Batch:
+        return self._own(*batch.origin)
+
+    def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
+        samples, seed = batch.origin
+        return self._collated(samples[rows], derive(seed, rows.start, draw), None)
 
     def epoch(self, epoch: int, start: int, stop: int) -> Iterator[Batch]:
         stream, bs = self.stream, self.loading.bs

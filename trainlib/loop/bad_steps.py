@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..base.files import shown
 from ..base.weights import own_name, own_state
-from ..data.batches import Batch
+from ..data.batches import Batch, Pieces
 from ..device.precision import WIDER
 from ..errors import Failure, Interrupted, PeerError, add_note
 from .checkpoints import Checkpoints
@@ -33,10 +33,12 @@ def bundle_of(setup: Setup, batch: Batch, step: int, text: str, together: bool) 
     indices, keys = None if batch.indices is None else batch.indices.tolist(), None
     with suppress(Exception):  # the shard that holds the keys may be what failed
         keys = setup.feed.keys(indices) if indices else None
+    is_cut = isinstance(batch.data, Pieces)
     states = [each.state_dict() for each in optimizers] if alone else [None]
     return {
         "step": step,
-        "batch": batch.data,
+        "batch": batch.data.parts if is_cut else batch.data,
+        "pieces": batch.data.sizes if is_cut else None,
         "size": max(batch.size, 1),
         "indices": indices,
         "keys": keys,

@@ -18,6 +18,7 @@ from torch import nn
 from ..base.rng import seed_all
 from ..base.settings import Settings
 from ..base.weights import load_own_state, own_name
+from ..data.batches import Pieces
 from ..errors import Restart, RunError
 from ..step.engine import Engine
 from ..step.pieces import Splitter
@@ -29,6 +30,7 @@ def _traced(engine: Engine, tracer: Tracer, splitter: Splitter, bundle: dict[str
     if bundle["model"] is not None:
         load_own_state(engine.model, bundle["model"])
     data = engine.backend.move(bundle["batch"])
+    data = Pieces(data, bundle["pieces"]) if bundle.get("pieces") else data
     tracer.begin(bad_input=not all_finite(data))
     seed_all(bundle["seed"], engine.device)
     try:

@@ -65,7 +65,13 @@ class Setup:
         feed = open_feed(data, name, settings, self.engine.device, self.world, True, stopping)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
         self.evaluator = undo.enter_context(closing(Evaluator(self.engine, val, stopping=stopping)))
+        if not self.rehearses and not self.evaluator.feeds:
+            if idle := settings.all_metrics().keys() - settings.training_metrics().keys():
+                raise ValueError(
+                    f"the metric {min(idle)!r} is for validation, but val is None. Pass a set, or leave it out."
+                )
         self.plan = Plan(self.feed.epoch_sizes(settings.epochs, settings.steps), settings)
+        self.feed.most = self.engine.splitter(self.plan.largest_step).most
         self.schedule = Schedule(settings.lr_schedule, self.plan.total, settings.warmup_steps)
 
     def _prepare_model(self, undo: ExitStack, resumes: bool) -> None:
@@ -99,7 +105,12 @@ class Setup:
         engine, task = self.engine, self.engine.task
         self.optimizers = Optimizers(make_optimizers(engine.model, self.groups, self.settings), engine.backend.cuda)
         undo.callback(self.optimizers.release)
-        self.meters = Meters(task, self.settings.metrics, engine.device, self.world)
+        self.meters = Meters(task, self.settings.training_metrics(), engine.device, self.world)
+        self.meters.monitor = self.settings.monitor
+        if self.evaluator.feeds:  # which see whether a metric averages, where a wait for the GPU does no harm
+            self.meters.averaging.looks = 0
+        for each in self.meters.objects:
+            each.check_saves()
         kind = task.stepper if isinstance(task, TaskWithStep) else Stepper
         self.stepper = kind(engine, self.optimizers, self.meters, self.clock, self.plan.largest_step)
         undo.callback(self.stepper.gradient.clear)

@@ -138,7 +138,7 @@ class Sharded(Several):
         return results[0]
 
     @contextmanager
-    def unchanged(self) -> Iterator[None]:
+    def unchanged(self, weights: bool = True) -> Iterator[None]:
         "Only the buffers, since FSDP has its own plans for the parameters."
         (buffers := Buffers(self.model)).save()
         try:

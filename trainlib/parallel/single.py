@@ -86,9 +86,9 @@ class Single:
         "Run `work`, which calls the model with no backward pass to follow."
         return work()
 
-    def unchanged(self) -> AbstractContextManager[Any]:
+    def unchanged(self, weights: bool = True) -> AbstractContextManager[Any]:
         "Whatever a forward pass changes in the model is put back after the block."
-        return borrowed(self.model, trial=True)
+        return borrowed(self.model, trial=True, weights=weights)
 
     def share_buffers(self) -> None:
         "Give every process rank 0's buffers, which are the ones that get saved."

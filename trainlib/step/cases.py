@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..base.rng import derive, seed_all
 from ..base.trees import map_tensors
-from ..data.batches import Batch, is_column, take
+from ..data.batches import Batch, is_column
 from ..data.feed import Feed
 from ..data.indexed import IndexedFeed
 from ..data.order import StoredOrder
@@ -72,16 +72,22 @@ def _key(feed: Feed, index: int, batch: Any) -> str | None:
     return str(keys[0] if is_column(keys) else keys) if keys else None
 
 
+def _singles(evaluator: Evaluator, feed: Feed) -> Splitter:
+    splitter = Splitter(1, feed.loading.bs, evaluator.world, cuts_samples=evaluator.settings.rules > 1)
+    feed.most = splitter.most
+    return splitter
+
+
 def each_case(evaluator: Evaluator, feed: Feed, sampled: bool = False) -> Generator[Case, None, None]:
     """Each sample in this process's share of `feed`.
 
     With `sampled`, they are those that a validation takes, which a DataLoader's sampler may have chosen.
     Every process must read it to its end. Eval mode holds until then, so read it inside `closing`.
     """
-    engine, splitter = evaluator.engine, Splitter(1, feed.loading.bs, evaluator.world)
+    engine, splitter = evaluator.engine, _singles(evaluator, feed)
     with evaluator.mode():
         for indices, batch in _numbered(evaluator, feed, sampled):
-            for i, (piece, size) in enumerate(splitter.pieces(engine.backend.move(batch.data), batch.size)):
+            for i, (piece, size) in enumerate(splitter.pieces(engine.backend.move(splitter.ready(batch)), batch.size)):
                 if size or engine.parallel.in_lockstep:
                     seed_all(derive(feed.loading.seed, "case", indices[i] if size else 0), engine.device)
                     output = splitter.fitting(engine.infer, piece, size)
@@ -92,12 +98,15 @@ def each_case(evaluator: Evaluator, feed: Feed, sampled: bool = False) -> Genera
 def first_samples(evaluator: Evaluator, count: int) -> list[Any]:
     "The first `count` validation samples, as batches of one on the CPU. Every process must call it."
     rows: list[Any] = []
-    for batch in evaluator.first_feed.once() if evaluator.feeds and count else ():
+    if not evaluator.feeds or not count:
+        return rows
+    splitter = _singles(evaluator, evaluator.first_feed)
+    for batch in evaluator.first_feed.once():
         mine: Any
         try:
             if batch.error is not None:
                 raise batch.error
-            mine = [take(batch.data, batch.size, slice(i, i + 1)) for i in range(min(batch.size, count))]
+            mine = [piece for piece, size in splitter.pieces(splitter.ready(batch), batch.size) if size][:count]
             mine = map_tensors(lambda t: t.to("cpu", copy=True), mine)
         except Exception as error:
             mine = f"a validation sample could not be read: {error}"
@@ -112,7 +121,7 @@ def first_samples(evaluator: Evaluator, count: int) -> list[Any]:
 # %% ../../nbs/step/cases.ipynb #e2b5befa
 def _in_batches(evaluator: Evaluator, feed: Feed, losses: Any) -> Iterator[tuple[list[int], Tensor]]:
     engine, backend = evaluator.engine, evaluator.backend
-    splitter = Splitter(evaluator.settings.micro_bs, feed.loading.bs, evaluator.world)
+    splitter = engine.splitter(feed.loading.bs)
 
     def of(piece: Any, size: int) -> Tensor:
         with backend.autocast():
@@ -123,7 +132,7 @@ def _in_batches(evaluator: Evaluator, feed: Feed, losses: Any) -> Iterator[tuple
 
     def of_batch(i: int, batch: Batch) -> Tensor:
         seed_all(derive(feed.loading.seed, "cases", i), backend.device)
-        return torch.cat([of(*piece) for piece in splitter.pieces(backend.move(batch.data), batch.size)])
+        return torch.cat([of(*piece) for piece in splitter.pieces(backend.move(splitter.ready(batch)), batch.size)])
 
     with evaluator.mode():
         for i, (indices, batch) in enumerate(_numbered(evaluator, feed)):
@@ -133,6 +142,7 @@ def _in_batches(evaluator: Evaluator, feed: Feed, losses: Any) -> Iterator[tuple
 def own_losses(evaluator: Evaluator, feed: IndexedFeed) -> np.ndarray:
     "Each sample's own loss, the same in every process. That of a sample which could not be loaded is NaN."
     losses, found = getattr(evaluator.engine.task, "sample_losses", None), np.full(len(feed.dataset), math.nan)
+    most = feed.most
     cases: Any = _in_batches(evaluator, feed, losses) if losses else each_case(evaluator, feed)
     indices: list[int] = []
     values: list[Tensor] = []
@@ -142,6 +152,7 @@ def own_losses(evaluator: Evaluator, feed: IndexedFeed) -> np.ndarray:
             values.append(value)
             if len(values) > 1000:
                 values = [torch.cat(values)]
+    feed.most = most
     mine = np.array(indices, np.int64), torch.cat(values).cpu().numpy() if values else np.zeros(0)
     for places, numbers in evaluator.world.gather(mine):
         found[places] = numbers

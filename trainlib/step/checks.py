@@ -10,7 +10,7 @@ __all__ = ['trial', 'try_training_batch', 'choose_monitor', 'try_single_sample',
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -30,6 +30,7 @@ from ..errors import add_note
 from .engine import Engine
 from .meters import Meters
 from .pieces import Splitter
+from .reading import learn_reading
 from .summary import counted
 from .tracing import all_finite
 from ..tasks.base import LossError, Output, run_task
@@ -43,7 +44,7 @@ def _check_logits(output: Output, settings: Settings) -> None:
     node: Any = preds.grad_fn
     while node is not None and re.search("View|Squeeze|Unsqueeze|Select|Copy", node.name()):
         node = node.next_functions[0][0]
-    for name, f in (settings.metrics or {}).items() if node and node.name().startswith("Sigmoid") else ():
+    for name, f in settings.all_metrics().items() if node and node.name().startswith("Sigmoid") else ():
         if any(f is known for known in (metrics.accuracy, metrics.dice, metrics.iou)):
             raise LossError(
                 f"metrics[{name!r}] takes logits, but the model's predictions come from a sigmoid. "
@@ -51,8 +52,8 @@ def _check_logits(output: Output, settings: Settings) -> None:
             )
 
 
-def _checked_output(engine: Engine, splitter: Splitter, batch: Batch, facts: dict[str, Any]) -> Output:
-    data, size = splitter.pieces(engine.backend.move(batch.data), batch.size)[0]
+def _checked_output(engine: Engine, splitter: Splitter, batch: Batch, facts: dict[str, Any]) -> tuple[Output, int]:
+    data, size = splitter.pieces(engine.backend.move(splitter.ready(batch)), batch.size)[0]
 
     def forward() -> Output:
         return engine.infer(map_tensors(Tensor.clone, data), size)
@@ -64,7 +65,7 @@ def _checked_output(engine: Engine, splitter: Splitter, batch: Batch, facts: dic
             "detach(), item(), argmax or no_grad() on the way, and check that it uses a parameter that is not frozen."
         )
     _check_logits(output, engine.settings)
-    return output
+    return output, size
 
 
 @contextmanager
@@ -86,26 +87,35 @@ def _forgetting() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse)
 
 
+def _tried(engine: Engine, batch: Batch, facts: dict[str, Any]) -> tuple[Output, int, bool]:
+    "The output of the batch's first piece, its size, and whether it is from eval mode."
+    splitter = engine.splitter(max(engine.settings.bs, batch.of, batch.size))
+
+    def attempt(training: bool | None) -> tuple[Output, int]:
+        seed_all(engine.settings.seed or 0, engine.device)  # lazy layers draw their weights here
+        with trial(engine), in_mode(engine.model, training), _forgetting() if training is False else nullcontext():
+            return splitter.fitting(_checked_output, engine, splitter, batch, facts)
+
+    with suppress(Exception):
+        return *attempt(False), True
+    try:
+        return *attempt(None), False
+    except Exception as error:
+        _explain(error, batch, engine)
+        raise
+
+
 def try_training_batch(engine: Engine, batch: Batch, facts: dict[str, Any] | None = None) -> list[str]:
     "Run the task on the first batch. Returns what it measures, and fills in `facts`."
-    backend, settings = engine.backend, engine.settings
-    splitter = Splitter(settings.micro_bs, max(settings.bs, batch.size), engine.world)
-    meters = Meters(engine.task, None, backend.device)
-    for training in (False, None):
-        try:
-            seed_all(settings.seed or 0, backend.device)  # lazy layers draw their weights here
-            with trial(engine), in_mode(engine.model, training), _forgetting() if training is False else nullcontext():
-                output = splitter.fitting(_checked_output, engine, splitter, batch, {} if facts is None else facts)
-            meters.add(meters.measure(output))
-            break
-        except Exception as error:
-            if training is None:
-                _explain(error, batch, engine)
-                raise
-    measured = Meters(engine.task, settings.metrics, backend.device)
-    if training is False:  # or else the first step will
-        measured.add(measured.measure(output))
-    return [*meters.means(), *(settings.metrics or ())]
+    output, size, in_eval_mode = _tried(engine, batch, {} if facts is None else facts)
+    if learn_reading(engine, batch, output, size):
+        output, size, in_eval_mode = _tried(engine, batch, {})
+    given = engine.settings.training_metrics()
+    meters = Meters(engine.task, given if in_eval_mode else None, engine.device)  # or else the first step tries them
+    meters.add(meters.measure(output, size))
+    named = Meters(engine.task, None, engine.device)
+    named.add(named.measure(output, size))
+    return [*named.means(trial=True), *given]
 
 
 def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
@@ -126,7 +136,9 @@ def choose_monitor(monitor: str, train: list[str] | None, val: list[str], may_re
         return "train_loss", False
     columns = [f"train_{name}" for name in train or ()] + [f"val_{name}" for name in val]
     # A metric with several values gets a column for each, under its own name and a suffix.
-    if monitor in columns or monitor.startswith("train_" if train is None else tuple(f"train_{n}_" for n in train)):
+    several = ["train_"] if train is None else [f"train_{name}_" for name in train]
+    several += [column for column in columns if column.endswith("_")]  # a metric that the trial could not compute
+    if monitor in columns or monitor.startswith(tuple(several)):
         return monitor, False
     if may_record and f"val_{monitor}" not in columns and f"train_{monitor}" not in columns:
         return monitor, True
@@ -136,15 +148,16 @@ def choose_monitor(monitor: str, train: list[str] | None, val: list[str], may_re
 # %% ../../nbs/step/checks.ipynb #abaf038e
 def try_single_sample(engine: Engine, batch: Batch, plan: Plan) -> None:
     "If some step will give a training BatchNorm one sample, find out now whether it takes that."
-    settings, processes = engine.settings, engine.world.size
-    micro = Splitter(settings.micro_bs, plan.largest_step, engine.world).size
+    processes = engine.world.size
+    micro = engine.splitter(plan.largest_step).size
     shares = {len(range(n)[share(n, rank, processes)]) for n in plan.step_sizes for rank in range(processes)}
     norms = [m for m in engine.model.modules() if isinstance(m, BATCH_NORMS) and m.training]
     if not norms or engine.parallel.in_lockstep or not any(micro == 1 or n < 2 or n % micro == 1 for n in shares):
         return
     try:
         with trial(engine), torch.no_grad():
-            engine.output(map_tensors(Tensor.clone, take(engine.backend.move(batch.data), batch.size, slice(1))), 1)
+            one = take(batch.data, batch.size, slice(1)) if batch.stacked else batch.feed.some(batch, slice(0, 1)).data
+            engine.output(map_tensors(Tensor.clone, engine.backend.move(one)), 1)
     except Exception as error:
         if "more than 1 value per channel" in str(error):
             raise ValueError(
@@ -166,7 +179,7 @@ def more_is_better(name: str, metric: Any = None) -> bool | None:
 
 def warn_of_surprises(model: torch.nn.Module, settings: Settings, monitor: str) -> None:
     name = monitor.partition("_")[2]
-    more = more_is_better(name, (settings.metrics or {}).get(name))
+    more = more_is_better(name, settings.all_metrics().get(name))
     if more is not None and more != settings.maximize:
         warnings.warn(
             f"monitor={monitor!r} is better when {'higher' if more else 'lower'}, so best.pt would be the worst "
@@ -192,7 +205,9 @@ def finite_in_fp32(engine: Engine, splitter: Splitter, batch: Batch, seed: int) 
     try:
         with trial(engine), preserved(engine.backend.device):
             seed_all(seed, engine.backend.device)
-            for data, size in splitter.pieces(engine.backend.move(map_tensors(Tensor.clone, batch.data)), batch.size):
+            for data, size in splitter.pieces(
+                engine.backend.move(map_tensors(Tensor.clone, splitter.ready(batch))), batch.size
+            ):
                 output = run_task(engine.task, engine.model, data, size)
                 losses = [loss for name, loss in output.loss.items() if output.weight[name]]
                 if losses and not all_finite([losses, torch.autograd.grad(losses, params, allow_unused=True)]):

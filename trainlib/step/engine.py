@@ -22,7 +22,8 @@ from ..errors import Restart
 from ..parallel.replicated import Replicated
 from ..parallel.sharded import Sharded
 from ..parallel.single import Single
-from ..tasks.base import Output, choose_task, run_task
+from .pieces import Splitter
+from ..tasks.base import Output, Reading, choose_task, run_task
 
 # %% ../../nbs/step/engine.ipynb #27039c26
 def check_model(model: Any) -> None:
@@ -42,8 +43,6 @@ class Engine:
         self, undo: ExitStack, model: nn.Module, settings: Settings, world: World | None = None, began_in: str = ""
     ):
         self.settings, self.task, self.world = settings, choose_task(settings), world or World()
-        if getattr(self.task, "sums", False) and (self.world.many or settings.micro_bs):
-            raise ValueError('a loss_fn with reduction="sum" would change with the split of a step. Use "mean".')
         self.backend = Backend(settings, model, local_rank(), began_in)
         self.device = self.backend.device
         undo.enter_context(torch_flags(self.device, settings.deterministic))
@@ -52,21 +51,30 @@ class Engine:
         self.parallel = kind(model, self.backend, self.world)
         self.parallel.place()
         self.compiled: Any = None
+        self.learnt: dict[str, Any] = {}  # by a trial, for the metrics: the `target` field, and fields of the `reading`
 
     @property
     def model(self) -> nn.Module:
         return self.parallel.model
+
+    def splitter(self, bs: int) -> Splitter:
+        "For batches of up to `bs` samples."
+        return Splitter(self.settings.micro_bs, bs, self.world, cuts_samples=self.settings.rules > 1)
 
     def output(self, data: Any, size: int, full: bool = False) -> Output:
         "The task's output on a piece of `size` samples. Call it through `parallel.wrapped` or `parallel.inference`."
         model = self.compiled if full and self.compiled is not None else self.model
         try:
             with self.backend.autocast():
-                output = run_task(self.task, model, data, size)
+                output = run_task(self.task, model, data, size, self.learnt.get("target"))
         except RuntimeError as error:
             if self.backend.autocast.adapts_to(error):
                 raise Restart from error
             raise
+        if self.settings.rules == 1:
+            output._reading = Reading(version_1=True)
+        elif reading := self.learnt.get("reading"):
+            output._reading = output._reading._replace(**reading)
         if not self.backend.on_cpu:  # the task may have made either on the host
             output.loss = to_device(output.loss, self.device)
             output.weight = {k: float(w) if isinstance(w, Tensor) and w.is_cpu else w for k, w in output.weight.items()}

@@ -22,11 +22,13 @@ from ..data.batches import Batch, outline
 from ..data.feed import Feed
 from ..data.opening import open_feed
 from ..device.precision import WIDER
-from ..errors import Interrupted, add_note, never
+from ..errors import Interrupted, Restart, add_note, never
 from .checks import trial
 from .engine import Engine
+from .functions import NotRecordable, without_clashes
 from .meters import Entry, Meters
-from .pieces import Splitter
+from .reading import learn_reading
+from .splitting import SAME_LOSS, Restating, SplitCheck
 
 # %% ../../nbs/step/evaluation.ipynb #c898a754
 class Evaluator:
@@ -37,13 +39,16 @@ class Evaluator:
         self.settings = replace(engine.settings, drop_last=drop_last)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"": val}
         self.feeds: dict[str, Feed] = {}
+        self.meters: dict[Feed, Meters] = {}
+        self.checks: dict[Feed, SplitCheck] = {}
         self.reported: set[str] = set()
-        self.largest = self.settings.micro_bs  # under "auto", the size that is known to fit
         for name, data in sets.items():
             label = f"the validation set {name!r}" if name else "the validation set"
-            self.feeds[str(name)] = open_feed(
-                data, label, self.settings, self.backend.device, self.world, False, stopping
-            )
+            feed = open_feed(data, label, self.settings, self.backend.device, self.world, False, stopping)
+            self.feeds = without_clashes(self.feeds, {str(name): feed})
+            self.meters[feed] = Meters(engine.task, self.settings.all_metrics(), self.backend.device, self.world)
+            self.meters[feed].monitor = self.settings.monitor
+            self.checks[feed] = SplitCheck(engine, engine.splitter(feed.loading.bs), label)
 
     @contextmanager
     def mode(self) -> Iterator[None]:
@@ -72,41 +77,54 @@ class Evaluator:
                 self._warn_once(f"passed over {text}")
             yield batch
 
-    def _measured(self, batch: Batch, splitter: Splitter, seed: int, meters: Meters) -> list[Entry]:
-        "What each piece of `batch` would add to `meters`."
+    def _measured(self, batch: Batch, feed: Feed, seed: int) -> list[Entry]:
+        "What each piece of `batch` would add to the meters."
+        engine, splitter, entries = self.engine, self.checks[feed].splitter, []
+        pieces = splitter.pieces(self.backend.move(splitter.ready(batch)), batch.size)
+        restating = Restating(engine, self.checks[feed].rules, batch.size)
         seed_all(seed, self.backend.device)
-        entries = []
-        for data, size in splitter.pieces(self.backend.move(batch.data), batch.size):
-            output = self.engine.infer(data, size, full=size == splitter.size)
-            entries += [meters.measure(output)] if size else []
+        for data, size in pieces:
+            output = restating.output(engine.infer, data, size, full=size == splitter.size)
+            if not engine.learnt and learn_reading(engine, batch, output, size):
+                raise Restart
+            entries += [self.meters[feed].measure(output, size)] if size else []
+        restating.by_samples(entries)
         return entries
+
+    def _read(self, feed: Feed, limit: int | None) -> bool:
+        "Fill the meters of one set. Returns False if a later batch has shown that the earlier ones were split wrongly."
+        meters, check = self.meters[feed], self.checks[feed]
+        meters.reset()
+        feed.most = check.splitter.most
+        for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
+            if i == 0:
+                feed.check_shared(batch, self.world)
+            if not limit and check(batch) and i:
+                return False
+            seed = derive(feed.loading.seed, "batch", i, self.world.rank)
+            try:
+                for entry in check.splitter.fitting(self._measured, batch, feed, seed):
+                    meters.add(entry, i)
+            except Exception as error:
+                where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
+                if limit and not isinstance(error, torch.OutOfMemoryError | NotRecordable):
+                    remedy = "Give it the same fields, shapes and types as the training set."
+                    raise ValueError(f"the model or a metric cannot take {where}: {error!r}. {remedy}") from error
+                add_note(error, f"This came from {where}.")
+                raise
+        return True
 
     def score(self, feed: Feed, limit: int | None = None) -> dict[str, float]:
         "The loss and the metrics of one set, or of its first `limit` batches as a trial."
-        meters = Meters(self.engine.task, self.settings.metrics, self.backend.device, self.world)
-        splitter = Splitter(self.settings.micro_bs, feed.loading.bs, self.world)
-        if splitter.auto and isinstance(self.largest, int):
-            splitter.size = min(splitter.size, self.largest)
         with self.mode():
-            for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
-                if i == 0:
-                    feed.check_shared(batch, self.world)
-                seed = derive(feed.loading.seed, "batch", i, self.world.rank)
-                try:
-                    for entry in splitter.fitting(self._measured, batch, splitter, seed, meters):
-                        meters.add(entry)
-                except Exception as error:
-                    where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
-                    if limit and not isinstance(error, torch.OutOfMemoryError):
-                        remedy = "Give it the same fields, shapes and types as the training set."
-                        raise ValueError(f"the model or a metric cannot take {where}: {error!r}. {remedy}") from error
-                    add_note(error, f"This came from {where}.")
-                    raise
-        self.largest = splitter.size
-        with warnings.catch_warnings():
+            while not self._read(feed, limit):
+                pass
+        if not limit and self.checks[feed].found.doubt not in ("", SAME_LOSS):
+            self.checks[feed].conclude()
+        with warnings.catch_warnings() if limit else nullcontext():
             if limit:  # a metric may complain of what one batch lacks
-                warnings.simplefilter("ignore")
-            means = meters.means()
+                warnings.filterwarnings("ignore", "(?!the (metric|targets|predictions) )")
+            means = self.meters[feed].means(trial=bool(limit))
         if not limit and self.backend.precision == "fp16" and not math.isfinite(means["loss"]):
             self._warn_once(f"the loss on {feed.loading.name} is not finite, and fp16 may be the cause. {WIDER}")
         return means
@@ -119,8 +137,8 @@ class Evaluator:
     def run(self, limit: int | None = None) -> dict[str, float]:
         "The first set's results under their own names, and each named set's under `<set>_<name>`."
         scores = {name: self.score(feed, limit) for name, feed in self.feeds.items()}
-        named = {f"{name}_{key}": value for name, values in scores.items() if name for key, value in values.items()}
-        return {**next(iter(scores.values()), {}), **named}
+        named = [{f"{name}_{key}": value for key, value in values.items()} for name, values in scores.items() if name]
+        return without_clashes(next(iter(scores.values()), {}), *named)
 
     def trial(self) -> list[str]:
         "Try one batch of each set, leaving the model as it was. Returns the names of the results."

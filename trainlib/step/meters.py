@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Entry', 'Meters']
 
-# %% ../../nbs/step/meters.ipynb #78ab9aa1
-import copy
+# %% ../../nbs/step/meters.ipynb #a109e5b2
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,141 +16,143 @@ from torch import Tensor
 
 from ..base.trees import map_tensors
 from ..base.world import World
+from ..data.joining import Collection
 from ..device.precision import widened
-from ..tasks.base import Output, Task
+from ..metrics import _WholeSet
+from .averaging import AveragingCheck, Scored
+from .functions import Function, Sums, columns, weighted, without_clashes
+from .objects import MetricObject, is_object
+from ..tasks.base import Output, Reading, Task
 
-# %% ../../nbs/step/meters.ipynb #8fa238b1
-Entry = tuple[dict[str, tuple[Any, Any]], tuple[Any, Any] | None]
+# %% ../../nbs/step/meters.ipynb #267f55b6
+class Entry(NamedTuple):
+    losses: Sums  # by part
+    sums: Sums
+    scored: Scored | None
+
+
 _LOSS = "loss:"
 
 
-def _stateful(metric: Any) -> bool:
-    return hasattr(metric, "update") and hasattr(metric, "compute")
-
-
-def _number(value: Any) -> Any:
-    "A float, or a tensor that is left on its device."
-    if not isinstance(value, Tensor):
-        return float(value)
-    return float(value.item()) if value.is_cpu else value.detach().to(torch.float64 if value.is_cuda else torch.float32)
-
-
-def _weighted(mean: Any, count: Any) -> tuple[Any, Any]:
-    "A sum and its count. The mean of nothing is often NaN, and must add nothing."
-    mean, count = _number(mean), _number(count)
-    if isinstance(count, Tensor):
-        return torch.where(count > 0, mean * count, 0.0), count
-    return (mean * count if count else 0.0), count
-
-
-def _summed(value: Any, weight: Any) -> tuple[Any, Any]:
-    "The sum and the count of what a metric function gave: a value per sample, or the mean of `weight` items."
-    if isinstance(value, np.ndarray | list):
-        value = torch.as_tensor(value)
-    if (counts := getattr(value, "_counts", None)) is not None:  # a sample with no label is NaN
-        return _number((value * counts).nansum()), _number(counts.sum())
-    if isinstance(value, Tensor) and value.ndim:
-        return _number(value.sum(dtype=torch.float32)), value.numel()
-    return _weighted(value, weight)
-
-# %% ../../nbs/step/meters.ipynb #cc29d4aa
-def _means(totals: Mapping[str, np.ndarray]) -> dict[str, float]:
-    means = {name: float(total / count) if count else math.nan for name, (total, count) in totals.items()}
-    parts = {name: means.pop(name) for name in totals if name.startswith(_LOSS)}
+def _means(totals: Mapping[str, tuple[Any, float]]) -> list[dict[str, float]]:
+    "The columns of the loss, and then of each other total."
+    means = {name: total / count if count else total * math.nan for name, (total, count) in totals.items()}
+    parts = {name: float(means.pop(name)) for name in totals if name.startswith(_LOSS)}
     counted = [mean for name, mean in parts.items() if totals[name][1]]
     named = {f"{name.removeprefix(_LOSS)}_loss": mean for name, mean in parts.items() if name != _LOSS}
-    return {"loss": sum(counted) if counted else math.nan} | named | means
-
-
-def _flattened(name: str, value: Any) -> dict[str, float]:
-    if isinstance(value, Mapping):
-        return {k: v for key, item in value.items() for k, v in _flattened(f"{name}_{key}", item).items()}
-    values = torch.as_tensor(value).flatten().tolist()
-    return {name if len(values) == 1 else f"{name}_{i}": float(v) for i, v in enumerate(values)}
+    return [{"loss": sum(counted) if counted else math.nan} | named, *(columns(*each) for each in means.items())]
 
 # %% ../../nbs/step/meters.ipynb #b9f57d33
 class Meters:
     "Running sums for one set of data."
 
     def __init__(self, task: Task, metrics: Mapping[str, Any] | None, device: torch.device, world: World | None = None):
-        self.task, self.device, self.world = task, device, world or World()
-        self.functions = {name: f for name, f in (metrics or {}).items() if not _stateful(f)}
-        self.objects = {name: copy.deepcopy(m).to(device) for name, m in (metrics or {}).items() if _stateful(m)}
-        self.on_host: set[str] = set()
+        self.task, self.world, self.metrics = task, world or World(), dict(metrics or {})
+        self.objects = [MetricObject(name, m, device) for name, m in self.metrics.items() if is_object(m)]
+        functions = [Function(name, f) for name, f in self.metrics.items() if not is_object(f)]
+        self.functions = [each for each in functions if not isinstance(each.f, _WholeSet)]
+        self.of_the_set = [each for each in functions if isinstance(each.f, _WholeSet)]
+        self.averaging = AveragingCheck(self.functions, device, self.world)
+        self.reading = Reading()
+        self.monitor = ""
         self.reset()
 
     def reset(self) -> None:
-        self.sums: dict[str, tuple[Any, Any]] = {}
-        for metric in self.objects.values():
-            metric.reset()
+        self.sums: Sums = {}
+        self.collection = Collection(f"the metric {self.of_the_set[0].name!r}", self.world) if self.of_the_set else None
+        self.averaging.reset()
+        for each in self.objects:
+            each.metric.reset()
 
-    def measure(self, output: Output) -> Entry:
-        "What a batch would add. `output` is from `run_task`."
-        sums = {_LOSS + name: _weighted(loss, output.weight[name]) for name, loss in output.loss.items()}
+    def measure(self, output: Output, size: int) -> Entry:
+        "What a piece of `size` samples would add. `output` is from `run_task`."
+        losses = {name: weighted(loss, output.weight[name]) for name, loss in output.loss.items()}
         weight = next(iter(output.weight.values())) if output._items is None else output._items
+        sums = {}
         for name, value in output.metrics.items():
             taken = name.endswith("_loss") and name.removesuffix("_loss") in output.loss
-            if taken or name == "loss" or name in self.functions or name in self.objects:
+            if taken or name == "loss" or name in self.metrics:
                 raise ValueError(f"the task records {name!r}, and that name is taken. Rename one of the two.")
-            sums[name] = _weighted(*value) if isinstance(value, tuple) else _weighted(value, weight)
-        if not self.functions and not self.objects:
-            return sums, None
+            sums[name] = _of_task(name, *value) if isinstance(value, tuple) else _of_task(name, value, weight)
+        if not self.metrics:
+            return Entry(losses, sums, None)
         if output.preds is None:
             raise ValueError("metrics need predictions, but there is only a loss. Return (predictions, loss).")
-        preds = map_tensors(lambda t: widened(t.detach()), output.preds)
-        for name in self.functions:
-            sums[name] = _summed(self._call(name, preds, output.target), weight)
-        return sums, (preds, output.target) if self.objects else None
+        scored = Scored(map_tensors(lambda t: widened(t.detach()), output.preds), output.target, output._reading, size)
+        sums = without_clashes(sums, *(each.sums(*scored, weight) for each in self.functions))
+        is_needed = (
+            self.objects or self.of_the_set or (self.averaging.looks and any(f.of_batches for f in self.functions))
+        )
+        return Entry(losses, sums, scored if is_needed else None)
 
-    def _call(self, name: str, *pair: Any) -> Any:
-        "A function that fails on a device, as scikit-learn's do, gets copies on the CPU from then on."
-        if name not in self.on_host:
-            try:
-                return self.functions[name](*pair)
-            except (TypeError, ValueError, RuntimeError) as error:
-                if self.device.type == "cpu" or isinstance(error, torch.OutOfMemoryError):
-                    raise
-            self.on_host.add(name)
-        return self.functions[name](*map_tensors(Tensor.cpu, pair))
+    def add(self, entry: Entry, place: int = 0) -> None:
+        "`place` is the number of the batch, by which the whole set is put in order."
+        for prefix, sums in ((_LOSS, entry.losses), ("", entry.sums)):
+            for name, (total, count) in sums.items():
+                old = self.sums.get(prefix + name, (0.0, 0.0))
+                if isinstance(old[0], np.ndarray) and isinstance(total, Tensor):  # per class, and from a snapshot
+                    old = total.new_tensor(old[0]), old[1]
+                self.sums[prefix + name] = old[0] + total, old[1] + count
+        if (scored := entry.scored) is None:
+            return
+        self.reading = scored.reading
+        self.averaging.see(scored, entry.sums)
+        for each in self.objects:
+            each.update(scored.preds, scored.target, scored.reading)
+        if self.collection:
+            self.collection.add(place, scored.size, scored.preds, scored.target)
 
-    def add(self, entry: Entry) -> None:
-        sums, pair = entry
-        for name, (total, count) in sums.items():
-            old = self.sums.get(name, (0.0, 0.0))
-            self.sums[name] = old[0] + total, old[1] + count
-        if pair is not None:
-            for metric in self.objects.values():
-                metric.update(*pair)
+    def _floats(self) -> Sums:
+        return {name: (_plain(total), float(count)) for name, (total, count) in self.sums.items()}
 
-    def _floats(self) -> dict[str, tuple[float, float]]:
-        return {name: (float(total), float(count)) for name, (total, count) in self.sums.items()}
-
-    def means(self) -> dict[str, float]:
+    def means(self, trial: bool = False) -> dict[str, float]:
         "`loss`, its parts and the metrics, over all processes. What had nothing to count is NaN."
-        totals: dict[str, np.ndarray] = {}
+        totals: Sums = {}
         for sums in self.world.gather(self._floats()):
-            for name, pair in sums.items():
-                totals[name] = totals.get(name, 0) + np.array(pair)
-        result = _means(totals)
-        for name, metric in self.objects.items():
-            result |= _flattened(name, metric.compute()) if totals else {}
-        summarize = getattr(self.task, "summarize", None)
-        result |= summarize(result) if summarize and totals else {}
-        shown = self.functions.keys() | self.objects.keys()
-        return {name: value for name, value in result.items() if not name.startswith("_") or name in shown}
+            for name, (total, count) in sums.items():
+                old = totals.get(name, (0.0, 0.0))
+                totals[name] = old[0] + np.array(total), old[1] + count
+        values = [each.values() for each in self.objects if totals] + self._of_the_set(trial)
+        result = without_clashes(*_means(totals), *(columns(*each) for group in values for each in group.items()))
+        for name in (name for name in totals if self.monitor.endswith(f"_{name}") and name not in result):
+            result[name] = float(np.mean(totals[name][0]) / (totals[name][1] or math.nan))  # of its classes
+        if (summarize := getattr(self.task, "summarize", None)) and totals:
+            without_clashes(more := summarize(result), self.metrics)
+            result |= more
+        if not trial:
+            self.averaging.look()
+        shown = tuple(self.metrics)
+        return {name: value for name, value in result.items() if not name.startswith("_") or name.startswith(shown)}
+
+    def _of_the_set(self, trial: bool) -> list[dict[str, Any]]:
+        whole = self.collection.whole(self.reading.time_first) if self.collection else None
+        self.collection = None
+        return [each.of_whole_set(*whole, self.reading, trial) for each in self.of_the_set] if whole else []
 
     def state_dict(self) -> list[dict[str, Any]]:
         "The sums of every process."
-        objects = {name: map_tensors(Tensor.cpu, metric.metric_state) for name, metric in self.objects.items()}
-        return self.world.gather({"sums": self._floats(), "objects": objects})
+        return self.world.gather({"sums": self._floats(), "objects": {m.name: m.state_dict() for m in self.objects}})
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         self.reset()
-        for i, state in enumerate(states[self.world.rank :: self.world.size]):
-            self.add((state["sums"], None))
-            for name in self.objects.keys() & state["objects"].keys():
-                metric, saved = self.objects[name], map_tensors(lambda t: t.to(self.device), state["objects"][name])
-                if i:
-                    metric.merge_state(saved)
-                else:
-                    vars(metric).update(saved, _update_count=1)
+        mine = states[self.world.rank :: self.world.size]
+        for state in mine:
+            sums = {
+                name: (np.array(total) if np.ndim(total) else total, n) for name, (total, n) in state["sums"].items()
+            }
+            self.add(Entry({}, sums, None))
+        for each in self.objects:
+            each.load_state_dict([state["objects"][each.name] for state in mine if each.name in state["objects"]])
+
+
+def _plain(total: Any) -> Any:
+    return total.tolist() if isinstance(total, Tensor | np.ndarray) else total
+
+
+def _of_task(name: str, mean: Any, count: Any) -> tuple[Any, Any]:
+    try:
+        return weighted(mean, count)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"the task records a {type(mean).__name__} as {name!r}. Give a mean, or (mean, count)."
+        ) from None

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..base.rng import preserved
 from ..base.world import World
-from ..data.batches import take
+from ..data.batches import Batch, Pieces, take
 from ..errors import Restart
 
 T = TypeVar("T")
@@ -33,15 +34,38 @@ def _is_out_of_memory(error: BaseException) -> bool:
 class Splitter:
     "Cuts this process's share of a batch of up to `bs` samples into pieces of at most `size`."
 
-    def __init__(self, micro_bs: int | str | None, bs: int, world: World):
+    def __init__(self, micro_bs: int | str | None, bs: int, world: World, cuts_samples: bool = True):
         check_micro_bs(micro_bs, world.size)
         self.world, self.auto = world, micro_bs == "auto"
+        self.cuts_samples = cuts_samples  # before a `collate_fn` has them, or else its batch
         self.share = -(-bs // world.size)
         self.size = min(micro_bs, self.share) if isinstance(micro_bs, int) else self.share
+
+    @property
+    def most(self) -> int | None:
+        "What to ask of a feed."
+        return self.size if self.cuts_samples and self.size < self.share else None
+
+    def ready(self, batch: Batch) -> Any:
+        "The data to give to `pieces`. A batch that was collated for other pieces is made again, as later ones will be."
+        if batch.stacked:
+            return batch.data
+        if batch.most != self.most:
+            batch.feed.most = self.most
+            with preserved():
+                anew = batch.feed.again(batch)
+            if anew.error is not None:
+                raise anew.error
+            batch.data, batch.size, batch.indices, batch.most = anew.data, anew.size, anew.indices, anew.most
+        is_cut = self.most is None or type(batch.data) is Pieces
+        return batch.data if is_cut else Pieces([batch.data], [batch.size])
 
     def pieces(self, data: Any, n: int) -> list[tuple[Any, int]]:
         "Each piece of a batch of `n` samples, with its size."
         span = self.share if self.world.many else n
+        if type(data) is Pieces:
+            pieces = list(zip(data.parts, data.sizes if n else [0]))
+            return pieces + [(data.parts[-1], 0)] * (-(-span // self.size) - len(pieces)) * self.world.many
         if span <= self.size:
             return [(data, n)]
         cuts = [(at, min(at + self.size, n)) for at in range(0, span, self.size)]

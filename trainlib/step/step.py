@@ -25,8 +25,8 @@ from ..errors import Failure
 from .engine import Engine
 from .meters import Meters
 from .optimizers import Optimizers
-from .pieces import Splitter
 from .results import Outcome, StepResult
+from .splitting import Restating, SplitCheck
 from .weighting import WeightedLoss
 from ..tasks.base import LossError
 
@@ -39,7 +39,9 @@ class Gradient:
         self.meters, self.scaler, self.clock = meters, scaler, clock
         self.named = {own_name(name): p for name, p in engine.model.named_parameters() if p.requires_grad}
         self.params = list(self.named.values())
-        self.splitter = Splitter(engine.settings.micro_bs, largest_step, engine.world)
+        self.splitter = engine.splitter(largest_step)
+        self.check = SplitCheck(engine, self.splitter, "the training set")
+        self.restating = Restating(engine, {}, 0)
         self.loss = WeightedLoss(engine, self.params)
         self.buffers = Buffers(engine.model)
         self.measured: list[Any] = []  # each piece's metrics
@@ -64,11 +66,15 @@ class Gradient:
 
     def forward_and_backward(self, batch: Batch, step: int) -> None:
         self.clear()
+        if not self.check.found.done:
+            self.check(batch)
         pieces = self.pieces(batch)
+        if self.check.found.rules:
+            self.restating = Restating(self.engine, self.check.rules, batch.size)
         self.loss.begin(len(pieces))
         if self.loss.needs_totals:
             seed_all(self.seed(step), self.engine.device)
-            self.loss.find_totals(self.pieces(batch))
+            self.loss.find_totals(self.pieces(batch), self.restating)
             self.buffers.restore()
         seed_all(self.seed(step), self.engine.device)
         for i, (data, size) in enumerate(pieces):
@@ -81,17 +87,19 @@ class Gradient:
         self.parallel.after_backward(self.params)
         self.loss.check_totals()
         self.buffers.note_constants()
+        self.restating.by_samples(self.measured)
 
     def forward(self, data: Any, size: int) -> Tensor:
         with self.parallel.sharing_errors():
-            output = self.engine.output(data, size, full=size == self.splitter.size)
+            output = self.restating.output(self.engine.output, data, size, full=size == self.splitter.size)
             if size:
-                self.measured.append(self.meters.measure(output))
+                self.measured.append(self.meters.measure(output, size))
         return self.loss.add(output)
 
     def pieces(self, batch: Batch) -> list[tuple[Any, int]]:
         "A step that may be run twice gets a copy, since a task can write to its batch."
-        data = batch.data if self.engine.settings.micro_bs is None else map_tensors(Tensor.clone, batch.data)
+        data = self.splitter.ready(batch)
+        data = data if self.engine.settings.micro_bs is None else map_tensors(Tensor.clone, data)
         return self.splitter.pieces(self.engine.backend.move(data), batch.size)
 
     def seed(self, step: int) -> int:
@@ -182,10 +190,15 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         splitter = self.gradient.splitter
         own = {"scaler": self.scaler.state_dict(), "micro_bs": splitter.size if splitter.auto else None}
+        own |= {"split": self.gradient.check.state_dict(), "learnt": dict(self.engine.learnt)}
         return self.optimizers.state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizers.load_state_dict(state)
+        if "split" in state:
+            self.gradient.check.load_state_dict(state["split"])
+            self.gradient.restating = Restating(self.engine, {}, 0)
+            self.engine.learnt |= state["learnt"]
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         if state["micro_bs"] and self.gradient.splitter.auto:

@@ -20,6 +20,7 @@ from ..base.graph import silenced
 from ..base.torch_private import foreach_mul_
 from ..errors import Failure, Restart
 from .engine import Engine
+from .splitting import Restating
 from ..tasks.base import LossError, Output, part_weights
 
 # %% ../../nbs/step/weighting.ipynb #251b2df6
@@ -59,14 +60,15 @@ class WeightedLoss:
         return {k: w.double() if stays and isinstance(w, Tensor) else float(w) for k, w in weights.items()}
 
     @torch.no_grad()
-    def find_totals(self, pieces: list[tuple[Any, int]]) -> None:
-        weigh, totals = getattr(self.engine.task, "weights", None), Counter[str]()
+    def find_totals(self, pieces: list[tuple[Any, int]], restating: Restating) -> None:
+        weigh = None if restating.rules else getattr(self.engine.task, "weights", None)
+        totals = Counter[str]()
         with self.engine.parallel.sharing_errors():
             for data, size in pieces:
                 if isinstance(given := weigh(data) if callable(weigh) else None, Mapping):
                     totals.update(self._counts(part_weights(given, given, size)))
                 else:
-                    totals.update(self._counts(self.engine.infer(data, size).weight))
+                    totals.update(self._counts(restating.output(self.engine.infer, data, size).weight))
         self.totals = Counter(self.engine.parallel.summed(totals))
 
     def add(self, output: Output) -> Tensor:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Task', 'Output', 'LossError', 'as_output', 'call', 'model_loss', 'WithLoss', 'choose_task', 'part_weights',
-           'run_task']
+           'fields_of', 'target_field', 'run_task']
 
 # %% ../../nbs/tasks/base.ipynb #5d976b9c
 from collections.abc import Callable, Mapping
@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from ..base.settings import Settings
 from ..data.batches import outline
-from .probes import scored_labels
+from ..metrics import _Reading as Reading
+from .probes import labels_reading, scored_labels
 
 # %% ../../nbs/tasks/base.ipynb #336619ea
 @dataclass
@@ -31,6 +32,9 @@ class Output:
     weight: Any = None  # how many items the loss is a mean of (by default the samples); for parts, may be a dict
     metrics: Mapping[str, Any] = field(default_factory=dict)  # to record: name -> mean, or (mean, count)
     _items: Any = field(default=None, init=False, repr=False)  # what metrics are means of, if not `weight`
+    _field: Any = field(default=None, init=False, repr=False)  # where the target was found, if the task gave none
+    _stated: Any = field(default=(), init=False, repr=False)  # the parts whose `weight` the task gave
+    _reading: Reading = field(default=Reading(), init=False, repr=False)  # what the task knows of `preds` and `target`
 
 
 Task = Callable[[Any, Any], Output]
@@ -90,16 +94,19 @@ def model_loss(model: Any, batch: Any) -> Output:
     output = as_output(result := call(model, batch))
     if isinstance(batch, Mapping) and output is not result:
         output.weight = scored_labels(model, _keywords(batch), result)
+        output._reading = labels_reading(model, result)
     return output
 
-# %% ../../nbs/tasks/base.ipynb #ab6559ba
+# %% ../../nbs/tasks/base.ipynb #33423f57
+_CHANNELS = Reading(dim=1)
+
+
 class WithLoss:
     "The task of `loss_fn=`: the batch's last item is the target, and the model gets the rest."
 
     def __init__(self, loss_fn: Callable[..., Any]):
         self.loss_fn, f = loss_fn, getattr(loss_fn, "func", loss_fn)
         stock = f in (F.cross_entropy, F.nll_loss) or type(f) in (nn.CrossEntropyLoss, nn.NLLLoss)
-        self.sums = self._option("reduction") == "sum"
         self.classifies = stock and self._option("reduction", "mean") == "mean"
         self._finite_when_empty = self.classifies  # its gradient, that is
 
@@ -127,7 +134,7 @@ class WithLoss:
             weight = (by_class[target * counted] * counted).sum()
             scores = torch.where(weight > 0, preds, 0)  # the gradient of 0 / 0 stops here
         output = Output(self.loss_fn(scores, target), preds, target, weight)
-        output._items = items
+        output._items, output._reading = items, _CHANNELS
         return output
 
 
@@ -163,8 +170,23 @@ def part_weights(weight: Any, names: Any, size: int) -> dict[str, Any]:
     return weights if size else dict.fromkeys(names, 0.0)
 
 
-def run_task(task: Task, model: Any, batch: Any, size: int) -> Output:
-    "Run `task` on a batch of `size` samples."
+def fields_of(batch: Any) -> list[Any]:
+    "The keys of a batch's fields, or their places."
+    if isinstance(batch, Mapping):
+        return [key for key in batch if not str(key).startswith("__")]
+    return list(range(len(batch))) if isinstance(batch, _SEQUENCES) else []
+
+
+def target_field(batch: Any, known: Any = None) -> Any:
+    "Where a batch has its target, if the task names none."
+    if isinstance(batch, _SEQUENCES):
+        return len(batch) - 1
+    keys = fields_of(batch)
+    return next((key for key in ("labels", known, *keys[-1:]) if key in keys), None)
+
+
+def run_task(task: Task, model: Any, batch: Any, size: int, target: Any = None) -> Output:
+    "Run `task` on a batch of `size` samples. `target` is the key of the target in a dict, where that is known."
     output = as_output(task(model, batch))
     in_parts = not isinstance(output.loss, Tensor) and isinstance(output.loss, Mapping)
     parts = dict(output.loss) if in_parts else {"": output.loss}
@@ -173,12 +195,11 @@ def run_task(task: Task, model: Any, batch: Any, size: int) -> Output:
             raise LossError(f"the loss is a {type(loss).__name__}, not a tensor. Return it without .item() or float().")
         if loss.ndim:
             parts[name] = loss.mean()
-    target = output.target
-    if target is None and isinstance(batch, _SEQUENCES):
-        target = batch[-1]
-    elif target is None and isinstance(batch, Mapping):
-        keys = [key for key in batch if not str(key).startswith("__")]
-        target = batch["labels" if "labels" in batch else keys[-1]]
-    plain = Output(parts, output.preds, target, part_weights(output.weight, parts, size), output.metrics)
-    plain._items = output._items
+    key = None if output.target is not None else target_field(batch, target)
+    found = output.target if key is None else batch[key]
+    plain = Output(parts, output.preds, found, part_weights(output.weight, parts, size), output.metrics)
+    plain._items, plain._reading, plain._field = output._items, output._reading, key
+    if output.weight is not None:
+        given = output.weight if isinstance(output.weight, Mapping) else dict.fromkeys(parts, output.weight)
+        plain._stated = [name for name, weight in given.items() if weight is not None]
     return plain

@@ -23,7 +23,7 @@ from ..base.settings import amount
 from ..base.trees import leaves
 from ..base.weights import is_sharded, uncompiled
 from ..data.batches import outline, take
-from .base import LossError, Output
+from .base import LossError, Output, Reading
 from .probes import tried
 
 # %% ../../nbs/tasks/tokens.ipynb #b396c84a
@@ -216,7 +216,9 @@ class NextToken(TokenTask):
             for name, ids in self.groups.items():
                 inside = _among(target, ids, logits)
                 metrics |= {f"{name}_loss": _mean(losses, inside), f"{name}_acc": _mean(right, inside)}
-        return Output(loss, logits, target, count, metrics)
+        output = Output(loss, logits, target, count, metrics)
+        output._reading = Reading(dim=2)
+        return output
 
     def summarize(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.inf if means["_nll"] > 700 else math.exp(means["_nll"])}
