@@ -24,6 +24,7 @@ from .data.opening import with_loader
 from .loop.call import Call
 from .loop.callback import Callback
 from .loop.fit import fit
+from .loop.provenance import is_as_left, noting_weights
 from .run import Run
 from .step.engine import Engine, check_model
 from .step.evaluation import Evaluator
@@ -92,12 +93,13 @@ def train(
     """
     arguments = dict(locals())
     call = _checked_call(arguments)
-    if _launches(call.settings):
-        from trainlib.launching import launch
+    with noting_weights(model):
+        if _launches(call.settings):
+            from trainlib.launching import launch
 
-        run = Run(launch.background(call) if background else launch.foreground(call))
-    else:
-        run = Run(fit(call, lambda record: live(record, model, visual_class, call.settings.quiet)))
+            run = Run(launch.background(call) if background else launch.foreground(call))
+        else:
+            run = Run(fit(call, lambda record: live(record, model, visual_class, call.settings.quiet)))
     arguments |= {"checkpoint_path": call.root, "trainable_params": call.settings.trainable_params}  # not used up
     run._again = partial(_again, arguments)
     run._loss = {name: arguments[name] for name in ("loss_fn", "task") if arguments[name] is not None}
@@ -110,7 +112,9 @@ def _checked_call(arguments: dict[str, Any]) -> Call:
     if not isinstance(root, str | os.PathLike):
         raise TypeError(f"the first argument is checkpoint_path, a folder for the runs, not a {type(root).__name__}.")
     check_model(model)
-    return Call(Path(root).expanduser().absolute(), model, data, val, with_loader(Settings(**rest), data))
+    settings = with_loader(Settings(**rest), data)
+    was_trained = settings.init_from is None and is_as_left(model)
+    return Call(Path(root).expanduser().absolute(), model, data, val, settings, was_trained=was_trained)
 
 
 def _again(arguments: dict[str, Any], **changes: Any) -> Run:

@@ -75,8 +75,8 @@ def _class_dim(preds: Tensor, target: Tensor, dim: int | None) -> int:
         raise ValueError(f"scores of shape {tuple(preds.shape)} do not fit labels of shape {tuple(target.shape)}.")
     if len(fitting) > 1:
         warnings.warn(
-            f"scores of shape {tuple(preds.shape)} could have their classes in dimension 1 or in the last, and 1 is "
-            "taken. Say which, as in partial(accuracy, dim=-1).",
+            "the scores could have their classes in dimension 1 or in the last, and 1 is taken. "
+            "Say which, as in partial(accuracy, dim=-1).",
             stacklevel=3,
         )
     return fitting[0]

@@ -49,7 +49,7 @@ def _check_objects(settings: "Settings") -> None:
     if hasattr(settings.optimizer, "param_groups"):
         raise TypeError(
             "optimizer must be a function of the parameter groups, not an optimizer. "
-            "Pass optimizer=lambda groups: torch.optim.SGD(groups, momentum=0.9), say."
+            "Pass optimizer=lambda groups: torch.optim.SGD(groups, momentum=0.9), say, with weight_decay=0."
         )
     for name in _FUNCTIONS:
         if getattr(settings, name) is not None and not callable(getattr(settings, name)):

@@ -57,6 +57,8 @@ class EMA(Callback):
     def on_end(self, state: State) -> None:
         if state.status != "failed":
             state.save_weights("ema.pt", self._average)
+
+    def on_close(self, state: State) -> None:
         self._average, self._live, self._shadow = {}, [], []
 
     def state_dict(self) -> dict[str, Any]:

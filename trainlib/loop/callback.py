@@ -76,6 +76,9 @@ class Callbacks(dict[str, Callback]):
             counts[name := type(callback).__name__] += 1
             self[f"{name}-{counts[name]}"] = callback
 
+    def validation_weights(self, state: "State") -> Mapping[str, Tensor] | None:
+        return next(filter(None, (each.validation_weights(state) for each in self.values())), None)
+
     def recorders(self) -> list[str]:
         "The names of those that can record the monitor, since they do not read it."
         return [name for name, callback in self.items() if not callback.reads_monitor]

@@ -63,7 +63,7 @@ class Hooks:
             getattr(callback, hook)(self.state)
 
     def validation_weights(self) -> Mapping[str, Tensor] | None:
-        return next(filter(None, (each.validation_weights(self.state) for each in self.callbacks.values())), None)
+        return self.callbacks.validation_weights(self.state)
 
     def keep_modes(self) -> None:
         "Undo a callback's `model.eval()`."

@@ -9,7 +9,6 @@ __all__ = ['Loop']
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..base.weights import swapped
 from ..data.batches import Batch
 from ..errors import Failure, Interrupted
 from .bad_steps import BadSteps
@@ -85,8 +84,7 @@ class Loop:
     def validate(self) -> None:
         setup, history, info = self.setup, self.history, self.history.record.info
         self.results.check()
-        instead = self.hooks.validation_weights()  # such as EMA's
-        with setup.clock("validation"), setup.optimizers.evaluating(), swapped(setup.engine.model, instead):
+        with setup.clock("validation"), setup.as_validated(self.hooks.validation_weights) as instead:  # such as EMA's
             if not history.row:  # for this step, which a resume may have already
                 history.add_row(setup.meters.means(), setup.evaluator.run())
             if info.monitor in info.recorded:  # then the callbacks that record it come before those that read it

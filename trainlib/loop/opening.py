@@ -88,6 +88,7 @@ def describe(setup: Setup, target: Target) -> dict[str, Any]:
         monitor, is_recorded = choose_monitor(settings.monitor, setup.train_names, setup.val_names, may_record)
     columns = [f"train_{name}" for name in setup.train_names or ()] + [f"val_{name}" for name in setup.val_names]
     facts = sizes(engine.model, setup.optimizers) | data_facts(setup.feed, [*setup.evaluator.feeds.values()])
+    facts["was_trained"] = old.summary.get("was_trained", target.call.was_trained and not target.resumes)
     maths = _shapes(engine.model, old), setup.groups, setup.optimizers, setup.schedule.constants, setup.feed.identity()
     return {
         "format": FORMAT,

@@ -5,7 +5,10 @@
 # %% auto #0
 __all__ = ['Results']
 
-# %% ../../nbs/loop/recording.ipynb #7ea4b961
+# %% ../../nbs/loop/recording.ipynb #0e8eccef
+import warnings
+from typing import Any
+
 from .bad_steps import BadSteps
 from ..step.results import Outcome, StepResult
 
@@ -16,14 +19,30 @@ class Results:
         self.setup, self.progress = self.checkpoints.setup, self.checkpoints.progress
         self.pending: StepResult | None = None
         self.factors: dict[int, float] = {}  # of the rates of the steps that are not settled
+        self.watches_rates = bool(self.setup.settings.callbacks)
+        self.rates_after: tuple[int, list[Any]] | None = None  # a step, and the rates as it left them
         self.first_peaks = [group.lr for group in self.checkpoints.record.info.groups]
 
     def set_rate(self, step: int) -> None:
         "Have the schedule set the rates of `step`, and note what they really are."
         optimizers = self.setup.optimizers
+        if self.rates_after is not None and self.rates_after[0] == step - 1 and self.rates_after[1] != self._rates():
+            self._warn_of_lost_rates()
         factor = self.setup.schedule.apply(optimizers, step - 1)
         peaks = [group["peak_lr"] for group in optimizers.param_groups]
         self.factors[step] = factor * self.checkpoints.record.rates.note(step, self.first_peaks, peaks)
+
+    def _rates(self) -> list[Any]:
+        return [group["lr"] for group in self.setup.optimizers.param_groups]
+
+    def _warn_of_lost_rates(self) -> None:
+        if self.setup.world.is_main:
+            warnings.warn(
+                "a callback changed a group's 'lr', as a torch scheduler does, but the schedule sets that before each "
+                "step. Change the group's 'peak_lr' instead, or pass lr_schedule=.",
+                stacklevel=2,
+            )
+        self.watches_rates, self.rates_after = False, None
 
     def before_update(self) -> None:
         self.settle()
@@ -32,6 +51,7 @@ class Results:
     def record(self, result: StepResult) -> None:
         self.setup.feed.mark = result.batch.mark
         self.pending = result
+        self.rates_after = (result.step, self._rates()) if self.watches_rates else None
         self.progress.advance()
         self.progress.end_change()
         if result.outcome is not None:

@@ -6,19 +6,20 @@
 __all__ = ['Setup']
 
 # %% ../../nbs/loop/setup.ipynb #ca6dbc1b
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
 from weakref import proxy
 
 import torch
+from torch import Tensor
 
 from ..base.clock import Clock
 from ..base.plan import Plan
 from ..base.schedules import Schedule
-from ..base.weights import in_mode
+from ..base.weights import in_mode, swapped
 from ..data.batches import Batch
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.opening import open_feed
@@ -30,6 +31,7 @@ from ..step.evaluation import Evaluator
 from ..step.groups import freezing, plan_groups
 from ..step.meters import Meters
 from ..step.optimizers import Optimizers, make_optimizers
+from ..step.recipe import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
 from ..step.step import Stepper, TaskWithStep
 from ..store.initial import init_from
 from ..tasks.base import LossError
@@ -51,6 +53,7 @@ class Setup:
         self.loaded = ""  # a line on what init_from loaded
         self.facts: dict[str, Any] = {}  # what the trial found, for the summary
         self.train_names: list[str] | None = None  # what a training batch measures, if one was tried
+        self._is_validating = False
         self._begun: Iterator[Batch] | None = None
         undo.enter_context(torch.enable_grad())
         self._open_data(undo, data, val, stopping)
@@ -79,6 +82,10 @@ class Setup:
         # A model that is in train mode keeps any module that the user has put in eval mode there.
         undo.enter_context(in_mode(model, None if model.training else True))
         undo.enter_context(freezing(model, self.settings))
+        if self.settings.rules > 1:
+            wake_pretrained(model)
+        if self.world.is_main and not resumes:
+            warn_of_eval_mode(model)
         if self.settings.init_from is not None and not resumes:
             self.loaded = init_from(model, self.settings.init_from)
         self.engine.parallel.spread()
@@ -105,6 +112,9 @@ class Setup:
         engine, task = self.engine, self.engine.task
         self.optimizers = Optimizers(make_optimizers(engine.model, self.groups, self.settings), engine.backend.cuda)
         undo.callback(self.optimizers.release)
+        for optimizer in self.optimizers if self.world.is_main else ():
+            warn_of_rounding(optimizer)
+            warn_of_l2(optimizer)
         self.meters = Meters(task, self.settings.training_metrics(), engine.device, self.world)
         self.meters.monitor = self.settings.monitor
         if self.evaluator.feeds:  # which see whether a metric averages, where a wait for the GPU does no harm
@@ -120,6 +130,19 @@ class Setup:
         if isinstance(self.feed, CurriculumFeed):  # only now do all processes have the same weights to rank with
             self.feed.rank_by(partial(own_losses, self.evaluator, proxy(self.feed)))
             self._begun = None
+
+    @contextmanager
+    def as_validated(self, instead: Callable[[], Mapping[str, Tensor] | None]) -> Iterator[Any]:
+        "The model with the weights to validate, for the block, which gets the tensors that came from `instead`."
+        if self._is_validating:
+            yield None
+            return
+        weights, self._is_validating = instead(), True
+        try:
+            with self.optimizers.evaluating(), swapped(self.engine.model, weights):
+                yield weights
+        finally:
+            self._is_validating = False
 
     def batches(self, step: int) -> Iterator[Batch]:
         "The batches that follow `step` steps. The trial's batch is not loaded twice."

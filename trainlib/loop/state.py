@@ -8,7 +8,7 @@ __all__ = ['T', 'State']
 # %% ../../nbs/loop/state.ipynb #ca37599a
 import math
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
 from types import FunctionType, MethodType
@@ -153,10 +153,15 @@ class State(_Objects):
             with self._setup.clock("drawing"):
                 write_exhibit(self.path, str(title), self.step, items() if isinstance(items, _FUNCTIONS) else items)
 
+    def _as_validated(self) -> AbstractContextManager[Any]:
+        if self.settings.rules == 1:
+            return self._setup.optimizers.evaluating()
+        return self._setup.as_validated(lambda: self._checkpoints.parts["callbacks"].validation_weights(self))
+
     def infer(self, f: Callable[[nn.Module], T]) -> T:
-        "`f(model)` in eval mode, without gradients and at the run's precision. Call it in every process."
+        "`f(model)` as in a validation: with its weights, precision and eval mode. Call it in every process."
         setup = self._setup
-        with setup.optimizers.evaluating(), setup.evaluator.mode(), setup.engine.backend.autocast():
+        with self._as_validated(), setup.evaluator.mode(), setup.engine.backend.autocast():
             return setup.engine.parallel.inference(lambda: f(self.model))
 
     def val_samples(self, count: int) -> list[Any]:
@@ -166,7 +171,7 @@ class State(_Objects):
     def each_case(self, f: Callable[[Case], T]) -> list[T]:
         "`f(case)` for each of this process's validation samples, run alone. Call it in every process."
         setup = self._setup
-        with setup.clock("validation"), setup.optimizers.evaluating():
+        with setup.clock("validation"), self._as_validated():
             with closing(each_case(setup.evaluator, setup.evaluator.first_feed, sampled=True)) as cases:
                 return [f(case) for case in cases]
 

@@ -84,7 +84,7 @@ def _cuts(probe: Prober, batch: Batch, whole: Batch, bounds: tuple[int, int, int
     at = min(middle - start, whole.size - 1)
     for cuts_samples in (True, False):
         try:
-            if cuts_samples and not whole.stacked:
+            if cuts_samples and sum(piece.size for piece in loaded if piece) == whole.size:
                 yield True, _measured(probe, [piece for piece in loaded if piece])
             elif not cuts_samples:
                 rows = [(slice(at), at), (slice(at, None), whole.size - at)]
@@ -96,7 +96,10 @@ def _cuts(probe: Prober, batch: Batch, whole: Batch, bounds: tuple[int, int, int
 
 def compare(probe: Prober, batch: Batch, start: int, stop: int) -> Comparison:
     "Compare the samples `start` to `stop` of the step that `batch` belongs to."
-    whole, middle = probe.load(batch, start, stop), start + max(1, (stop - start - 1) // 2)
+    whole = probe.load(batch, start, stop)
+    while (whole is None or whole.size < 2) and stop < batch.of:  # samples may be dropped
+        whole = probe.load(batch, start, stop := stop + 1)
+    middle = start + max(1, (stop - start - 1) // 2)
     if whole is None or whole.size < 2:
         raise Undecided("too few samples could be loaded")
     try:
@@ -117,7 +120,8 @@ def fitting_rules(groups: list[Comparison], cuts_samples: bool, known: dict[str,
     found: dict[str, str | None] = {}
     for part in dict.fromkeys(part for group in groups for part in group.whole):
         having = [group for group in groups if part in group.whole]
-        first = known.get(part, COUNTED if part in having[0].varying else WEIGHT)
+        first = known.get(part, WEIGHT)
+        first = COUNTED if first == WEIGHT and any(part in group.varying for group in having) else first
         rules = [WEIGHT] if part in having[0].stated else [first, WEIGHT, SUM, COUNTED]
         found[part] = next((rule for rule in rules if all(g.agrees(cuts_samples, part, rule) for g in having)), None)
     return found

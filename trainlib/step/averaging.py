@@ -59,7 +59,11 @@ class AveragingCheck:
 
     def see(self, scored: Scored, sums: Sums) -> None:
         self.seen += 1
-        if self.looks and self.seen.bit_count() == 1 and any(each.of_batches for each in self.functions):
+        if (
+            self.looks
+            and (self.seen <= 16 or self.seen.bit_count() == 1)
+            and any(each.of_batches for each in self.functions)
+        ):
             self.bytes += size_of(scored[:2])
             if self.bytes <= MOST_BYTES:
                 self.kept.append(map_tensors(lambda t: t.to("cpu", copy=True), (scored, sums)))

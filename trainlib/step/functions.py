@@ -101,7 +101,7 @@ class Function:
     def __init__(self, name: str, f: Callable[[Any, Any], Any]):
         self.name, self.f = name, f
         self.on_host = self.was_called = False
-        self.lengths: dict[str, int | None] = {}  # of each value that is per class. None if it is per sample
+        self.kinds: dict[str, str | int] = {}  # what several values are for: "items", "times", or so many classes
         self.of_batches: set[str] = set()  # the values that stand for a whole batch
 
     def values(self, preds: Any, target: Any, reading: Reading) -> dict[str, Any]:
@@ -126,9 +126,12 @@ class Function:
             self._check_shift(preds, target, reading)
         sums = {}
         for key, value in self.values(preds, target, reading).items():
-            if getattr(value, "ndim", 0) and self._is_per_sample(key, value, (preds, target, reading), size):
-                by_time = reading.time_first and value.ndim == 1 and not hasattr(value, "_counts")
-                sums[key] = weighted(value.float().mean(), size) if by_time else _summed(value)
+            is_one = not getattr(value, "ndim", 0)
+            kind = "batch" if is_one else self._kind(key, value, (preds, target, reading), size)
+            if kind == "items":
+                sums[key] = _summed(value)
+            elif kind == "times":
+                sums[key] = weighted(value.float().mean(), size)
             else:
                 self.of_batches.add(key)
                 sums[key] = weighted(value, weight)
@@ -146,27 +149,31 @@ class Function:
             return {self.name: math.nan, f"{self.name}_": math.nan}  # or any columns under that name
         return {key: np.divide(*_summed(v)) if hasattr(v, "_counts") else v for key, v in values.items()}
 
-    def _is_per_sample(self, key: str, value: Tensor, given: tuple[Any, Any, Reading], size: int) -> bool:
+    def _kind(self, key: str, value: Tensor, given: tuple[Any, Any, Reading], size: int) -> str | int:
         if hasattr(value, "_counts") or given[2].version_1:
-            return True
-        if key not in self.lengths:
-            per_sample = self._grows(key, value, given, size)
-            self.lengths[key] = None if per_sample else value.numel()
-        if self.lengths[key] not in (None, value.numel()):
-            raise ValueError(
-                f"the metric {key!r} gave {self.lengths[key]} values for one batch and {value.numel()} for another. "
+            return "items"
+        if key not in self.kinds:
+            self.kinds[key] = self._tried(key, value, given, size)
+        if isinstance(kind := self.kinds[key], int) and kind != value.numel():
+            raise NotRecordable(
+                f"the metric {key!r} gave {kind} values for one batch and {value.numel()} for another. "
                 "Make it give one for every class, or pass it through metrics.whole_set."
             )
-        return self.lengths[key] is None
+        return kind
 
-    def _grows(self, key: str, value: Tensor, given: tuple[Any, Any, Reading], size: int) -> bool:
+    def _tried(self, key: str, value: Tensor, given: tuple[Any, Any, Reading], size: int) -> str | int:
         preds, target, reading = given
+
+        def grows(time_first: bool) -> bool:
+            twice = [joined([each, each], [size, size], time_first) for each in (preds, target)]
+            return self.values(twice[0], twice[1], reading)[key].numel() > value.numel()
+
         with suppress(Exception), preserved(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            twice = [joined([each, each], [size, size], reading.time_first) for each in (preds, target)]
-            grows = self.values(twice[0], twice[1], reading)[key].numel() > value.numel()
-            return grows or (reading.time_first and len(value) == len(preds) != preds.shape[-1])
-        return len(value) == size
+            if grows(reading.time_first):
+                return "items"
+            return "times" if reading.time_first and grows(False) else value.numel()
+        return "items" if len(value) == size else value.numel()
 
     def _check_shift(self, preds: Any, target: Tensor, reading: Reading) -> None:
         "No logits are for a causal model's first label. A function that minds what it is has not shifted them."

@@ -9,6 +9,7 @@ __all__ = ['MOST_SAMPLES', 'learn_reading']
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -30,8 +31,8 @@ def _differ(a: Any, b: Any) -> bool:
     return not all(x.shape == y.shape and torch.allclose(x, y, rtol=1e-6, atol=0, equal_nan=True) for x, y in pairs)
 
 
-def _only_in_the_loss(probe: Prober, some: Batch, before: Output) -> list[Any]:
-    found = []
+def _only_in_the_loss(probe: Prober, some: Batch) -> list[Any]:
+    found, before = [], probe(some.data, some.size)
     for key in fields_of(some.data):
         data: Any = dict(some.data) if isinstance(some.data, Mapping) else list(some.data)
         data[key] = map_tensors(lambda t: t.roll(1, 0) if t.ndim else t, data[key])
@@ -41,12 +42,13 @@ def _only_in_the_loss(probe: Prober, some: Batch, before: Output) -> list[Any]:
     return found
 
 
-def _target(probe: Prober, some: Batch, output: Output) -> tuple[Any, str]:
+def _target(probe: Prober, groups: list[Batch], output: Output) -> tuple[Any, str]:
     "The key of the target if the batch is a dict, and what to warn of."
-    keys, is_dict = fields_of(some.data), isinstance(some.data, Mapping)
+    keys, is_dict = fields_of(groups[0].data), isinstance(groups[0].data, Mapping)
     if output._field in (None, "labels") or len(keys) < (2 if is_dict else 3):
         return None, ""
-    found, remedy = _only_in_the_loss(probe, some, output), "Return Output(loss, predictions, target) to say which."
+    found = next(filter(None, (_only_in_the_loss(probe, some) for some in groups)), [])
+    remedy = "Return Output(loss, predictions, target) to say which."
     if not is_dict:
         if found and found != keys[-1:]:
             return None, f"metrics take the batch's last item for the target, but item {found[0]} may be. {remedy}"
@@ -68,29 +70,39 @@ def _is_in_doubt(output: Output, target: Any) -> bool:
     return preds.ndim > 2 or (preds.ndim == 2 and preds.shape == target.shape and preds.shape[1] > 1)
 
 
-def _class_dim(probe: Prober, some: Batch) -> int | None:
+def _class_dim(probe: Prober, some: Batch, target: Tensor) -> int | None:
     output = probe(some.data, some.size, grad=not probe.engine.parallel.in_lockstep)
     preds, tolerance = output.preds.detach().float(), max(probe.tolerance, 1e-3)
     dims = [dim for dim in sorted({1, preds.ndim - 1}) if preds.shape[dim] > 1]
+    if len(fitting := [dim for dim in dims if preds.shape[:dim] + preds.shape[dim + 1 :] == target.shape]) == 1:
+        return fitting[0]
     for dim in dims:
         for shares in (preds, preds.exp()):
             if shares.min() >= 0 and (shares.sum(dim) - 1).abs().max() < tolerance / 2:
                 return dim
-    (gradient,) = torch.autograd.grad(list(output.loss.values()), output.preds)
-    found = [dim for dim in dims if gradient.float().sum(dim).abs().sum() < tolerance * gradient.float().abs().sum()]
-    return found[0] if len(found) == 1 else None
+    found = set()
+    for loss in (loss for loss in output.loss.values() if loss.requires_grad):
+        (gradient,) = torch.autograd.grad(loss, output.preds, retain_graph=True, materialize_grads=True)
+        gradient = gradient.float()
+        found |= {dim for dim in dims if gradient.sum(dim).abs().sum() < tolerance * gradient.abs().sum()}
+    return found.pop() if len(found) == 1 else None
 
 # %% ../../nbs/step/reading.ipynb #be2cc10a
 def _may_be_time_first(preds: Any, size: int) -> bool:
     return isinstance(preds, Tensor) and preds.shape[1:2] == (size,)
 
 
-def _is_time_first(probe: Prober, batch: Batch, preds: Any, size: int) -> bool:
-    fewer = probe.load(batch, 1, size) if size > 1 and _may_be_time_first(preds, size) else None
-    if fewer is None:
-        return False
-    others = probe(fewer.data, fewer.size).preds
-    return _may_be_time_first(others, fewer.size) and (len(preds), len(others)) != (size, fewer.size)
+def _is_time_first(probe: Prober, batch: Batch, groups: list[Batch]) -> bool:
+    "A sequence may be as long as its batch is large, so that is asked of several."
+    singles = (probe.load(batch, at, at + 1) for at in range(min(batch.of, MOST_SAMPLES)))
+    sizes, has_other_rows = set(), False
+    for some in (some for some in chain(groups, singles) if some and some.size):
+        preds = probe(some.data, some.size).preds
+        if not _may_be_time_first(preds, some.size):
+            return False
+        sizes.add(some.size)
+        has_other_rows |= len(preds) != some.size
+    return has_other_rows and len(sizes) > 1
 
 # %% ../../nbs/step/reading.ipynb #b63ac3b0
 MOST_SAMPLES = 8
@@ -113,16 +125,20 @@ def learn_reading(engine: Engine, batch: Batch, tried: Output, size: int) -> boo
         return False
     probe, doubt = Prober(engine), ""
     learnt: dict[str, Any] = {"target": None, "reading": {}}
-    some = probe.load(batch, 0, min(batch.of, MOST_SAMPLES, max(2, engine.splitter(batch.of).size)))
+    size = max(2, min(MOST_SAMPLES, engine.splitter(batch.of).size))
+    loaded = (probe.load(batch, at, at + size) for at in range(0, min(max(batch.of - 1, 1), 2 * MOST_SAMPLES), size))
+    groups = sorted((some for some in loaded if some and some.size), key=lambda some: -some.size)
     with suppress(Exception):  # the trial reports what the task cannot do, and a metric what it cannot tell
-        assert some is not None
+        some = groups[0]
         output = probe(some.data, some.size)
-        learnt["target"], doubt = _target(probe, some, output)
+        learnt["target"], doubt = _target(probe, groups, output)
         target = output.target if learnt["target"] is None else some.data[learnt["target"]]
         chooses_classes = any(f is not metrics.mae and f is not metrics.mse for f in given)
-        learnt["reading"]["time_first"] = _is_time_first(probe, batch, output.preds, some.size)
+        with suppress(Exception):  # a model may fail on a single sample
+            if _may_be_time_first(output.preds, some.size) and _is_time_first(probe, batch, groups):
+                learnt["reading"]["time_first"] = True
         if chooses_classes and _is_in_doubt(output, target):
-            learnt["reading"]["dim"] = _class_dim(probe, some)
+            learnt["reading"]["dim"] = _class_dim(probe, some, target)
     engine.learnt = engine.world.from_main(learnt)
     if doubt and engine.world.is_main:
         warnings.warn(doubt, stacklevel=2)

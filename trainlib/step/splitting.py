@@ -76,7 +76,7 @@ class SplitCheck:
     def __call__(self, batch: Batch) -> bool:
         "Returns whether the batch has changed how pieces are cut or combined."
         engine, found = self.engine, self.found
-        if found.done or batch.feed is None or not (engine.world.many or batch.size > self.splitter.size):
+        if found.done or batch.feed is None or not (engine.world.many or batch.of > self.splitter.size):
             return False
         if not found.batches:
             self._mention_batch_norm()
@@ -96,9 +96,9 @@ class SplitCheck:
         found, probe, groups = self.found, Prober(self.engine), []
         size = max(2, min(self.splitter.size, LARGEST_GROUP))
         found.batches += 1
-        for start in range(0, min(batch.of - 1, size * (GROUPS - found.groups)), size):
-            try:
-                groups.append(compare(probe, batch, start, min(start + size, batch.of)))
+        for start in range(0, min(batch.of, size * GROUPS), size) if batch.of > 1 else ():
+            try:  # the last group may overlap the one before
+                groups.append(compare(probe, batch, max(0, min(start, batch.of - size)), min(start + size, batch.of)))
             except Undecided as why:
                 found.doubt = str(why)
         if groups := [group for group in groups if found.cuts_samples in group.cuts or False in group.cuts]:

@@ -104,7 +104,8 @@ class Follower:
             self.table_row()
 
     def table_row(self) -> None:
-        if self.it > self.table_it:
+        is_ours = getattr(type(self.visual), "add_table_row", None) is SimpleVisual.add_table_row
+        if self.it > self.table_it and (is_ours or self.data_it > 0):  # another may show what `add_data` has kept
             self.table_it = self.it
             self.visual.add_table_row(self.it, self.train_loss, self.val_loss)
 
