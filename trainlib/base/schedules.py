@@ -72,7 +72,7 @@ def _cosine(first: float, last: float, progress: float) -> float:
 class Schedule:
     "Sets the rate of each step of a run of `total` steps."
 
-    def __init__(self, spec: Any, total: int, warmup_steps: int):
+    def __init__(self, spec: Any, total: int, warmup_steps: float):
         self.total, self.warmup_steps = total, warmup_steps
         self.function = spec if callable(spec) else None
         self.cuts = 0
@@ -87,7 +87,8 @@ class Schedule:
 
     def _peak_step(self, total: int) -> float:
         c: dict[str, Any] = self.constants
-        return min(c.get("max_warmup", 0) * total, self.warmup_steps) - 1
+        steps = self.warmup_steps * (total if self.warmup_steps < 1 else 1)
+        return min(c.get("max_warmup", 0) * total, steps) - 1
 
     def keep_warmup(self, first_total: int) -> None:
         "The run began as one of `first_total` steps."
