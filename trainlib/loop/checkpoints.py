@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base.weights import load_own_state, not_finite, own_state, placed_like
+from ..base.weights import is_sharded, load_own_state, not_finite, own_state, placed_like
 from .callback import Callbacks
 from .history import History
 from .modes import modes_of, set_modes
@@ -26,6 +26,8 @@ from ..store.snapshots import Snapshots
 # %% ../../nbs/loop/checkpoints.ipynb #6195b269
 def _gradients(stepper: Stepper) -> dict[str, Any]:
     each = {name: p.grad for name, p in stepper.gradient.named.items() if p.grad is not None}
+    # FSDP's are views into one buffer, which torch's checkpoint cannot stage.
+    each |= {name: grad.clone() for name, grad in each.items() if is_sharded(grad)}
     return {"each": each, "norms": stepper.norms}
 
 
