@@ -14,10 +14,10 @@ import warnings
 from collections import Counter, namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
-from unittest.mock import Mock, patch
 
 import torch
 import torch.nn.functional as F
+from kit import undrawn
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -270,8 +270,7 @@ def outcome(seed, folder):
     return "equal" if all(same) else "told"
 
 
-@patch("trainlib.views.live.Live._file", Mock())  # the pictures would take most of the time
-@patch("trainlib.views.charts.save_charts", Mock())
+@undrawn
 def tried(seeds, folder):
     "How often each outcome came, with the failures under their messages."
     counts = Counter()
@@ -285,7 +284,6 @@ def tried(seeds, folder):
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
-    torch.set_num_threads(1)
     folder = f"{tempfile.gettempdir()}/trainlib-differential-{os.getppid() if 'RANK' in os.environ else os.getpid()}"
     counts = tried(range(first, first + count), folder)
     if not int(os.environ.get("RANK", 0)):

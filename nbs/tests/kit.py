@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -241,3 +242,17 @@ class Kernel:
 
     def text(self, code, **options):
         return "".join(output.get("text/plain", "") for output in self.run(code, **options))
+
+
+@contextlib.contextmanager
+def silent():
+    "The block must give no warning."
+    with warns(".", times=0):
+        yield
+
+
+def undrawn(f):
+    "`f`, with no pictures written by its runs. Drawing them takes longer than a short run does."
+    for name in ("live.Live._file", "charts.save_charts"):
+        f = mock.patch(f"trainlib.views.{name}", lambda *_: None)(f)
+    return f
