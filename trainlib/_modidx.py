@@ -1779,6 +1779,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': 'http://loc
                                                                                  'trainlib/step/agreement.py'),
                                          'trainlib.step.agreement.Comparison.agrees': ( 'step/agreement.html#comparison.agrees',
                                                                                         'trainlib/step/agreement.py'),
+                                         'trainlib.step.agreement.Comparison.is_stated': ( 'step/agreement.html#comparison.is_stated',
+                                                                                           'trainlib/step/agreement.py'),
                                          'trainlib.step.agreement.Comparison.tells': ( 'step/agreement.html#comparison.tells',
                                                                                        'trainlib/step/agreement.py'),
                                          'trainlib.step.agreement.Piece': ('step/agreement.html#piece', 'trainlib/step/agreement.py'),

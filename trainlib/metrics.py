@@ -30,14 +30,14 @@ def _reading(tensor: Tensor) -> _Reading:
 _NOTHING = _Reading()
 
 
-def _aligned(preds: Tensor, target: Tensor, dim: int | None) -> tuple[Tensor, Tensor, int | None]:
-    "Predictions, the labels that they are for, and the dimension of the classes if it is known."
+def _aligned(preds: Tensor, target: Tensor, dim: int | None) -> tuple[Tensor, int | None]:
+    "The labels that the predictions are for, and the dimension of the classes if it is known."
     dim, shift = _reading(preds).dim if dim is None else dim % preds.ndim, _reading(target).shift
-    if shift and preds.shape[:2] == target.shape:
-        return preds[:, :-shift], target[:, shift:], dim
+    if shift:  # the last predictions are of nothing
+        return torch.cat([target[:, shift:], torch.full_like(target[:, :shift], -100)], 1), dim
     if dim is not None and preds.shape == target.shape:  # one-hot, smoothed or mixed
-        return preds, target.float().argmax(dim).masked_fill(~target.any(dim), -100), dim
-    return preds, target, dim
+        return target.float().argmax(dim).masked_fill(~target.any(dim), -100), dim
+    return target, dim
 
 
 def _check_yes_or_no(preds: Tensor, target: Tensor) -> None:
@@ -93,7 +93,7 @@ def _share_right(right: Tensor, labels: Tensor, classes: float = math.inf) -> Te
 
 def accuracy(preds: Tensor, target: Tensor, *, dim: int | None = None) -> Tensor:
     "The share of right labels. `preds` has class scores along `dim`, a logit for each yes-or-no target, or labels."
-    preds, target, dim = _aligned(preds, target, dim)
+    target, dim = _aligned(preds, target, dim)
     if preds.numel() == target.numel():
         preds = _matched(preds, target)
         if not preds.is_floating_point() and preds.dtype != torch.bool:
@@ -108,7 +108,7 @@ def accuracy(preds: Tensor, target: Tensor, *, dim: int | None = None) -> Tensor
 
 def top_k_accuracy(preds: Tensor, target: Tensor, k: int = 5, *, dim: int | None = None) -> Tensor:
     "The share of labels among the `k` best scores along `dim`."
-    preds, target, dim = _aligned(preds, target, dim)
+    target, dim = _aligned(preds, target, dim)
     dim = _class_dim(preds, target, dim)
     best = preds.topk(min(k, preds.shape[dim]), dim).indices
     return _share_right((best == target.unsqueeze(dim)).any(dim), target, preds.shape[dim])
@@ -127,7 +127,7 @@ def mse(preds: Tensor, target: Tensor) -> Tensor:
 def _overlap(preds: Tensor, target: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
     "For each sample and class: the pixels in both masks, and the sum of the two masks' sizes."
     n = len(target)
-    preds, target, dim = _aligned(preds, target, dim)
+    target, dim = _aligned(preds, target, dim)
     if preds.numel() == target.numel():
         if not preds.is_floating_point() and preds.dtype != torch.bool and preds.max() > 1:
             raise ValueError("masks of several classes need a score per class as predictions, not labels.")

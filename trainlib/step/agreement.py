@@ -56,6 +56,10 @@ class Comparison:
         return abs(combined(pieces, rule) - whole) <= self.tolerance * scale + 1e-9
 
     @property
+    def is_stated(self) -> bool:
+        return all(part in self.stated for part in self.whole)
+
+    @property
     def tells(self) -> bool:
         "Pieces with one and the same loss, as from a head of zeros, would agree under any weights."
         losses = [[piece.loss for piece in pieces] for parts in self.cuts.values() for pieces in parts.values()]

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from ..base.trees import map_tensors
 from ..base.world import World
+from ..data.batches import outline
 from ..data.joining import Collection
 from ..device.precision import widened
 from ..metrics import _WholeSet
 from .averaging import AveragingCheck, Scored
-from .functions import Function, Sums, columns, weighted, without_clashes
+from .functions import Function, NotRecordable, Sums, columns, weighted, without_clashes
 from .objects import MetricObject, is_object
 from ..tasks.base import Output, Reading, Task
 
@@ -150,9 +151,6 @@ def _plain(total: Any) -> Any:
 
 
 def _of_task(name: str, mean: Any, count: Any) -> tuple[Any, Any]:
-    try:
-        return weighted(mean, count)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"the task records a {type(mean).__name__} as {name!r}. Give a mean, or (mean, count)."
-        ) from None
+    if math.prod(getattr(mean, "shape", ())) != 1 or isinstance(mean, str | list | Mapping | None):
+        raise NotRecordable(f"the task records {outline(mean)} as {name!r}. Give one mean, or (mean, count).")
+    return weighted(mean, count)

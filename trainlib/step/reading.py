@@ -70,9 +70,8 @@ def _is_in_doubt(output: Output, target: Any) -> bool:
     return preds.ndim > 2 or (preds.ndim == 2 and preds.shape == target.shape and preds.shape[1] > 1)
 
 
-def _class_dim(probe: Prober, some: Batch, target: Tensor) -> int | None:
-    output = probe(some.data, some.size, grad=not probe.engine.parallel.in_lockstep)
-    preds, tolerance = output.preds.detach().float(), max(probe.tolerance, 1e-3)
+def _class_dim(probe: Prober, batch: Batch, preds: Tensor, target: Tensor) -> int | None:
+    preds, tolerance = preds.detach().float(), max(probe.tolerance, 1e-3)
     dims = [dim for dim in sorted({1, preds.ndim - 1}) if preds.shape[dim] > 1]
     if len(fitting := [dim for dim in dims if preds.shape[:dim] + preds.shape[dim + 1 :] == target.shape]) == 1:
         return fitting[0]
@@ -80,7 +79,11 @@ def _class_dim(probe: Prober, some: Batch, target: Tensor) -> int | None:
         for shares in (preds, preds.exp()):
             if shares.min() >= 0 and (shares.sum(dim) - 1).abs().max() < tolerance / 2:
                 return dim
-    found = set()
+    if probe.engine.parallel.in_lockstep:  # FSDP allows no backward pass but a step's
+        return None
+    pairs = (probe.load(batch, at, at + 2) for at in range(0, min(batch.of, 2 * MOST_SAMPLES), 2))
+    few = next(some for some in pairs if some and some.size)  # since their activations are kept
+    output, found = probe(few.data, few.size, grad=True), set()
     for loss in (loss for loss in output.loss.values() if loss.requires_grad):
         (gradient,) = torch.autograd.grad(loss, output.preds, retain_graph=True, materialize_grads=True)
         gradient = gradient.float()
@@ -138,7 +141,7 @@ def learn_reading(engine: Engine, batch: Batch, tried: Output, size: int) -> boo
             if _may_be_time_first(output.preds, some.size) and _is_time_first(probe, batch, groups):
                 learnt["reading"]["time_first"] = True
         if chooses_classes and _is_in_doubt(output, target):
-            learnt["reading"]["dim"] = _class_dim(probe, some, target)
+            learnt["reading"]["dim"] = _class_dim(probe, batch, output.preds, target)
     engine.learnt = engine.world.from_main(learnt)
     if doubt and engine.world.is_main:
         warnings.warn(doubt, stacklevel=2)

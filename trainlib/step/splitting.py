@@ -121,15 +121,15 @@ class SplitCheck:
             )
         found.cuts_samples = cut
         found.rules |= {part: rule for part, rule in tried[cut].items() if rule}
-        found.groups += sum(group.tells for group in groups)
-        found.doubt = "" if all(g.stated for g in groups) else SAME_LOSS
+        found.groups += sum(GROUPS // 2 if group.is_stated else group.tells for group in groups)
+        found.doubt = "" if all(g.is_stated for g in groups) else SAME_LOSS
         found.done = found.groups >= GROUPS
 
     def _give_up(self, groups: list[Comparison], cut: bool, rules: dict[str, Any], is_random: Any) -> None:
         self.found.rules |= {part: rule for part, rule in rules.items() if rule}
         self.found.done = True
         if random := "task" if is_random(False) else "collate_fn" if is_random(True) else "":
-            if not all(group.stated for group in groups):
+            if not all(group.is_stated for group in groups):
                 self._warn(f"could not be checked, because the {random} is random. {_STATE_IT}")
             return
         self._warn(
