@@ -2111,6 +2111,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': 'http://loc
                                        'trainlib.step.probing.Prober._run': ('step/probing.html#prober._run', 'trainlib/step/probing.py'),
                                        'trainlib.step.probing.Prober._setting': ( 'step/probing.html#prober._setting',
                                                                                   'trainlib/step/probing.py'),
+                                       'trainlib.step.probing.Prober.groups': ( 'step/probing.html#prober.groups',
+                                                                                'trainlib/step/probing.py'),
                                        'trainlib.step.probing.Prober.load': ('step/probing.html#prober.load', 'trainlib/step/probing.py'),
                                        'trainlib.step.probing.Prober.tolerance': ( 'step/probing.html#prober.tolerance',
                                                                                    'trainlib/step/probing.py'),

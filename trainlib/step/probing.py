@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['WAYS', 'Prober']
 
-# %% ../../nbs/step/probing.ipynb #0c839da8
+# %% ../../nbs/step/probing.ipynb #aca770cd
+import pickle
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from ..base.torch_private import BATCH_NORMS, eager
 from ..base.trees import map_tensors
 from ..base.weights import in_mode
 from ..data.batches import Batch, to_device
+from ..data.order import share
+from ..data.workers import dumps
 from .counting import Counting
 from .engine import Engine
 from ..tasks.base import Output, run_task
@@ -66,11 +69,31 @@ class Prober:
             return 1e-2
         return 2e-5 if engine.backend.on_cpu else 5e-4  # TF32
 
+    def groups(self, batch: Batch, size: int, most: int) -> list[tuple[int, int]]:
+        "Where up to `most` groups of `size` samples start and stop in a step: in one process's share, if they can."
+        world = self.engine.world
+        shares = [share(batch.of, rank, world.size) for rank in range(world.size)]
+        if batch.of < min(size, 2) * world.size:
+            shares = [slice(0, batch.of)]
+        # A share's last group may overlap the one before.
+        found = [
+            (max(s.start, min(at, s.stop - size)), min(at + size, s.stop))
+            for s in shares
+            for at in range(s.start, s.stop, size)
+        ]
+        return found[:most]
+
     def load(self, batch: Batch, start: int, stop: int, draw: int = 0) -> Batch | None:
         "Some samples of the batch's step, collated by themselves. None if they fail to load."
-        with preserved():
-            some = batch.feed.some(batch, slice(start, stop), draw)
-        return None if some.error is not None else some
+        world = self.engine.world
+        owner = next(rank for rank in range(world.size) if start < share(batch.of, rank, world.size).stop)
+        some = None
+        if world.rank == owner:  # the others may not have its shards
+            with preserved(), suppress(Exception):
+                some = batch.feed.some(batch, slice(start, stop), draw)
+                some = None if some.error is not None else dumps(some) if world.many else some
+        some = world.gather(some if isinstance(some, bytes) or not world.many else None)[owner]
+        return pickle.loads(some) if isinstance(some, bytes) else some
 
     def __call__(self, data: Any, size: int, seed: int = 0, grad: bool = False) -> Output:
         for way in self.ways[:-1]:

@@ -81,7 +81,7 @@ def _class_dim(probe: Prober, batch: Batch, preds: Tensor, target: Tensor) -> in
                 return dim
     if probe.engine.parallel.in_lockstep:  # FSDP allows no backward pass but a step's
         return None
-    pairs = (probe.load(batch, at, at + 2) for at in range(0, min(batch.of, 2 * MOST_SAMPLES), 2))
+    pairs = (probe.load(batch, *group) for group in probe.groups(batch, 2, MOST_SAMPLES))
     few = next(some for some in pairs if some and some.size)  # since their activations are kept
     output, found = probe(few.data, few.size, grad=True), set()
     for loss in (loss for loss in output.loss.values() if loss.requires_grad):
@@ -129,7 +129,7 @@ def learn_reading(engine: Engine, batch: Batch, tried: Output, size: int) -> boo
     probe, doubt = Prober(engine), ""
     learnt: dict[str, Any] = {"target": None, "reading": {}}
     size = max(2, min(MOST_SAMPLES, engine.splitter(batch.of).size))
-    loaded = (probe.load(batch, at, at + size) for at in range(0, min(max(batch.of - 1, 1), 2 * MOST_SAMPLES), size))
+    loaded = (probe.load(batch, *group) for group in probe.groups(batch, size, 2 * MOST_SAMPLES // size))
     groups = sorted((some for some in loaded if some and some.size), key=lambda some: -some.size)
     with suppress(Exception):  # the trial reports what the task cannot do, and a metric what it cannot tell
         some = groups[0]

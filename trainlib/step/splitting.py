@@ -96,9 +96,9 @@ class SplitCheck:
         found, probe, groups = self.found, Prober(self.engine), []
         size = max(2, min(self.splitter.size, LARGEST_GROUP))
         found.batches += 1
-        for start in range(0, min(batch.of, size * GROUPS), size) if batch.of > 1 else ():
-            try:  # the last group may overlap the one before
-                groups.append(compare(probe, batch, max(0, min(start, batch.of - size)), min(start + size, batch.of)))
+        for start, stop in probe.groups(batch, size, GROUPS) if batch.of > 1 else ():
+            try:
+                groups.append(compare(probe, batch, start, stop))
             except Undecided as why:
                 found.doubt = str(why)
         if groups := [group for group in groups if found.cuts_samples in group.cuts or False in group.cuts]:
