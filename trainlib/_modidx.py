@@ -2128,6 +2128,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': 'http://loc
                                        'trainlib.step.reading._is_plain': ('step/reading.html#_is_plain', 'trainlib/step/reading.py'),
                                        'trainlib.step.reading._is_time_first': ( 'step/reading.html#_is_time_first',
                                                                                  'trainlib/step/reading.py'),
+                                       'trainlib.step.reading._loaded': ('step/reading.html#_loaded', 'trainlib/step/reading.py'),
                                        'trainlib.step.reading._may_be_time_first': ( 'step/reading.html#_may_be_time_first',
                                                                                      'trainlib/step/reading.py'),
                                        'trainlib.step.reading._only_in_the_loss': ( 'step/reading.html#_only_in_the_loss',

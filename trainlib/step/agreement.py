@@ -82,10 +82,7 @@ def _measured(probe: Prober, cut: list[Batch]) -> Parts:
     return parts
 
 
-def _cuts(probe: Prober, batch: Batch, whole: Batch, bounds: tuple[int, int, int]) -> Iterator[tuple[bool, Parts]]:
-    start, middle, stop = bounds
-    loaded = [] if whole.stacked else [probe.load(batch, start, middle), probe.load(batch, middle, stop)]
-    at = min(middle - start, whole.size - 1)
+def _cuts(probe: Prober, whole: Batch, loaded: list[Batch | None], at: int) -> Iterator[tuple[bool, Parts]]:
     for cuts_samples in (True, False):
         try:
             if cuts_samples and sum(piece.size for piece in loaded if piece) == whole.size:
@@ -106,6 +103,7 @@ def compare(probe: Prober, batch: Batch, start: int, stop: int) -> Comparison:
     middle = start + max(1, (stop - start - 1) // 2)
     if whole is None or whole.size < 2:
         raise Undecided("too few samples could be loaded")
+    loaded = [] if whole.stacked else [probe.load(batch, start, middle), probe.load(batch, middle, stop)]
     try:
         output = probe(whole.data, whole.size)
     except Exception as error:
@@ -114,7 +112,7 @@ def compare(probe: Prober, batch: Batch, start: int, stop: int) -> Comparison:
     if not losses or not all(map(math.isfinite, losses.values())):
         raise Undecided("the loss was not finite")
     varying = [name for name, loss in output.loss.items() if (probe.counting.behind(loss) or (0, False))[1]]
-    cuts = dict(_cuts(probe, batch, whole, (start, middle, stop)))
+    cuts = dict(_cuts(probe, whole, loaded, min(middle - start, whole.size - 1)))
     sizes = middle - start, stop - middle
     return Comparison(sizes, losses, cuts, list(output._stated), varying, probe.tolerance)
 

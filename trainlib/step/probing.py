@@ -84,7 +84,7 @@ class Prober:
         return found[:most]
 
     def load(self, batch: Batch, start: int, stop: int, draw: int = 0) -> Batch | None:
-        "Some samples of the batch's step, collated by themselves. None if they fail to load."
+        "Some samples of the batch's step, collated by themselves. None if they fail. Every process must call it."
         world = self.engine.world
         owner = next(rank for rank in range(world.size) if start < share(batch.of, rank, world.size).stop)
         some = None

@@ -9,7 +9,6 @@ __all__ = ['MOST_SAMPLES', 'learn_reading']
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 import torch
@@ -70,7 +69,7 @@ def _is_in_doubt(output: Output, target: Any) -> bool:
     return preds.ndim > 2 or (preds.ndim == 2 and preds.shape == target.shape and preds.shape[1] > 1)
 
 
-def _class_dim(probe: Prober, batch: Batch, preds: Tensor, target: Tensor) -> int | None:
+def _class_dim(probe: Prober, few: Batch, preds: Tensor, target: Tensor) -> int | None:
     preds, tolerance = preds.detach().float(), max(probe.tolerance, 1e-3)
     dims = [dim for dim in sorted({1, preds.ndim - 1}) if preds.shape[dim] > 1]
     if len(fitting := [dim for dim in dims if preds.shape[:dim] + preds.shape[dim + 1 :] == target.shape]) == 1:
@@ -81,8 +80,6 @@ def _class_dim(probe: Prober, batch: Batch, preds: Tensor, target: Tensor) -> in
                 return dim
     if probe.engine.parallel.in_lockstep:  # FSDP allows no backward pass but a step's
         return None
-    pairs = (probe.load(batch, *group) for group in probe.groups(batch, 2, MOST_SAMPLES))
-    few = next(some for some in pairs if some and some.size)  # since their activations are kept
     output, found = probe(few.data, few.size, grad=True), set()
     for loss in (loss for loss in output.loss.values() if loss.requires_grad):
         (gradient,) = torch.autograd.grad(loss, output.preds, retain_graph=True, materialize_grads=True)
@@ -95,11 +92,10 @@ def _may_be_time_first(preds: Any, size: int) -> bool:
     return isinstance(preds, Tensor) and preds.shape[1:2] == (size,)
 
 
-def _is_time_first(probe: Prober, batch: Batch, groups: list[Batch]) -> bool:
+def _is_time_first(probe: Prober, groups: list[Batch]) -> bool:
     "A sequence may be as long as its batch is large, so that is asked of several."
-    singles = (probe.load(batch, at, at + 1) for at in range(min(batch.of, MOST_SAMPLES)))
     sizes, has_other_rows = set(), False
-    for some in (some for some in chain(groups, singles) if some and some.size):
+    for some in groups:
         preds = probe(some.data, some.size).preds
         if not _may_be_time_first(preds, some.size):
             return False
@@ -109,6 +105,12 @@ def _is_time_first(probe: Prober, batch: Batch, groups: list[Batch]) -> bool:
 
 # %% ../../nbs/step/reading.ipynb #b63ac3b0
 MOST_SAMPLES = 8
+
+
+def _loaded(probe: Prober, batch: Batch, size: int) -> list[Batch]:
+    "Groups of up to `size` samples, the largest first."
+    loaded = [probe.load(batch, *group) for group in probe.groups(batch, size, min(4, 2 * MOST_SAMPLES // size))]
+    return sorted((some for some in loaded if some and some.size), key=lambda some: -some.size)
 
 
 def _is_plain(output: Output, size: int) -> bool:
@@ -129,8 +131,7 @@ def learn_reading(engine: Engine, batch: Batch, tried: Output, size: int) -> boo
     probe, doubt = Prober(engine), ""
     learnt: dict[str, Any] = {"target": None, "reading": {}}
     size = max(2, min(MOST_SAMPLES, engine.splitter(batch.of).size))
-    loaded = (probe.load(batch, *group) for group in probe.groups(batch, size, 2 * MOST_SAMPLES // size))
-    groups = sorted((some for some in loaded if some and some.size), key=lambda some: -some.size)
+    groups, pairs, singles = (_loaded(probe, batch, n) for n in (size, 2, 1))
     with suppress(Exception):  # the trial reports what the task cannot do, and a metric what it cannot tell
         some = groups[0]
         output = probe(some.data, some.size)
@@ -138,10 +139,10 @@ def learn_reading(engine: Engine, batch: Batch, tried: Output, size: int) -> boo
         target = output.target if learnt["target"] is None else some.data[learnt["target"]]
         chooses_classes = any(f is not metrics.mae and f is not metrics.mse for f in given)
         with suppress(Exception):  # a model may fail on a single sample
-            if _may_be_time_first(output.preds, some.size) and _is_time_first(probe, batch, groups):
+            if _may_be_time_first(output.preds, some.size) and _is_time_first(probe, groups + singles):
                 learnt["reading"]["time_first"] = True
         if chooses_classes and _is_in_doubt(output, target):
-            learnt["reading"]["dim"] = _class_dim(probe, batch, output.preds, target)
+            learnt["reading"]["dim"] = _class_dim(probe, pairs[0], output.preds, target)
     engine.learnt = engine.world.from_main(learnt)
     if doubt and engine.world.is_main:
         warnings.warn(doubt, stacklevel=2)

@@ -101,8 +101,9 @@ class SplitCheck:
                 groups.append(compare(probe, batch, start, stop))
             except Undecided as why:
                 found.doubt = str(why)
-        if groups := [group for group in groups if found.cuts_samples in group.cuts or False in group.cuts]:
-            self._judge(groups, lambda collation: _is_random(probe, batch, sum(groups[0].sizes), collation))
+        from_main = self.engine.world.from_main
+        if groups := from_main([group for group in groups if found.cuts_samples in group.cuts or False in group.cuts]):
+            self._judge(groups, lambda collation: from_main(_is_random(probe, batch, sum(groups[0].sizes), collation)))
 
     def _judge(self, groups: list[Comparison], is_random: Callable[[bool], bool]) -> None:
         found = self.found
