@@ -47,6 +47,11 @@ def caught(error: BaseException) -> BaseException:
 
 
 _is_worker = False
+_warnings: list[bytes] = []  # of a worker's present job
+
+
+def _keep_warning(message: Any, category: type[Warning], filename: str, line: int, *_: Any) -> None:
+    _warnings.append(dumps((str(message), category, filename, line)))
 
 
 class _Pickler(ForkingPickler):
@@ -109,7 +114,9 @@ class _Work:
     most_bytes: float = float("inf")  # of a spawned worker's copy
 
     def __getitem__(self, job: Any) -> _Pickled:
-        return _Pickled(dumps(self.f(job), self.shared_from, self.host_only))
+        result = self.f(job)
+        said, _warnings[:] = _warnings[:], []
+        return _Pickled(dumps((result, said), self.shared_from, self.host_only))
 
     def __reduce__(self) -> Any:
         return _rebuilt_work, (for_worker(vars(self), self.most_bytes),)
@@ -162,6 +169,7 @@ def _start_worker(number: int) -> None:
     _is_worker = True
     for stop in _STOP_SIGNALS:
         signal.signal(stop, signal.SIG_IGN)
+    warnings.showwarning = _keep_warning  # type: ignore[assignment]
     release_stop_signals()
     end_with_parent()
     info: Any = get_worker_info()
@@ -196,13 +204,23 @@ class Workers:
         self.loader: Any = None
         self.running: Any = None  # the loader's iterator, which has the processes
         self.started: list[Any] = []
+        self.said: set[bytes] = set()
 
     def map(self, jobs: Iterable[Any]) -> Iterator[Any]:
         if not self.count:
             return map(self.f, jobs)
         self.jobs.jobs = jobs
-        if self.running is not None:
-            return iter(self.loader)
+        return map(self._received, self._start() if self.running is None else iter(self.loader))
+
+    def _received(self, sent: Any) -> Any:
+        result, said = sent
+        for warning in said:
+            if warning not in self.said:
+                self.said.add(warning)
+                warnings.warn_explicit(*pickle.loads(warning))
+        return result
+
+    def _start(self) -> Any:
         hidden = script_hidden() if would_rerun_script() else nullcontext()
         others = set(multiprocessing.active_children())
         try:
