@@ -177,7 +177,9 @@ class CurriculumFeed(IndexedFeed):
         shuffle = shuffle_of(dataset, loading.seed, loading.bs)
         if type(shuffle) is not Order and np.bincount(shuffle.indices(0)).max() > 1:
             raise ValueError("a curriculum and the weights of a Mix both choose the samples. Leave the weights out.")
-        super().__init__(dataset, loading, CurriculumOrder(shuffle, bounds, curriculum.kind == "hard_first"))
+        super().__init__(
+            dataset, loading, CurriculumOrder(shuffle, bounds, curriculum.kind == "hard_first"), feed.epochs
+        )
         scores = curriculum.difficulty
         scores = _measured(scores, feed, world) if callable(scores) else scores
         if not isinstance(scores, str) and len(scores) != n:
@@ -194,6 +196,7 @@ class CurriculumFeed(IndexedFeed):
     def epoch(self, epoch: int, start: int, stop: int) -> Iterator[Batch]:
         order, ranking = self.order, self.ranking
         if order.chosen_for != epoch:
+            self.begin(epoch, start)  # so that the losses are those of this epoch's samples
             if ranking is None and self.losses and order.size(epoch) < order.n:
                 ranking = order.ranked(self.losses())
             order.choose(epoch, np.arange(order.n) if ranking is None else ranking)
@@ -216,7 +219,8 @@ def with_curriculum(feed: Feed, settings: Settings, world: World) -> Feed:
         raise TypeError('curriculum must be a Curriculum, such as Curriculum("easy_first", "loss").')
     if not isinstance(feed, IndexedFeed):
         raise ValueError(
-            "a curriculum picks samples by their index, and the training set is a stream, which has none. "
+            "a curriculum picks samples by their index, and the training set is a stream, or a loader with its own "
+            "__iter__, which has none. "
             "Pass a dataset with len() and [i]. For tar files, that is Shards(...)."
         )
     if isinstance(feed.order, SamplerOrder):

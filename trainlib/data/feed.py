@@ -7,14 +7,18 @@ __all__ = ['Loading', 'Feed']
 
 # %% ../../nbs/data/feed.ipynb #8d6d1e9d
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import default_collate
 
 from ..base.plan import Plan, StepSizes
+from ..base.settings import Settings
 from ..base.world import World
 from .batches import Batch
+from .changes import Changes, Version, warn_of_lost
+from .epochs import Epochs
 from ..errors import add_note, never
 
 # %% ../../nbs/data/feed.ipynb #2281280e
@@ -32,6 +36,7 @@ class Loading:
     pin: bool = False
     rank: int = 0
     processes: int = 1
+    rules: int = Settings.rules
     stopping: Callable[[], bool] = field(default=never, compare=False)  # whether a stop has been asked for
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,6 +58,8 @@ class Feed:
     "The batches of one dataset."
 
     loading: Loading
+    epochs: Epochs
+    changes: Changes
     mark: Any = None  # that of the last batch that was trained on
 
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
@@ -66,6 +73,33 @@ class Feed:
     def once(self) -> Iterator[Batch]:
         "Every sample once, in stored order and with the same random draws each time."
         raise NotImplementedError
+
+    def begin(self, epoch: int, start: int) -> Version:
+        "Make the data ready for `epoch`, from batch `start` on. Returns the version that the epoch began with."
+        changes = self.changes
+        warn_of_lost(changes)
+        if self.epochs.listeners and self.epochs.told != epoch:
+            is_callbacks = changes.number != changes.begun[1]["number"] and start == 0
+            with changes.kept(self.epochs.overruled) if is_callbacks else nullcontext():
+                self.epochs.tell(epoch)
+            self.close_workers()
+        self.epochs.check_lengths()
+        return changes.begin(epoch, start)
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        "The data as a validation reads it."
+        warn_of_lost(self.changes)
+        with self.epochs.first():
+            self.epochs.check_lengths()
+            yield
+
+    def close_workers(self) -> None:
+        "End the workers, whose copies of the data are out of date. The next batch starts new ones."
+
+    def is_inert(self) -> bool:
+        "Whether loading happens here, and runs none of the user's code."
+        return False
 
     def batches(self, plan: Plan, step: int) -> Iterator[Batch]:
         "The batches that follow `step` steps. An epoch is not begun before its first batch is asked for."

@@ -24,8 +24,10 @@ from ..base.rng import derive
 from ..base.settings import Settings
 from ..base.world import World
 from .datasets import shuffle_of
+from .epochs import Epochs
 from .feed import Feed, Loading
 from .indexed import IndexedFeed, in_memory
+from .loaders import LoaderFeed, iterates_itself, warn_of_len
 from .order import Order, SamplerOrder, StoredOrder
 from .spawning import would_rerun_script
 from .streams import StreamFeed
@@ -56,6 +58,18 @@ def with_loader(settings: Settings, data: Any) -> Settings:
     if settings.bs not in (Settings.bs, batcher.batch_size):
         raise ValueError(f"bs={settings.bs}, but the DataLoader has batch_size={batcher.batch_size}. Leave bs out.")
     return replace(settings, bs=batcher.batch_size, drop_last=settings.drop_last or batcher.drop_last)
+
+
+def _to_run(loader: torch_data.DataLoader[Any], name: str, settings: Settings) -> torch_data.DataLoader[Any] | None:
+    "`loader`, if it cannot be taken apart."
+    if not iterates_itself(loader):
+        warn_of_len(loader, name)
+        return None
+    if settings.rules == 1:
+        text = f"the __iter__ of {name} is not used, since the release that began this run did not use it."
+        warnings.warn(f"{text} A new run does, also with init_from=.", stacklevel=2)
+        return None
+    return loader
 
 
 def _order(dataset: Any, sampler: Any, loading: Loading, training: bool) -> Order:
@@ -131,7 +145,9 @@ def open_feed(
     workers = settings.dl_workers
     sampler = None
     init = None
+    loader = None
     if isinstance(data, torch_data.DataLoader):
+        loader = _to_run(data, name, settings)
         if (batcher := _batching(data)) is not None:
             bs, sampler = batcher.batch_size, batcher.sampler
             collate = collate if data.collate_fn is torch_data.default_collate else data.collate_fn
@@ -149,12 +165,14 @@ def open_feed(
         raise TypeError(f"{name} is a tuple of tensors. Pass TensorDataset(x, y), or a list of samples.")
     if not _is_stream(data) and not hasattr(data, "__len__"):
         raise TypeError(f"{name} has no len(). Give it a __len__, or make it an IterableDataset.")
+    seed = settings.seed if training else derive(settings.seed, "validation")
+    epochs = Epochs(data, name, seed, settings.rules, _is_stream(data))  # before len(), which may depend on it
     if not _is_stream(data) and len(data) == 0:
         raise ValueError(f"{name} is empty. Check its paths, filters and split.")
     loading = Loading(
         name,
         bs,
-        settings.seed if training else derive(settings.seed, "validation"),
+        seed,
         drop_last=settings.drop_last,
         collate_fn=collate,
         skip_bad=settings.on_error == "skip",
@@ -164,8 +182,11 @@ def open_feed(
         pin=device.type == "cuda",
         rank=world.rank,
         processes=world.size,
+        rules=settings.rules,
         stopping=stopping,
     )
+    if loader is not None:
+        return LoaderFeed(loader, loading, epochs)
     if _is_stream(data):
-        return StreamFeed(data, loading)
-    return IndexedFeed(data, loading, _order(data, sampler, loading, training))
+        return StreamFeed(data, loading, epochs)
+    return IndexedFeed(data, loading, _order(data, sampler, loading, training), epochs)

@@ -49,9 +49,13 @@ class Order:
     def batch(self, epoch: int, i: int) -> np.ndarray:
         "The samples of the epoch's step `i`."
         if self._cached is None or self._cached[0] != epoch:
-            self._cached = epoch, self.indices(epoch), self.step_sizes(epoch)
-        _, indices, sizes = self._cached
+            self.draw(epoch)
+        _, indices, sizes = self._cached  # type: ignore[misc]
         return indices[sizes.before(i) : sizes.before(i + 1)]
+
+    def draw(self, epoch: int) -> None:
+        "Work out the epoch's order now."
+        self._cached = epoch, self.indices(epoch), self.step_sizes(epoch)
 
     def prefetch(self, epoch: int, i: int, rank: int, world: int) -> None:
         "Told, in the training process, that this process's share of batch `i` is about to be loaded."

@@ -8,6 +8,7 @@ __all__ = ['MOST_READERS', 'is_pipeline', 'seeded', 'Traits']
 # %% ../../nbs/data/pipelines.ipynb #3693cd1a
 import copy
 import itertools
+import math
 import random
 import sys
 from collections.abc import Iterator
@@ -84,15 +85,45 @@ def _seeded_stage(stage: Any, seed: int, reader: int, readers: int) -> Any:
 def _argument(stage: Any, position: int, name: str, default: Any) -> Any:
     return stage.args[position] if len(stage.args) > position else stage.kw.get(name, default)
 
+# %% ../../nbs/data/pipelines.ipynb #7b3b51d5
+_SMALL_BUFFER = 128
+
+
+def _buffers(stages: list[Any]) -> Iterator[tuple[int, int, int]]:
+    "The place, the size and the first filling of each shuffle of samples. One before the tars are opened has shards."
+    names = [_name(stage) for stage in stages]
+    opens = next((i for i, name in enumerate(names) if i and (not name or "tar" in name)), 0)
+    for i, (name, stage) in enumerate(zip(names, stages)):
+        if i > opens and name == "detshuffle":
+            yield i, stage.bufsize, min(stage.bufsize, stage.initial)
+        elif i > opens and name == "shuffle" and hasattr(stage, "kw"):
+            size = _argument(stage, 0, "bufsize", 1000)
+            yield i, size, min(size, _argument(stage, 1, "initial", 100))
+
+
+def _with_shared_buffers(stages: list[Any], readers: int) -> list[Any]:
+    stages = list(stages)
+    for i, *sizes in list(_buffers(stages)):
+        size, initial = (max(math.ceil(n / readers), min(n, _SMALL_BUFFER)) for n in sizes)
+        stages[i] = stage = copy.copy(stages[i])
+        if _name(stage) == "detshuffle":
+            stage.bufsize, stage.initial = size, initial
+        else:
+            stage.args, stage.kw = (), {**stage.kw, "bufsize": size, "initial": initial}
+    return stages
+
 
 _SPLITTERS = ("split_by_worker", "split_by_node", "single_node_only")
 
 
-def seeded(dataset: Any, seed: int, reader: int = 0, readers: int = 1, depth: int = 0) -> Any:
+def seeded(
+    dataset: Any, seed: int, reader: int = 0, readers: int = 1, depth: int = 0, shares_buffers: bool = True
+) -> Any:
     "`dataset`, with each pipeline in it replaced by a seeded copy. Of `readers` copies, each has its own shards."
     if is_pipeline(dataset):
         # One reader's shards may all be empty. An empty set is reported by the feed.
         kept = [stage for stage in _stages(dataset) if _name(stage) not in (*_SPLITTERS, "check_empty")]
+        kept = _with_shared_buffers(kept, readers) if shares_buffers else kept
         new = copy.copy(dataset)
         new.pipeline = [_seeded_stage(stage, derive(seed, i), reader, readers) for i, stage in enumerate(kept)]
         return new
@@ -123,6 +154,7 @@ class Traits:
         self.readers = 1
         self.passes = 1
         self.items = None
+        self.buffered = 0  # the samples that it reads before it gives one
         self.batched: bool | None = None
         self.endless: bool | None = None
         self.plain = is_pipeline(dataset) and type(dataset).__iter__ is _plain_iter()
@@ -130,6 +162,7 @@ class Traits:
             return
         source, *stages = _stages(dataset)
         names = [_name(stage) for stage in stages]
+        self.buffered = sum(initial for _, _, initial in _buffers([source, *stages]))
         self.passes = dataset.repetitions
         self.items = dataset.nsamples if dataset.repetitions != 1 and dataset.nsamples > 0 else None
         listed = _name(source) in ("SimpleShardList", "ResampledShards")

@@ -90,6 +90,7 @@ class Checkpoints:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state["model"] = own_state(self.model)
         state["recovery"] = self.recovery.state_dict()
+        state["data changes"] = self.setup.data_watch.state_dict()
         state["best"] = self.record.info.best and vars(self.record.info.best)
         state["never_finite"] = sorted(self.never_finite)
         if not self.progress.reviewed:  # the callbacks that are still to be called may read them
@@ -105,6 +106,7 @@ class Checkpoints:
             load_own_state(self.model, {**own_state(self.model), **state["model"]})
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
+            self.setup.data_watch.load_state_dict(state.get("data changes", {}))
             self.history.load_state_dict(state)
             _load_gradients(self.setup.stepper, state.get("gradients", {"each": {}, "norms": ()}))
             self.never_finite = set(state["never_finite"])

@@ -21,12 +21,17 @@ def _overrides(callback: Callback, hook: str) -> bool:
     return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
 
 
+def _is_built_in(method: object) -> bool:
+    return getattr(method, "__module__", "").startswith("trainlib.")
+
+
 class Hooks:
     def __init__(self, callbacks: Callbacks, state: State, setup: Setup, progress: Progress):
         self.callbacks, self.state, self.setup, self.progress = callbacks, state, setup, progress
         self.modes = [(module, module.training) for module in setup.engine.model.modules()]
         self.groups = len(setup.optimizers.param_groups)
         own = {(name, hook) for name, each in callbacks.items() for hook in HOOKS if _overrides(each, hook)}
+        self.users = {(name, hook) for name, hook in own if not _is_built_in(getattr(callbacks[name], hook))}
         self.common = set.intersection(*setup.world.gather(own))  # a script may give rank 0 more callbacks
 
     def call(self, hook: str, only: list[str] | None = None) -> None:
@@ -45,7 +50,7 @@ class Hooks:
     def _call_one(self, hook: str, name: str) -> None:
         world, is_common, error = self.setup.world, (name, hook) in self.common, None
         try:
-            getattr(self.callbacks[name], hook)(self.state)
+            self._tell(hook, name)
             self.progress.done.add(f"{hook} {name}")
         except Exception as raised:
             error = raised
@@ -59,8 +64,15 @@ class Hooks:
 
     def tell_all(self, hook: str) -> None:
         "For the hooks at the start and the end of a call, which belong to no step."
-        for callback in self.callbacks.values():
-            getattr(callback, hook)(self.state)
+        for name in self.callbacks:
+            self._tell(hook, name)
+
+    def _tell(self, hook: str, name: str) -> None:
+        method = getattr(self.callbacks[name], hook)
+        if (name, hook) in self.users:
+            self.setup.data_watch.around(hook, method, self.state)
+        else:
+            method(self.state)
 
     def validation_weights(self) -> Mapping[str, Tensor] | None:
         return next(filter(None, (each.validation_weights(self.state) for each in self.callbacks.values())), None)

@@ -21,8 +21,10 @@ from ..base.schedules import Schedule
 from ..base.weights import in_mode
 from ..data.batches import Batch
 from ..data.curriculum import CurriculumFeed, with_curriculum
+from ..data.datasets import rules_in_force
 from ..data.opening import open_feed
 from ..errors import ShardError, add_note, never
+from .watching import DataWatch
 from ..step.cases import own_losses
 from ..step.checks import try_single_sample, try_training_batch
 from ..step.engine import Engine
@@ -62,9 +64,11 @@ class Setup:
 
     def _open_data(self, undo: ExitStack, data: Any, val: Any, stopping: Callable[[], bool]) -> None:
         settings, name = self.settings, "the data" if self.rehearses else "the training set"
+        undo.callback(rules_in_force.reset, rules_in_force.set(settings.rules))
         feed = open_feed(data, name, settings, self.engine.device, self.world, True, stopping)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
         self.evaluator = undo.enter_context(closing(Evaluator(self.engine, val, stopping=stopping)))
+        self.data_watch = DataWatch(self.feed, self.evaluator.feeds, self.engine.parallel.original)
         self.plan = Plan(self.feed.epoch_sizes(settings.epochs, settings.steps), settings)
         self.schedule = Schedule(settings.lr_schedule, self.plan.total, settings.warmup_steps)
 
@@ -111,6 +115,6 @@ class Setup:
             self._begun = None
 
     def batches(self, step: int) -> Iterator[Batch]:
-        "The batches that follow `step` steps. The trial's batch is not loaded twice."
+        "The batches that follow `step` steps. The trial's batch is not loaded twice, unless the data has changed."
         begun, self._begun = self._begun, None
-        return begun or self.feed.batches(self.plan, step)
+        return begun if begun and not self.feed.changes.number else self.feed.batches(self.plan, step)
