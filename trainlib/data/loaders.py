@@ -14,12 +14,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from ..base.plan import StepSizes
 from ..base.rng import derive, seed_all
 from ..base.trees import leaves
-from .batches import Batch, is_column
+from .batches import Batch, is_column, take
 from .changes import Changes
 from .epochs import Epochs
 from .feed import Feed, Loading
@@ -120,7 +120,20 @@ class LoaderFeed(Feed):
         bs = self.loading.bs
         rows = [len(f) for f in leaves(data, is_column) if is_column(f) or getattr(f, "shape", ()) != ()]
         planned = min(bs, self.samples - i * bs) if self.samples and i * bs < self.samples else bs
-        return Batch(data, rows[0] if len(set(rows)) == 1 and planned not in rows else planned)
+        size = rows[0] if len(set(rows)) == 1 and planned not in rows else planned
+        if self.most and self.loader.collate_fn is not default_collate:
+            self._warn_once(
+                "has its own __iter__ and collate_fn, so micro_bs cuts its finished batches by rows. For any other "
+                "layout, move the code of __iter__ into the collate_fn, and pass a plain DataLoader."
+            )
+        return Batch(data, size, feed=self, origin=data, of=size)
+
+    def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
+        size = len(range(batch.of)[rows])
+        try:
+            return Batch(batch.origin if size == batch.of else take(batch.origin, batch.of, rows), size)
+        except ValueError as error:
+            return Batch(None, 0, error=error)
 
     def _cycled(self, epoch: int) -> Iterator[Any]:
         for number in itertools.count():

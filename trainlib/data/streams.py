@@ -14,7 +14,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -289,6 +289,8 @@ class StreamFeed(Feed):
         self.epochs = epochs or Epochs(dataset, loading.name, loading.seed, loading.rules, is_stream=True)
         self.changes = Changes(loading.name, dataset=dataset, collate_fn=loading.collate_fn)
         self.stream = Stream(dataset, loading)
+        self.collate = loading.collator()
+        self.good: list[Any] = []  # the samples of the last batch that was not empty
         self.processes = self.stream.readers.processes
         self.doubts = 0  # those of `changes` when the workers were last ended
         self.is_new = loading.rules > 1
@@ -310,22 +312,50 @@ class StreamFeed(Feed):
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
         return [StepSizes([(self.loading.bs, self.stream.epoch_steps(steps))])]
 
-    def _collate(self, samples: list[Any]) -> Any:
-        data = self.loading.collate(samples)
-        return unlisted(data) if not self.loading.collate_fn and has_listed(samples[0]) else data
+    def _has_listed(self, sample: Any) -> bool:
+        return self.stream.readers.batched is not False and not self.loading.collate_fn and has_listed(sample)
 
-    def _cut(self, samples: list[Any], seed: int, mark: Any = None) -> Batch:
-        mine = samples[share(len(samples), self.loading.rank, self.loading.processes)]
-        dropped = self.stream.dropped if self.loading.rank == 0 else []
-        self.stream.dropped = []
+    def _collated(self, samples: list[Any], seed: int, most: int | None) -> Batch:
         if self.loading.collate_fn:
-            seed_all(derive(seed, self.loading.rank))
+            seed_all(seed)
         try:
-            return Batch(self._collate(mine or samples[:1]), len(mine), dropped=dropped, mark=mark)
+            batch = self.collate(samples, most)
+            return replace(batch, data=unlisted(batch.data)) if self._has_listed(samples[0]) else batch
         except Exception as error:
             if self.stream.readers.batched:
                 add_note(error, "A stream's own batches are taken apart, mixed and cut to bs.")
-            return Batch(None, 0, dropped=dropped, error=error, mark=mark)
+            return Batch(None, 0, error=error)
+
+    def _own(self, samples: list[Any], seed: int) -> Batch:
+        "This process's share of a step. If nothing is left of that, a good sample stands in."
+        mine, seed = (
+            samples[share(len(samples), self.loading.rank, self.loading.processes)],
+            derive(seed, self.loading.rank),
+        )
+        batch = self._collated(mine, seed, self.most) if mine else Batch(None, 0)
+        for sample in [*samples, *self.good] if batch.data is None and batch.error is None else ():
+            batch = replace(self._collated([sample], seed, self.most), size=0)
+            if batch.data is not None:
+                return batch
+        if batch.data is None and batch.error is None:
+            batch.error = ValueError(f"collate_fn dropped every sample of the first batch of {self.loading.name}.")
+        self.good = mine if batch.size else self.good
+        return batch
+
+    def _cut(self, samples: list[Any], seed: int, mark: Any = None) -> Batch:
+        batch = self._own(samples, seed)
+        batch.dropped = self.stream.dropped if self.loading.rank == 0 else []
+        self.stream.dropped = []
+        batch.mark = mark
+        batch.feed, batch.origin, batch.of = self, (samples, seed), len(samples)
+        return batch
+
+    def again(self, batch: Batch) -> Batch:
+        return self._own(*batch.origin)
+
+    def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
+        samples, seed = batch.origin
+        return self._collated(samples[rows], derive(seed, rows.start, draw), None)
 
     def epoch(self, epoch: int, start: int, stop: int) -> Iterator[Batch]:
         "Workers have read ahead of a callback's change, so after one this process takes over, as a resume would."
