@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -128,6 +129,12 @@ def fit(path=None, model=None, data=None, val=tensors(30, seed=1), **settings): 
     run = train(path or tmp(), model, data, val, **{**defaults, **settings})
     run.model = model
     return run
+
+
+def undrawn(f, *args, **kwargs):
+    "`f(...)`, whose runs draw no pictures. They take most of a short run's time."
+    with patch("trainlib.api.live", lambda *_: contextlib.nullcontext(lambda: False)):
+        return f(*args, **kwargs)
 
 
 def write_tars(counts, data=None):

@@ -237,7 +237,7 @@ class Survey:
     def _enter(self, path: Route, value: Any) -> Iterator[tuple[Route, Any]]:
         if isinstance(value, Tensor | np.ndarray):
             is_fixed = isinstance(value, np.ndarray) and not value.flags.writeable
-            if not is_fixed and not torch.nn.parameter.is_lazy(value):
+            if not is_fixed and not (isinstance(value, Tensor) and torch.nn.parameter.is_lazy(value)):
                 self._hold(path, value, 0 if isinstance(value, np.memmap) else int(np.prod(value.shape)))
             return
         named = list(_names(path, value))
