@@ -131,9 +131,9 @@ def fit(path=None, model=None, data=None, val=tensors(30, seed=1), **settings): 
     return run
 
 
-def undrawn(f, *args, **kwargs):
-    "`f(...)`, whose runs draw no pictures. They take most of a short run's time."
-    with patch("trainlib.api.live", lambda *_: contextlib.nullcontext(lambda: False)):
+def quickly(f, *args, **kwargs):
+    "`f(...)`, whose runs draw no pictures and do not wait for the disk. Those take most of a short run's time."
+    with patch("trainlib.api.live", lambda *_: contextlib.nullcontext(lambda: False)), patch("os.fsync", bool):
         return f(*args, **kwargs)
 
 

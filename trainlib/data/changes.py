@@ -8,12 +8,16 @@ __all__ = ['Version', 'UNCHANGED', 'Changes', 'go_to', 'as_of', 'state_of', 'res
 # %% ../../nbs/data/changes.ipynb #f32e5942
 import copy
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from itertools import islice
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from .survey import ABSENT, ATOMS, Route, Survey, part, put, spelt
 from .values import Describer, Lost, rebuilt, refill, sum_of
@@ -51,15 +55,40 @@ class Changes:
         self.doubts = 0  # grows whenever there is or may be a change
         self.paths: dict[Route, _Change] = {}
         self.surveys: dict[bool, Survey] = {}
+        self.steps = 0
+        self.is_subtle = False  # whether a step's change has escaped the short survey
+        self.is_complete = True  # whether the thorough one covers everything
         self.begun: tuple[int, Version] = (-1, UNCHANGED)  # an epoch, and the version that it began with
         self.lost: dict[Route, Any] = {}  # what a snapshot could not put back
         self._version: Version | None = UNCHANGED
 
+    @contextmanager
+    def watched(self, each_step: bool) -> Iterator[None]:
+        "Note what the block changes."
+        self.steps += each_step
+        is_due = self.steps % 256 == 0 or self.steps & (self.steps - 1) == 0
+        if each_step and not self.is_subtle:
+            self.before(thorough=False)
+            checks = is_due and not self.surveys[False].complete
+            kinds = [False, True] if checks else [False]
+        else:
+            kinds = [True]
+        if True in kinds:
+            self.before(thorough=True)
+        try:
+            yield
+        finally:
+            found = [self.after(thorough) for thorough in kinds]
+            self.is_subtle |= len(found) == 2 and bool(found[1] - found[0])
+            self.doubts += not each_step and not self.is_complete
+
     def before(self, thorough: bool) -> None:
         if thorough in self.surveys:
-            self._look(thorough)
+            found = self._look(thorough)
+            self.doubts += thorough and any(path not in self.paths for path, *_ in found)
         if thorough not in self.surveys:
-            self.surveys[thorough] = Survey(self.roots, *_SURVEYS[thorough], self.ignored)
+            self.surveys[thorough] = survey = Survey(self.roots, *_SURVEYS[thorough], self.ignored)
+            self.is_complete = survey.complete if thorough else self.is_complete
 
     def _look(self, thorough: bool) -> list[tuple[Route, Any, Any, bool]]:
         found = self.surveys[thorough].changes()
@@ -67,10 +96,8 @@ class Changes:
             del self.surveys[thorough]  # there are other places now
         return found
 
-    def after(self, thorough: bool) -> None:
-        if (survey := self.surveys.get(thorough)) is None:
-            return
-        found = self._look(thorough)
+    def after(self, thorough: bool) -> set[Route]:
+        found = self._look(thorough) if thorough in self.surveys else []
         for path, old, _, in_place in found:
             if any(path[:length] in self.paths for length in range(1, len(path))):
                 continue
@@ -81,10 +108,11 @@ class Changes:
             change.in_place &= in_place
             if not in_place:
                 change.earlier = [*change.earlier[:1], *change.earlier[1:][-1:], old]
-        self.doubts += bool(found) or (thorough and not survey.complete)
         if found:
+            self.doubts += 1
             self.number += 1
             self._version = None
+        return {path for path, *_ in found}
 
     def at(self, path: Route) -> Any:
         return reduce(part, path, self.roots)
@@ -110,27 +138,31 @@ class Changes:
             self.begun = epoch, self.version()
         return self.begun[1]
 
-# %% ../../nbs/data/changes.ipynb #35ebfa7e
-def _set(changes: Changes, path: Route, saved: Any) -> None:
-    change, now = changes.paths[path], changes.at(path)
-    if (owner := changes.at(path[:-1])) is not ABSENT:
-        for like in [now, *reversed(change.earlier)]:
+# %% ../../nbs/data/changes.ipynb #dd585d1c
+def _value(changes: Changes, path: Route, saved: Any) -> Any:
+    if changes.at(path[:-1]) is not ABSENT:
+        for like in [changes.at(path), *reversed(changes.paths[path].earlier)]:
             with suppress(Lost):
-                value = rebuilt(saved, like)
-                return refill(now, value) if change.in_place else put(owner, path[-1], value)
+                return rebuilt(saved, like)
     raise Lost
 
 
 def go_to(changes: Changes, version: Version) -> dict[Route, Any]:
-    "Returns what could not be rebuilt."
-    values, lost = version["values"], {}
+    "Returns what could not be rebuilt. An object gets all its attributes or none, since they may belong together."
+    values, lost = version["values"], dict[Route, Any]()
+    by_owner: dict[Route, dict[Route, Any]] = {}
     for path in sorted(changes.paths, key=len):
-        saved = values.get(path, changes.paths[path].was)
+        if not any(path[:length] in values for length in range(1, len(path))):
+            by_owner.setdefault(path[:-1], {})[path] = values.get(path, changes.paths[path].was)
+    for owner, saved in by_owner.items():
         try:
-            if not any(path[:length] in values for length in range(1, len(path))):
-                _set(changes, path, saved)
+            for path, value in {path: _value(changes, path, each) for path, each in saved.items()}.items():
+                if changes.paths[path].in_place:
+                    refill(changes.at(path), value)
+                else:
+                    put(changes.at(owner), path[-1], value)
         except Lost:
-            lost[path] = saved
+            lost |= saved
     changes.number, changes._version = version["number"], None
     changes.surveys.clear()
     return lost
@@ -143,10 +175,10 @@ def as_of(changes: Changes, version: Version) -> Iterator[None]:
         yield
         return
     number, present = changes.number, {path: changes.at(path) for path in sorted(changes.paths, key=len)}
-    in_place = {path: value for path, value in present.items() if changes.paths[path].in_place and value is not ABSENT}
     contents = {
-        path: value.detach().clone() if hasattr(value, "detach") else copy.copy(value)
-        for path, value in in_place.items()
+        path: value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
+        for path, value in present.items()
+        if changes.paths[path].in_place and isinstance(value, Tensor | np.ndarray | list | dict | set | deque)
     }
     try:
         go_to(changes, version)
@@ -155,7 +187,7 @@ def as_of(changes: Changes, version: Version) -> Iterator[None]:
         for path, value in present.items():
             if path in contents:
                 refill(value, contents[path])
-            elif (owner := changes.at(path[:-1])) is not ABSENT:
+            elif changes.at(path) is not value and (owner := changes.at(path[:-1])) is not ABSENT:
                 put(owner, path[-1], value)
         changes.number, changes._version = number, None
 

@@ -180,6 +180,7 @@ class CurriculumFeed(IndexedFeed):
         super().__init__(
             dataset, loading, CurriculumOrder(shuffle, bounds, curriculum.kind == "hard_first"), feed.epochs
         )
+        self.check_loader = feed.check_loader
         scores = curriculum.difficulty
         scores = _measured(scores, feed, world) if callable(scores) else scores
         if not isinstance(scores, str) and len(scores) != n:

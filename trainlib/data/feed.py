@@ -50,6 +50,7 @@ class Feed:
     loading: Loading
     epochs: Epochs
     changes: Changes
+    check_loader: Callable[[], object] = bool  # warns if the `DataLoader` that was taken apart has changed since
     mark: Any = None  # that of the last batch that was trained on
     most: int | None = None  # the samples that a `collate_fn` gets at a time, in the batches from now on
 
@@ -69,6 +70,7 @@ class Feed:
         "Make the data ready for `epoch`, from batch `start` on. Returns the version that the epoch began with."
         changes = self.changes
         warn_of_lost(changes)
+        self.check_loader()
         if self.epochs.listeners and self.epochs.told != epoch:
             is_callbacks = changes.number != changes.begun[1]["number"] and start == 0
             with changes.kept(self.epochs.overruled) if is_callbacks else nullcontext():
@@ -81,6 +83,7 @@ class Feed:
     def validating(self) -> Iterator[None]:
         "The data as a validation reads it."
         warn_of_lost(self.changes)
+        self.check_loader()
         with self.epochs.first():
             self.epochs.check_lengths()
             yield

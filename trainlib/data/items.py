@@ -21,8 +21,9 @@ from ..base.trees import leaves, map_leaves
 from .batches import is_column, outline, take
 from .survey import ATOMS
 
-# %% ../../nbs/data/items.ipynb #b5f00167
+# %% ../../nbs/data/items.ipynb #b05f6876
 _LARGE = 2**16
+_ARRAYS = Tensor, np.ndarray
 
 
 class Copier:
@@ -41,13 +42,16 @@ class Copier:
         kind = type(value)
         if kind in ATOMS:
             return value
-        if isinstance(value, Tensor | np.ndarray):
-            return self._array(value)
+        if kind is tuple or kind is list:
+            if len(value) > 8 and ATOMS.issuperset(map(type, value)):
+                return value[:]
+            return kind([self._copy(each, objects) for each in value])
         if kind is dict:
             return {key: self._copy(each, objects) for key, each in value.items()}
-        if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
-            items = value if ATOMS.issuperset(map(type, value)) else [self._copy(each, objects) for each in value]
-            return getattr(value, "_make", kind)(items)
+        if isinstance(value, _ARRAYS):
+            return self._array(value)
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return value._make([self._copy(each, objects) for each in value])
         if kind is memoryview:
             return memoryview(value.tobytes()).cast(value.format, value.shape)
         if objects > 1 or callable(value) or isinstance(value, np.generic):

@@ -72,6 +72,24 @@ def _to_run(loader: torch_data.DataLoader[Any], name: str, settings: Settings) -
     return loader
 
 
+def _watcher(loader: torch_data.DataLoader[Any], name: str) -> Callable[[], None]:
+    def parts() -> dict[str, Any]:
+        batcher = loader.batch_sampler
+        return {"collate_fn": loader.collate_fn} | {n: getattr(batcher, n, None) for n in ("batch_size", "sampler")}
+
+    def check() -> None:
+        for part in [part for part, now in parts().items() if now is not taken.setdefault(part, now)]:
+            taken.pop(part)
+            warnings.warn(
+                f"the {part} of the DataLoader of {name} was replaced, but the run keeps the one that it began with. "
+                "Change an attribute of the collate function or the sampler instead. bs is fixed for a run.",
+                stacklevel=2,
+            )
+
+    taken = parts()
+    return check
+
+
 def _order(dataset: Any, sampler: Any, loading: Loading, training: bool) -> Order:
     n, seed, bs = len(dataset), loading.seed, loading.bs
     if getattr(sampler, "num_replicas", 1) > 1:
@@ -146,8 +164,9 @@ def open_feed(
     sampler = None
     init = None
     loader = None
+    check_loader = None
     if isinstance(data, torch_data.DataLoader):
-        loader = _to_run(data, name, settings)
+        loader, check_loader = _to_run(data, name, settings), _watcher(data, name)
         if (batcher := _batching(data)) is not None:
             bs, sampler = batcher.batch_size, batcher.sampler
             collate = collate if data.collate_fn is torch_data.default_collate else data.collate_fn
@@ -187,6 +206,10 @@ def open_feed(
     )
     if loader is not None:
         return LoaderFeed(loader, loading, epochs)
+    feed: Feed
     if _is_stream(data):
-        return StreamFeed(data, loading, epochs)
-    return IndexedFeed(data, loading, _order(data, sampler, loading, training), epochs)
+        feed = StreamFeed(data, loading, epochs)
+    else:
+        feed = IndexedFeed(data, loading, _order(data, sampler, loading, training), epochs)
+    feed.check_loader = check_loader or feed.check_loader
+    return feed

@@ -272,7 +272,9 @@ Blocks = Iterator[tuple[list[Any], dict[str, Any]]]
 def taken_up(stream: Stream, mark: dict[str, Any]) -> Blocks:
     "`shuffled_blocks` from a mark with a state."
     if "sum" in mark and mark["taken"]:
-        for origin in (mark, {**mark, "taken": 0, "state": mark.get("start", stream.initial)}):
+        start = {**mark, "taken": 0, "state": mark.get("start", stream.initial)}
+        has_buffer = any(type(each).__name__ == "BufferShuffledExamplesIterable" for each in stream.parts)
+        for origin in [start] if has_buffer else [mark, start]:
             found = shuffled_blocks(stream, origin)
             block, again = next((each for each in found if each[1]["taken"] >= mark["taken"]), ([], {}))
             if (again.get("taken"), again.get("sum")) == (mark["taken"], mark["sum"]):

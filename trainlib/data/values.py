@@ -10,6 +10,7 @@ import copy
 import zlib
 from collections import deque
 from enum import Enum
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -19,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .survey import ABSENT, ATOMS, FIXED, part, spaced
+from .survey import ABSENT, ATOMS, BUFFERS, FIXED, is_frame, part, spaced
 
 # %% ../../nbs/data/values.ipynb #c769fd31
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "dict": dict}
@@ -49,8 +50,12 @@ class Describer:
         facts: Any = None
         if isinstance(value, Tensor | np.ndarray | np.generic) and not getattr(value.dtype, "hasobject", False):
             facts = tuple(value.shape), str(value.dtype), zlib.crc32(spaced(value, 2**20).tobytes())
-            if self._fits(value.nbytes) and not getattr(value, "is_meta", False):
+            if self._fits(value.nbytes):
                 found["data"] = value.detach().clone() if isinstance(value, Tensor) else np.array(value)
+        elif is_frame(value) or isinstance(value, BUFFERS):
+            facts = len(value), zlib.crc32(spaced(value, 2**20).tobytes())
+        elif isinstance(value, range):
+            facts = found["data"] = [value.start, value.stop, value.step]
         elif isinstance(value, Path):
             facts = found["data"] = str(value)
         elif isinstance(value, type | ModuleType | Enum):
@@ -66,7 +71,7 @@ class Describer:
 
     def _inside(self, value: Any, above: tuple[int, ...]) -> tuple[Any, dict[str, Any]]:
         items: Any
-        if type(value) in FIXED or isinstance(value, CellType):
+        if (type(value) in FIXED and type(value) is not partial) or isinstance(value, CellType):
             inner = [sum_of(self(part(value, name), above)) for name in FIXED.get(type(value), ["cell_contents"])]
             return (inner, isinstance(value, FunctionType) and _code(value.__code__)), {}
         if isinstance(value, list | tuple | set | deque):
@@ -74,6 +79,8 @@ class Describer:
             if ATOMS.issuperset(map(type, items)):
                 return list(items), {"data": list(items)} if self._fits(64 * len(items)) else {}
             size, items = len(items), enumerate(items)
+        elif type(value) is partial:
+            size, items = 3, [(name, part(value, name)) for name in FIXED[partial]]
         elif isinstance(space := value if isinstance(value, dict) else part(value, "__dict__"), dict) and (
             space or space is value
         ):
@@ -107,6 +114,8 @@ def rebuilt(saved: Any, like: Any) -> Any:
     values = [rebuilt(each, part(like, key if is_object else (key,))) for key, (_, each) in zip(keys, saved["parts"])]
     if kind in _CONTAINERS:
         return dict(zip(keys, values)) if kind == "dict" else _CONTAINERS[kind](values)
+    if type(like) is partial:
+        return partial(values[0], *values[1], **values[2])
     if not is_object and not isinstance(like, dict):
         raise Lost
     new = copy.copy(like)
@@ -126,6 +135,8 @@ def _from_data(kind: str, data: Any, like: Any) -> Any:
         return torch.nn.Parameter(tensor, getattr(like, "requires_grad", False)) if kind == "Parameter" else tensor
     if isinstance(data, np.ndarray):
         return data.copy() if data.ndim or kind == "ndarray" else data[()]
+    if kind == "range":
+        return range(*data)
     if kind == "deque":
         return deque(data, getattr(like, "maxlen", None))
     if kind not in _CONTAINERS:

@@ -7,6 +7,7 @@ __all__ = ['DataWatch']
 
 # %% ../../nbs/loop/watching.ipynb #7af70b4a
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -37,17 +38,12 @@ class DataWatch:
                 changes.ignored = [*self.model.modules(), *self.model.parameters(), *self.model.buffers()]
             for changes in self.at_snapshots:
                 changes.before(thorough=True)
-        thorough = hook != "on_step"
-        watched = () if hook in ("on_end", "on_close") else self.each_step
-        for changes in watched:
-            changes.before(thorough)
-        try:
+        with ExitStack() as stack:
+            for changes in () if hook in ("on_end", "on_close") else self.each_step:
+                stack.enter_context(changes.watched(each_step=hook == "on_step"))
             call(state)
-        finally:
-            for changes in watched:
-                changes.after(thorough)
-            if hook == "on_start":
-                self._catch_up()
+        if hook == "on_start":
+            self._catch_up()
 
     def _catch_up(self) -> None:
         for changes in self.at_snapshots if self.started else ():
