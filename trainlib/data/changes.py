@@ -44,7 +44,7 @@ class _Change:
     was: Any  # a description of the value before the first change
     earlier: list[Any]  # the first value and the last two, as objects to rebuild from
 
-
+# %% ../../nbs/data/changes.ipynb #68c8e9e5
 class Changes:
     "What callbacks have changed in the `roots` of the data called `name`."
 
@@ -60,7 +60,7 @@ class Changes:
         self.is_complete = True  # whether the thorough one covers everything
         self.begun: tuple[int, Version] = (-1, UNCHANGED)  # an epoch, and the version that it began with
         self.lost: dict[Route, Any] = {}  # what a snapshot could not put back
-        self._version: Version | None = UNCHANGED
+        self.described: Version | None = UNCHANGED
 
     @contextmanager
     def watched(self, each_step: bool) -> Iterator[None]:
@@ -111,17 +111,17 @@ class Changes:
         if found:
             self.doubts += 1
             self.number += 1
-            self._version = None
+            self.described = None
         return {path for path, *_ in found}
 
     def at(self, path: Route) -> Any:
         return reduce(part, path, self.roots)
 
     def version(self, anew: bool = False) -> Version:
-        if self._version is None or anew:
+        if self.described is None or anew:
             describe = Describer()
-            self._version = {"number": self.number, "values": {path: describe(self.at(path)) for path in self.paths}}
-        return self._version
+            self.described = {"number": self.number, "values": {path: describe(self.at(path)) for path in self.paths}}
+        return self.described
 
     @contextmanager
     def kept(self, otherwise: Callable[[str], None]) -> Iterator[None]:
@@ -163,7 +163,7 @@ def go_to(changes: Changes, version: Version) -> dict[Route, Any]:
                     put(changes.at(owner), path[-1], value)
         except Lost:
             lost |= saved
-    changes.number, changes._version = version["number"], None
+    changes.number, changes.described = version["number"], None
     changes.surveys.clear()
     return lost
 
@@ -189,7 +189,7 @@ def as_of(changes: Changes, version: Version) -> Iterator[None]:
                 refill(value, contents[path])
             elif changes.at(path) is not value and (owner := changes.at(path[:-1])) is not ABSENT:
                 put(owner, path[-1], value)
-        changes.number, changes._version = number, None
+        changes.number, changes.described = number, None
 
 # %% ../../nbs/data/changes.ipynb #a1d4dd17
 def state_of(changes: Changes) -> dict[str, Any]:
