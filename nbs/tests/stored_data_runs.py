@@ -1,6 +1,7 @@
 """The calls behind `fixtures/format-1-data`: data that the first release read in another way than later ones do.
 
-They follow the rules of `stored_runs.py`. To write the fixture: PYTHONPATH=RELEASE python stored_data_runs.py RELEASE FOLDER
+They follow the rules of `stored_runs.py`.
+To write the fixture: PYTHONPATH=RELEASE python stored_data_runs.py RELEASE FOLDER
 """
 
 import io
