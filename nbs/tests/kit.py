@@ -13,7 +13,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
-from unittest.mock import patch
+from unittest import mock
 
 import numpy as np
 import torch
@@ -133,7 +133,10 @@ def fit(path=None, model=None, data=None, val=tensors(30, seed=1), **settings): 
 
 def quickly(f, *args, **kwargs):
     "`f(...)`, whose runs draw no pictures and do not wait for the disk. Those take most of a short run's time."
-    with patch("trainlib.api.live", lambda *_: contextlib.nullcontext(lambda: False)), patch("os.fsync", bool):
+    with (
+        mock.patch("trainlib.api.live", lambda *_: contextlib.nullcontext(lambda: False)),
+        mock.patch("os.fsync", bool),
+    ):
         return f(*args, **kwargs)
 
 
@@ -248,3 +251,17 @@ class Kernel:
 
     def text(self, code, **options):
         return "".join(output.get("text/plain", "") for output in self.run(code, **options))
+
+
+@contextlib.contextmanager
+def silent():
+    "The block must give no warning."
+    with warns(".", times=0):
+        yield
+
+
+def undrawn(f):
+    "`f`, with no pictures written by its runs. Drawing them takes longer than a short run does."
+    for name in ("live.Live._file", "charts.save_charts"):
+        f = mock.patch(f"trainlib.views.{name}", lambda *_: None)(f)
+    return f
