@@ -63,8 +63,8 @@ class Known:
 class Overrun:
     "Looks past the `length` of a stream that `claims_end` there, or that `may_end`."
 
-    def __init__(self, name: str, length: int, claims_end: bool, may_end: bool, warn: Callable[[str], None]):
-        self.name, self.length, self.claims_end, self.may_end, self.warn = name, length, claims_end, may_end, warn
+    def __init__(self, name: str, length: int, claims_end: bool, may_end: bool):
+        self.name, self.length, self.claims_end, self.may_end = name, length, claims_end, may_end
         self.known = Known()
         self.last_epoch: int | None = None
 
@@ -86,7 +86,7 @@ class Overrun:
         elif epoch == 1:
             self.known.repeats = _alike(self.known.begins, beginning(block))
 
-    def look(self, epoch: int, rest: Iterable[list[Any]]) -> None:
+    def look(self, epoch: int, rest: Iterable[list[Any]], warn: Callable[[str], None]) -> None:
         "Read the blocks that follow the epoch's last, if it is time to."
         known, most = self.known, self.beyond(epoch)
         is_suspect = self.claims_end or known.repeats
@@ -101,12 +101,12 @@ class Overrun:
         elif is_suspect:
             known.real = 0
         if self.found_end():
-            self.warn(
+            warn(
                 f"{self.name} has {known.real} samples, more than the {self.length} that it declares. An epoch keeps "
                 f"to {self.length}, and the next goes on from there. Set dataset.total_samples = {known.real}."
             )
         elif known.real == 0 and not _alike(known.begins, beginning(first)):  # or else it goes round by itself
-            self.warn(
+            warn(
                 f"{self.name} has more than the {self.length} samples that it declares. Each epoch starts it anew, "
                 "so what comes later may never be trained on. Set dataset.total_samples to its true length. "
                 "If it has no end, give it no length and pass steps=."

@@ -102,7 +102,7 @@ class Stream:
         is_cut = traits.endless or traits.passes != 1 or (self.readers.stateful and not self.is_hugging_face)
         length = 0 if is_cut or self.loading.rules == 1 else self.length or 0
         claims_end = traits.endless is False or getattr(self.dataset, "total_samples", None) is None
-        return Overrun(self.loading.name, length, claims_end, self.is_hugging_face, self.warn_once)
+        return Overrun(self.loading.name, length, claims_end, self.is_hugging_face)
 
     def rewind(self) -> None:
         if self.readers.stateful:
@@ -250,7 +250,7 @@ def shuffled_blocks(stream: Stream, mark: dict[str, Any]) -> Iterator[tuple[list
 def _look_past(stream: Stream, epoch: int, found: Iterator[tuple[list[Any], Any]]) -> None:
     dropped = list(stream.dropped)
     with suppress(Exception):  # which comes from samples that the run has not asked for
-        stream.overrun.look(epoch, (block for block, _ in found))
+        stream.overrun.look(epoch, (block for block, _ in found), stream.warn_once)
     stream.dropped = dropped
 
 

@@ -254,6 +254,7 @@ class Workers:
         "End the workers now, even those stuck in a read, and what they started."
         running = self.running
         self.loader = self.running = None
+        self.jobs.jobs = ()  # which may refer to the owner of these workers
         if running is None:
             return
         workers, shut_down, queues = taken_apart(running, self.started)
