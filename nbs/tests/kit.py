@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -131,6 +132,15 @@ def fit(path=None, model=None, data=None, val=tensors(30, seed=1), **settings): 
     return run
 
 
+def quickly(f, *args, **kwargs):
+    "`f(...)`, whose runs draw no pictures and do not wait for the disk. Those take most of a short run's time."
+    with (
+        mock.patch("trainlib.api.live", lambda *_: contextlib.nullcontext(lambda: False)),
+        mock.patch("os.fsync", bool),
+    ):
+        return f(*args, **kwargs)
+
+
 def write_tars(counts, data=None):
     "Shards of those sizes, written by webdataset. Returns their brace pattern."
     import webdataset as wds
@@ -252,7 +262,5 @@ def silent():
 
 
 def undrawn(f):
-    "`f`, with no pictures written by its runs. Drawing them takes longer than a short run does."
-    for name in ("live.Live._file", "charts.save_charts"):
-        f = mock.patch(f"trainlib.views.{name}", lambda *_: None)(f)
-    return f
+    "`quickly` as a decorator."
+    return functools.partial(quickly, f)

@@ -7,13 +7,16 @@ __all__ = ['Loading', 'Feed']
 
 # %% ../../nbs/data/feed.ipynb #8d6d1e9d
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..base.plan import Plan, StepSizes
 from ..base.world import World
 from .batches import Batch
+from .changes import Changes, Version, warn_of_lost
 from .collating import Collator
+from .epochs import Epochs
 from ..errors import never
 
 # %% ../../nbs/data/feed.ipynb #2281280e
@@ -45,6 +48,9 @@ class Feed:
     "The batches of one dataset."
 
     loading: Loading
+    epochs: Epochs
+    changes: Changes
+    check_loader: Callable[[], object] = bool  # warns if the `DataLoader` that was taken apart has changed since
     mark: Any = None  # that of the last batch that was trained on
     first_batch: list[str] | None = None  # how the trial's batch was made, and a digest of it
     most: int | None = None  # the samples that a `collate_fn` gets at a time, in the batches from now on
@@ -60,6 +66,35 @@ class Feed:
     def once(self) -> Iterator[Batch]:
         "Every sample once, in stored order and with the same random draws each time."
         raise NotImplementedError
+
+    def begin(self, epoch: int, start: int) -> Version:
+        "Make the data ready for `epoch`, from batch `start` on. Returns the version that the epoch began with."
+        changes = self.changes
+        warn_of_lost(changes)
+        self.check_loader()
+        if self.epochs.listeners and self.epochs.told != epoch:
+            is_callbacks = changes.number != changes.begun[1]["number"] and start == 0
+            with changes.kept(self.epochs.overruled) if is_callbacks else nullcontext():
+                self.epochs.tell(epoch)
+            self.close_workers()
+        self.epochs.check_lengths()
+        return changes.begin(epoch, start)
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        "The data as a validation reads it."
+        warn_of_lost(self.changes)
+        self.check_loader()
+        with self.epochs.first():
+            self.epochs.check_lengths()
+            yield
+
+    def close_workers(self) -> None:
+        "End the workers, whose copies of the data are out of date. The next batch starts new ones."
+
+    def is_inert(self) -> bool:
+        "Whether loading happens here, and runs none of the user's code."
+        return False
 
     def again(self, batch: Batch) -> Batch:
         "`batch`, collated as `most` now says."

@@ -24,8 +24,10 @@ from ..base.rng import derive
 from ..base.settings import Settings
 from ..base.world import World
 from .datasets import shuffle_of
+from .epochs import Epochs
 from .feed import Feed, Loading
 from .indexed import IndexedFeed, in_memory
+from .loaders import LoaderFeed, iterates_itself, warn_of_len
 from .order import Order, SamplerOrder, StoredOrder
 from .spawning import would_rerun_script
 from .streams import StreamFeed
@@ -56,6 +58,36 @@ def with_loader(settings: Settings, data: Any) -> Settings:
     if settings.bs not in (Settings.bs, batcher.batch_size):
         raise ValueError(f"bs={settings.bs}, but the DataLoader has batch_size={batcher.batch_size}. Leave bs out.")
     return replace(settings, bs=batcher.batch_size, drop_last=settings.drop_last or batcher.drop_last)
+
+
+def _to_run(loader: torch_data.DataLoader[Any], name: str, settings: Settings) -> torch_data.DataLoader[Any] | None:
+    "`loader`, if it cannot be taken apart."
+    if not iterates_itself(loader):
+        warn_of_len(loader, name)
+        return None
+    if settings.rules == 1:
+        text = f"the __iter__ of {name} is not used, since the release that began this run did not use it."
+        warnings.warn(f"{text} A new run does, also with init_from=.", stacklevel=2)
+        return None
+    return loader
+
+
+def _watcher(loader: torch_data.DataLoader[Any], name: str) -> Callable[[], None]:
+    def parts() -> dict[str, Any]:
+        batcher = loader.batch_sampler
+        return {"collate_fn": loader.collate_fn} | {n: getattr(batcher, n, None) for n in ("batch_size", "sampler")}
+
+    def check() -> None:
+        for part in [part for part, now in parts().items() if now is not taken.setdefault(part, now)]:
+            taken.pop(part)
+            warnings.warn(
+                f"the {part} of the DataLoader of {name} was replaced, but the run keeps the one that it began with. "
+                "Change an attribute of the collate function or the sampler instead. bs is fixed for a run.",
+                stacklevel=2,
+            )
+
+    taken = parts()
+    return check
 
 
 def _order(dataset: Any, sampler: Any, loading: Loading, training: bool) -> Order:
@@ -131,7 +163,10 @@ def open_feed(
     workers = settings.dl_workers
     sampler = None
     init = None
+    loader = None
+    check_loader = None
     if isinstance(data, torch_data.DataLoader):
+        loader, check_loader = _to_run(data, name, settings), _watcher(data, name)
         if (batcher := _batching(data)) is not None:
             bs, sampler = batcher.batch_size, batcher.sampler
             collate = collate if data.collate_fn is torch_data.default_collate else data.collate_fn
@@ -149,12 +184,14 @@ def open_feed(
         raise TypeError(f"{name} is a tuple of tensors. Pass TensorDataset(x, y), or a list of samples.")
     if not _is_stream(data) and not hasattr(data, "__len__"):
         raise TypeError(f"{name} has no len(). Give it a __len__, or make it an IterableDataset.")
+    seed = settings.seed if training else derive(settings.seed, "validation")
+    epochs = Epochs(data, name, seed, settings.rules, _is_stream(data))  # before len(), which may depend on it
     if not _is_stream(data) and len(data) == 0:
         raise ValueError(f"{name} is empty. Check its paths, filters and split.")
     loading = Loading(
         name,
         bs,
-        settings.seed if training else derive(settings.seed, "validation"),
+        seed,
         drop_last=settings.drop_last,
         collate_fn=collate,
         skip_bad=settings.on_error == "skip",
@@ -167,6 +204,12 @@ def open_feed(
         rules=settings.rules,
         stopping=stopping,
     )
+    if loader is not None:
+        return LoaderFeed(loader, loading, epochs)
+    feed: Feed
     if _is_stream(data):
-        return StreamFeed(data, loading)
-    return IndexedFeed(data, loading, _order(data, sampler, loading, training))
+        feed = StreamFeed(data, loading, epochs)
+    else:
+        feed = IndexedFeed(data, loading, _order(data, sampler, loading, training), epochs)
+    feed.check_loader = check_loader or feed.check_loader
+    return feed

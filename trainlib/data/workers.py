@@ -16,7 +16,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from ..base.processes import end_with_parent
 from ..base.torch_private import no_sigchld_handler, taken_apart
+from .datasets import rules_in_force
 from .spawning import for_worker, script_hidden, would_rerun_script
 from ..errors import add_note
 
@@ -47,6 +48,11 @@ def caught(error: BaseException) -> BaseException:
 
 
 _is_worker = False
+_warnings: list[bytes] = []  # of a worker's present job
+
+
+def _keep_warning(message: Any, category: type[Warning], filename: str, line: int, *_: Any) -> None:
+    _warnings.append(dumps((str(message), category, filename, line)))
 
 
 class _Pickler(ForkingPickler):
@@ -107,9 +113,12 @@ class _Work:
     shared_from: float
     host_only: bool = False
     most_bytes: float = float("inf")  # of a spawned worker's copy
+    rules: int = field(default_factory=rules_in_force.get)
 
     def __getitem__(self, job: Any) -> _Pickled:
-        return _Pickled(dumps(self.f(job), self.shared_from, self.host_only))
+        result = self.f(job)
+        said, _warnings[:] = _warnings[:], []
+        return _Pickled(dumps((result, said), self.shared_from, self.host_only))
 
     def __reduce__(self) -> Any:
         return _rebuilt_work, (for_worker(vars(self), self.most_bytes),)
@@ -162,11 +171,13 @@ def _start_worker(number: int) -> None:
     _is_worker = True
     for stop in _STOP_SIGNALS:
         signal.signal(stop, signal.SIG_IGN)
+    warnings.showwarning = _keep_warning  # type: ignore[assignment]
     release_stop_signals()
     end_with_parent()
     info: Any = get_worker_info()
     work = info.dataset
     object.__setattr__(info, "dataset", work.dataset)  # what the user's code expects to find there
+    rules_in_force.set(work.rules)
     if work.init:
         work.init(number)
 
@@ -196,13 +207,23 @@ class Workers:
         self.loader: Any = None
         self.running: Any = None  # the loader's iterator, which has the processes
         self.started: list[Any] = []
+        self.said: set[bytes] = set()
 
     def map(self, jobs: Iterable[Any]) -> Iterator[Any]:
         if not self.count:
             return map(self.f, jobs)
         self.jobs.jobs = jobs
-        if self.running is not None:
-            return iter(self.loader)
+        return map(self._received, self._start() if self.running is None else iter(self.loader))
+
+    def _received(self, sent: Any) -> Any:
+        result, said = sent
+        for warning in said:
+            if warning not in self.said:
+                self.said.add(warning)
+                warnings.warn_explicit(*pickle.loads(warning))
+        return result
+
+    def _start(self) -> Any:
         hidden = script_hidden() if would_rerun_script() else nullcontext()
         others = set(multiprocessing.active_children())
         try:
@@ -233,6 +254,7 @@ class Workers:
         "End the workers now, even those stuck in a read, and what they started."
         running = self.running
         self.loader = self.running = None
+        self.jobs.jobs = ()  # which may refer to the owner of these workers
         if running is None:
             return
         workers, shut_down, queues = taken_apart(running, self.started)

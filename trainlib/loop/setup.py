@@ -22,8 +22,10 @@ from ..base.schedules import Schedule
 from ..base.weights import in_mode, swapped
 from ..data.batches import Batch
 from ..data.curriculum import CurriculumFeed, with_curriculum
+from ..data.datasets import rules_in_force
 from ..data.opening import open_feed
-from ..errors import ShardError, add_note, never
+from ..errors import ShardError, never
+from .watching import DataWatch
 from ..step.cases import own_losses
 from ..step.checks import try_single_sample, try_training_batch
 from ..step.engine import Engine
@@ -65,6 +67,7 @@ class Setup:
 
     def _open_data(self, undo: ExitStack, data: Any, val: Any, stopping: Callable[[], bool]) -> None:
         settings, name = self.settings, "the data" if self.rehearses else "the training set"
+        undo.callback(rules_in_force.reset, rules_in_force.set(settings.rules))
         feed = open_feed(data, name, settings, self.engine.device, self.world, True, stopping)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
         self.evaluator = undo.enter_context(closing(Evaluator(self.engine, val, stopping=stopping)))
@@ -73,6 +76,7 @@ class Setup:
                 raise ValueError(
                     f"the metric {min(idle)!r} is for validation, but val is None. Pass a set, or leave it out."
                 )
+        self.data_watch = DataWatch(self.feed, self.evaluator.feeds, self.engine.parallel.original)
         self.plan = Plan(self.feed.epoch_sizes(settings.epochs, settings.steps), settings)
         self.feed.most = self.engine.splitter(self.plan.largest_step).most
         self.schedule = Schedule(settings.lr_schedule, self.plan.total, settings.warmup_steps)
@@ -97,9 +101,6 @@ class Setup:
         self._begun = chain([first], batches)
         self.feed.check_shared(first, self.world)
         try:
-            if first.error is not None:
-                add_note(first.error, "This came from loading the first training batch.")
-                raise first.error
             self.train_names = try_training_batch(self.engine, first, self.facts)
             if not self.rehearses:  # which may well end before a short batch
                 try_single_sample(self.engine, first, self.plan)
@@ -145,6 +146,6 @@ class Setup:
             self._is_validating = False
 
     def batches(self, step: int) -> Iterator[Batch]:
-        "The batches that follow `step` steps. The trial's batch is not loaded twice."
+        "The batches that follow `step` steps. The trial's batch is not loaded twice, unless the data has changed."
         begun, self._begun = self._begun, None
-        return begun or self.feed.batches(self.plan, step)
+        return begun if begun and not self.feed.changes.number else self.feed.batches(self.plan, step)

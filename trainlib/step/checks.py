@@ -89,6 +89,9 @@ def _forgetting() -> torch.autograd.graph.saved_tensors_hooks:
 
 def _tried(engine: Engine, batch: Batch, facts: dict[str, Any]) -> tuple[Output, int, bool]:
     "The output of the batch's first piece, its size, and whether it is from eval mode."
+    if batch.error is not None:
+        add_note(batch.error, "This came from loading the first training batch.")
+        raise batch.error
     splitter = engine.splitter(max(engine.settings.bs, batch.of, batch.size))
 
     def attempt(training: bool | None) -> tuple[Output, int]:
@@ -107,8 +110,14 @@ def _tried(engine: Engine, batch: Batch, facts: dict[str, Any]) -> tuple[Output,
 
 def try_training_batch(engine: Engine, batch: Batch, facts: dict[str, Any] | None = None) -> list[str]:
     "Run the task on the first batch. Returns what it measures, and fills in `facts`."
-    output, size, in_eval_mode = _tried(engine, batch, {} if facts is None else facts)
-    if learn_reading(engine, batch, output, size):
+    failed = True
+    try:
+        output, size, in_eval_mode = _tried(engine, batch, {} if facts is None else facts)
+        failed = False
+    finally:
+        if engine.settings.on_error == "skip":  # the processes go on together, whichever of them has failed
+            (failed,) = engine.world.any(failed)
+    if not failed and learn_reading(engine, batch, output, size):
         output, size, in_eval_mode = _tried(engine, batch, {})
     given = engine.settings.training_metrics()
     meters = Meters(engine.task, given if in_eval_mode else None, engine.device)  # or else the first step tries them

@@ -21,7 +21,7 @@ from ..base.rng import preserved, seed_all
 from ..base.torch_private import BATCH_NORMS, eager
 from ..base.trees import map_tensors
 from ..base.weights import in_mode
-from ..data.batches import Batch, to_device
+from ..data.batches import Batch, take, to_device
 from ..data.order import share
 from ..data.workers import dumps
 from .counting import Counting
@@ -86,6 +86,9 @@ class Prober:
     def load(self, batch: Batch, start: int, stop: int, draw: int = 0) -> Batch | None:
         "Some samples of the batch's step, collated by themselves. None if they fail. Every process must call it."
         world = self.engine.world
+        if batch.stacked and batch.size == batch.of and not world.many:
+            with suppress(ValueError):
+                return Batch(take(batch.data, batch.size, slice(start, stop)), stop - start)
         owner = next(rank for rank in range(world.size) if start < share(batch.of, rank, world.size).stop)
         some = None
         if world.rank == owner:  # the others may not have its shards
