@@ -220,9 +220,8 @@ def with_curriculum(feed: Feed, settings: Settings, world: World) -> Feed:
         raise TypeError('curriculum must be a Curriculum, such as Curriculum("easy_first", "loss").')
     if not isinstance(feed, IndexedFeed):
         raise ValueError(
-            "a curriculum picks samples by their index, and the training set is a stream, or a loader with its own "
-            "__iter__, which has none. "
-            "Pass a dataset with len() and [i]. For tar files, that is Shards(...)."
+            "a curriculum picks samples by their index, and the training set is a stream, which has none. So is a "
+            "loader with its own __iter__. Pass a dataset with len() and [i]. For tar files, that is Shards(...)."
         )
     if isinstance(feed.order, SamplerOrder):
         raise ValueError("a curriculum and the DataLoader's sampler both choose the samples. Leave one out.")
