@@ -17,6 +17,7 @@ from .run import Run
 from .loop.callback import Callback
 from .shards.dataset import Shards
 from .shards.writing import write_shards
+from .step.phases import Phases
 from .tasks.base import Output
 from .tasks.padded import Padded
 from .tasks.tokens import CompoundTokens, NextToken
@@ -36,6 +37,7 @@ __all__ = [
     "SimpleVisual",
     "Output",
     "Padded",
+    "Phases",
     "NextToken",
     "CompoundTokens",
     "Curriculum",

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['train', 'evaluate', 'validate']
 
-# %% ../nbs/api.ipynb #232ddc0d
+# %% ../nbs/api.ipynb #03268a69
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -83,6 +84,7 @@ def train(
     strategy: str = Settings.strategy,
     background: bool = False,
     note: str = "",
+    config: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> Run:
     """Train `model` on `train`, validate it on `val`, and keep the run in a new folder under `checkpoint_path`.
@@ -172,4 +174,4 @@ def validate(
     **options: Any,
 ) -> float:
     "The loss of `model` on `val`. `options` are the keywords of `evaluate`."
-    return evaluate(model, val, half, bs, drop_last, dl_workers, device, **options)["loss"]
+    return evaluate(model, val, half, bs, drop_last, dl_workers, device, **options).get("loss", math.nan)

@@ -101,7 +101,15 @@ class Schedule:
 
     def _call(self, progress: float) -> float:
         assert self.function
-        return amount(f"lr_schedule({progress:g})", float(self.function(progress)), zero=True)
+        try:
+            factor = float(self.function(progress))
+        except (TypeError, AttributeError) as error:
+            raise TypeError(
+                f"a function as lr_schedule maps the progress, from 0 to 1, to a factor. This one gave: {error}. "
+                'For one of torch\'s schedulers, pass lr_schedule={"torch": lambda optimizer: StepLR(optimizer, 3), '
+                '"every": "epoch"}.'
+            ) from error
+        return amount(f"lr_schedule({progress:g})", factor, zero=True)
 
     def _phase(self, step: int) -> tuple[bool, float]:
         "Whether `step` is in the warm-up, and how far through its phase it is."
@@ -141,6 +149,13 @@ class Schedule:
             elif momentum is not None and "momentum" in group:
                 group["momentum"] = momentum
         return factor
+
+    def attach(self, optimizers: Any) -> None:
+        "Told of the optimizers once they are made."
+
+    def peaks(self, optimizer: Any) -> list[float]:
+        "What the last factor multiplied, for each group."
+        return [group["peak_lr"] for group in optimizer.param_groups]
 
     def observe(self, value: float, maximize: bool) -> None:
         "Hear the monitored value of a validation."

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..base import files
+from ..base.config import flat
 from ..base.settings import whole
 from ..loop.callback import Callback
 from ..loop.state import State
@@ -94,7 +95,7 @@ def description(record: Record) -> dict[str, Any]:
     found = {
         name: getattr(record.info, name) for name in ("device", "precision", "processes", "total_steps", "monitor")
     }
-    return {**record.info.settings, **record.info.objects, **found}
+    return {**flat(record.info.settings), **record.info.objects, **found}
 
 # %% ../../nbs/callbacks/tracking.ipynb #d57c62c2
 FORMAT = 1

@@ -67,9 +67,8 @@ class Backend:
         self.set_up(model)
 
     def set_up(self, model: nn.Module) -> None:
-        for part in (self.settings.loss_fn, self.settings.task):
-            if isinstance(part, nn.Module):
-                part.to(self.device)
+        for part in self.settings.loss_modules().values():
+            part.to(self.device)
         setup = getattr(model, "setup", None)
         if callable(setup) and not isinstance(setup, nn.Module):
             setup(str(self.device))

@@ -25,6 +25,7 @@ from ..step.checks import finite_in_fp32
 from ..step.results import Outcome, StepResult
 from ..step.tracing import all_finite
 from ..store.crashes import write_bundle
+from ..tasks.moments import moment_of
 
 # %% ../../nbs/loop/bad_steps.ipynb #3c810279
 def bundle_of(setup: Setup, batch: Batch, step: int, text: str, together: bool) -> dict[str, object]:
@@ -45,6 +46,7 @@ def bundle_of(setup: Setup, batch: Batch, step: int, text: str, together: bool) 
         "model": engine.parallel.whole(own_state(engine.model), everywhere=True) if together or alone else None,
         "optimizer": states[0] if len(states) == 1 else states,
         "seed": gradient.seed(step),
+        "moment": tuple(moment_of(setup.plan, step - 1)),
         "micro_bs": gradient.splitter.size,
         "eval_modules": [own_name(name) for name, module in engine.model.named_modules() if not module.training],
         "precision": engine.backend.precision,

@@ -9,11 +9,13 @@ __all__ = ['View', 'ignore', 'fit']
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from ..base.plan import Plan
 from ..base.world import joined, local_rank
 from ..data.splits import Fingerprints
 from ..device.backend import choose_device
@@ -37,6 +39,7 @@ from ..store.info import RunInfo
 from ..store.record import Record
 from ..store.snapshots import Snapshots
 from ..store.summary import summary_lines
+from ..tasks.moments import Moment, moment_of
 
 # %% ../../nbs/loop/fit.ipynb #4f337f58
 def _begin(checkpoints: Checkpoints, target: Target, description: dict[str, Any]) -> None:
@@ -72,6 +75,10 @@ def _begin(checkpoints: Checkpoints, target: Target, description: dict[str, Any]
         record.log(text, notice=not setup.settings.quiet)
 
 
+def _now(plan: Plan, progress: Progress) -> Moment:
+    return moment_of(plan, progress.step)
+
+
 def _lend_optimizer(model: nn.Module, optimizers: Optimizers) -> None:
     "Set `model._optimizer`, unless the model has one of its own."
     present = getattr(model, "_optimizer", None)
@@ -105,6 +112,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
 
             interrupts.arm()
             record, progress = target.open(undo), Progress()
+            engine.now = partial(_now, setup.plan, progress)
             snapshots = Snapshots(record, world, engine.parallel.mesh)
             undo.callback(snapshots.close)
             checkpoints = Checkpoints(setup, progress, History(setup, progress, record), callbacks, snapshots)

@@ -93,7 +93,7 @@ def describe(setup: Setup, target: Target, prints: Fingerprints) -> dict[str, An
     maths = _shapes(engine.model, old), setup.groups, setup.optimizers, setup.schedule.constants, setup.feed.identity()
     return {
         "format": FORMAT,
-        "settings": settings.plain(),
+        "settings": settings.plain() | {"config": settings.config or old.settings.get("config")},
         "objects": settings.named(),
         "note": settings.note or old.note,
         "seed": settings.seed,
@@ -188,5 +188,5 @@ def has_ended(target: Target, new: RunInfo, prints: Fingerprints) -> bool:
         if world.is_main:
             warn_of_changes(old, new)
     if world.is_main:
-        warn_of_surprises(target.call.model, target.settings, new.monitor)
+        warn_of_surprises(target.settings, new.monitor, bool(new.sets))
     return False

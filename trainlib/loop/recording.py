@@ -29,7 +29,7 @@ class Results:
         if self.rates_after is not None and self.rates_after[0] == step - 1 and self.rates_after[1] != self._rates():
             self._warn_of_lost_rates()
         factor = self.setup.schedule.apply(optimizers, step - 1)
-        peaks = [group["peak_lr"] for group in optimizers.param_groups]
+        peaks = self.setup.schedule.peaks(optimizers)
         self.factors[step] = factor * self.checkpoints.record.rates.note(step, self.first_peaks, peaks)
 
     def _rates(self) -> list[Any]:
@@ -39,7 +39,7 @@ class Results:
         if self.setup.world.is_main:
             warnings.warn(
                 "a callback changed a group's 'lr', as a torch scheduler does, but the schedule sets that before each "
-                "step. Change the group's 'peak_lr' instead, or pass lr_schedule=.",
+                "step. Pass lr_schedule={'torch': lambda optimizer: ...}, or change the group's 'peak_lr'.",
                 stacklevel=2,
             )
         self.watches_rates, self.rates_after = False, None

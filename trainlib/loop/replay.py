@@ -24,6 +24,7 @@ from ..step.engine import Engine
 from ..step.pieces import Splitter
 from ..step.tracing import Finding, Tracer, all_finite
 from ..store.crashes import read_bundle
+from ..tasks.moments import Moment
 
 # %% ../../nbs/loop/replay.ipynb #0d0a00e9
 def _traced(engine: Engine, tracer: Tracer, splitter: Splitter, bundle: dict[str, Any]) -> Finding:
@@ -59,5 +60,7 @@ def replay(path: Path, model: nn.Module, settings: Settings) -> Finding:
         engine = Engine(undo, copy.deepcopy(model), replace(settings, precision=bundle["precision"]))
         for name, module in engine.model.named_modules():
             module.training = own_name(name) not in bundle["eval_modules"]
+        if "moment" in bundle:
+            engine.now = lambda: Moment(*bundle["moment"])
         splitter = Splitter(bundle["micro_bs"], bundle["size"], engine.world)
         return splitter.fitting(_traced, engine, Tracer(engine.model), splitter, bundle)

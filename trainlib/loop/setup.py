@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..base.clock import Clock
 from ..base.plan import Plan
-from ..base.schedules import Schedule
+from ..base.schedulers import schedule_for
 from ..base.weights import in_mode, swapped
 from ..data.batches import Batch
 from ..data.curriculum import CurriculumFeed, with_curriculum
@@ -31,12 +31,14 @@ from ..step.checks import try_single_sample, try_training_batch
 from ..step.engine import Engine
 from ..step.evaluation import Evaluator
 from ..step.groups import freezing, plan_groups
+from ..step.loss_state import check_loss_parameters
 from ..step.meters import Meters
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.recipe import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
 from ..step.step import Stepper, TaskWithStep
 from ..store.initial import init_from
 from ..tasks.base import LossError
+from ..tasks.moments import moment_of
 
 # %% ../../nbs/loop/setup.ipynb #ec28c7fd
 class Setup:
@@ -78,8 +80,9 @@ class Setup:
                 )
         self.data_watch = DataWatch(self.feed, self.evaluator.feeds, self.engine.parallel.original)
         self.plan = Plan(self.feed.epoch_sizes(settings.epochs, settings.steps), settings)
+        self.engine.now = partial(moment_of, self.plan, 0)
         self.feed.most = self.engine.splitter(self.plan.largest_step).most
-        self.schedule = Schedule(settings.lr_schedule, self.plan.total, settings.warmup_steps)
+        self.schedule = schedule_for(settings, self.plan)
 
     def _prepare_model(self, undo: ExitStack, resumes: bool) -> None:
         model = self.engine.parallel.original
@@ -94,6 +97,8 @@ class Setup:
             self.loaded = init_from(model, self.settings.init_from)
         self.engine.parallel.spread()
         self.groups = plan_groups(model, self.settings)
+        if isinstance(task := self.engine.task, TaskWithStep):
+            self.groups = task.regrouped(self.groups, self.engine)
 
     def _try_first_batch(self) -> None:
         batches = self.feed.batches(self.plan, 0)
@@ -113,6 +118,7 @@ class Setup:
         engine, task = self.engine, self.engine.task
         self.optimizers = Optimizers(make_optimizers(engine.model, self.groups, self.settings), engine.backend.cuda)
         undo.callback(self.optimizers.release)
+        self.schedule.attach(self.optimizers)
         for optimizer in self.optimizers if self.world.is_main else ():
             warn_of_rounding(optimizer)
             warn_of_l2(optimizer)
@@ -125,6 +131,7 @@ class Setup:
         kind = task.stepper if isinstance(task, TaskWithStep) else Stepper
         self.stepper = kind(engine, self.optimizers, self.meters, self.clock, self.plan.largest_step)
         undo.callback(self.stepper.gradient.clear)
+        check_loss_parameters(engine, self.optimizers)
         if self.settings.compile:
             engine.compiled = torch.compile(engine.model)
         engine.parallel.connect()

@@ -140,7 +140,7 @@ class Sharded(Several):
     @contextmanager
     def unchanged(self, weights: bool = True) -> Iterator[None]:
         "Only the buffers, since FSDP has its own plans for the parameters."
-        (buffers := Buffers(self.model)).save()
+        (buffers := Buffers(self.stateful())).save()
         try:
             yield
         finally:

@@ -32,6 +32,11 @@ class Single:
         self.original = self.model = model
         self.backend, self.world = backend, world
 
+    def stateful(self) -> nn.Module:
+        "The model together with the loss, if that is a module. A run from version 1 leaves the loss alone."
+        settings = self.backend.settings
+        return nn.ModuleList([self.model, *(settings.loss_modules().values() if settings.rules > 1 else ())])
+
     def place(self) -> None:
         "Put the model on the device, before `freeze` and `init_from` apply."
         self.backend.place(self.model)
@@ -88,7 +93,7 @@ class Single:
 
     def unchanged(self, weights: bool = True) -> AbstractContextManager[Any]:
         "Whatever a forward pass changes in the model is put back after the block."
-        return borrowed(self.model, trial=True, weights=weights)
+        return borrowed(self.stateful(), trial=True, weights=weights)
 
     def share_buffers(self) -> None:
         "Give every process rank 0's buffers, which are the ones that get saved."

@@ -59,6 +59,8 @@ class Case:
 def own_loss(output: Output) -> Tensor:
     "The sum of the parts of a case's loss that count anything. It is 0 if none does."
     weights = output.weight
+    if not output.loss:
+        return torch.tensor(math.nan)
     parts = [
         torch.where(weights[name] > 0, loss, 0) if isinstance(weights[name], Tensor) else loss
         for name, loss in output.loss.items()

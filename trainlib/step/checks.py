@@ -33,7 +33,7 @@ from .pieces import Splitter
 from .reading import learn_reading
 from .summary import counted
 from .tracing import all_finite
-from ..tasks.base import LossError, Output, run_task
+from ..tasks.base import LossError, Output
 
 # %% ../../nbs/step/checks.ipynb #abc574d8
 def _check_logits(output: Output, settings: Settings) -> None:
@@ -141,7 +141,7 @@ def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
 # %% ../../nbs/step/checks.ipynb #489a5462
 def choose_monitor(monitor: str, train: list[str] | None, val: list[str], may_record: bool = False) -> tuple[str, bool]:
     "The column to monitor, and whether a callback must record it. `train` is None where no batch was tried."
-    if not val and monitor == "val_loss":
+    if "loss" not in val and monitor == "val_loss":
         return "train_loss", False
     columns = [f"train_{name}" for name in train or ()] + [f"val_{name}" for name in val]
     # A metric with several values gets a column for each, under its own name and a suffix.
@@ -186,7 +186,7 @@ def more_is_better(name: str, metric: Any = None) -> bool | None:
     return getattr(metric, "higher_is_better", True if re.search(r"(^|_)acc(uracy)?$", name) else None)
 
 
-def warn_of_surprises(model: torch.nn.Module, settings: Settings, monitor: str) -> None:
+def warn_of_surprises(settings: Settings, monitor: str, has_validation: bool) -> None:
     name = monitor.partition("_")[2]
     more = more_is_better(name, settings.all_metrics().get(name))
     if more is not None and more != settings.maximize:
@@ -195,15 +195,8 @@ def warn_of_surprises(model: torch.nn.Module, settings: Settings, monitor: str) 
             f"weights. Pass maximize={more}.",
             stacklevel=2,
         )
-    own = {id(p) for p in model.parameters()}
-    for kind in ("loss_fn", "task"):
-        if isinstance(part := getattr(settings, kind), torch.nn.Module):
-            if loose := [name for name, p in part.named_parameters() if p.requires_grad and id(p) not in own]:
-                warnings.warn(
-                    f"{kind} has a parameter, {loose[0]}, that will not be trained or saved. To train it, make the "
-                    "loss an attribute of the model too. Otherwise call .requires_grad_(False) on it.",
-                    stacklevel=2,
-                )
+    if monitor != settings.monitor and settings.all_metrics() and has_validation:
+        warnings.warn("the validation has no loss, so best.pt follows train_loss. Pass monitor=.", stacklevel=2)
 
 # %% ../../nbs/step/checks.ipynb #aca1f818
 def finite_in_fp32(engine: Engine, splitter: Splitter, batch: Batch, seed: int) -> bool | None:
@@ -217,7 +210,7 @@ def finite_in_fp32(engine: Engine, splitter: Splitter, batch: Batch, seed: int) 
             for data, size in splitter.pieces(
                 engine.backend.move(map_tensors(Tensor.clone, splitter.ready(batch))), batch.size
             ):
-                output = run_task(engine.task, engine.model, data, size)
+                output = engine.run(engine.model, data, size)
                 losses = [loss for name, loss in output.loss.items() if output.weight[name]]
                 if losses and not all_finite([losses, torch.autograd.grad(losses, params, allow_unused=True)]):
                     return False

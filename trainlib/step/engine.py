@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['STRATEGIES', 'check_model', 'Engine']
 
-# %% ../../nbs/step/engine.ipynb #2b637b9e
-from contextlib import ExitStack
+# %% ../../nbs/step/engine.ipynb #47c8cef7
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from ..parallel.sharded import Sharded
 from ..parallel.single import Single
 from .pieces import Splitter
 from ..tasks.base import Output, Reading, choose_task, run_task
+from ..tasks.moments import Moment, afterwards, takes_state
 
 # %% ../../nbs/step/engine.ipynb #27039c26
 def check_model(model: Any) -> None:
@@ -51,6 +54,10 @@ class Engine:
         self.parallel = kind(model, self.backend, self.world)
         self.parallel.place()
         self.compiled: Any = None
+        self.now: Callable[[], Moment] = afterwards
+        self.takes_state = takes_state(self.task)
+        self.needs_loss = True  # or else predictions will do
+        self.differentiates = False  # whether the task takes gradients of its own, and so cannot run without them
         self.learnt: dict[str, Any] = {}  # by a trial, for the metrics: the `target` field, and fields of the `reading`
 
     @property
@@ -61,14 +68,22 @@ class Engine:
         "For batches of up to `bs` samples."
         return Splitter(self.settings.micro_bs, bs, self.world, cuts_samples=self.settings.rules > 1)
 
+    def run(self, model: Any, data: Any, size: int) -> Output:
+        "The task, at whatever precision is in force."
+        task = partial(self.task, state=self.now()) if self.takes_state else self.task
+        return run_task(task, model, data, size, self.learnt.get("target"), self.needs_loss)
+
     def output(self, data: Any, size: int, full: bool = False) -> Output:
         "The task's output on a piece of `size` samples. Call it through `parallel.wrapped` or `parallel.inference`."
         model = self.compiled if full and self.compiled is not None else self.model
         try:
             with self.backend.autocast():
-                output = run_task(self.task, model, data, size, self.learnt.get("target"))
+                output = self.run(model, data, size)
         except RuntimeError as error:
             if self.backend.autocast.adapts_to(error):
+                raise Restart from error
+            if not torch.is_grad_enabled() and not self.differentiates and "require grad" in str(error):
+                self.differentiates = True
                 raise Restart from error
             raise
         if self.settings.rules == 1:
@@ -82,4 +97,5 @@ class Engine:
 
     def infer(self, data: Any, size: int, full: bool = False) -> Output:
         "`output`, with no backward pass to follow."
-        return self.parallel.inference(lambda: self.output(data, size, full))
+        with torch.enable_grad() if self.differentiates else nullcontext():
+            return self.parallel.inference(lambda: self.output(data, size, full))

@@ -54,9 +54,14 @@ class Evaluator:
     @contextmanager
     def mode(self) -> Iterator[None]:
         "Eval mode without gradients, leaving the modes and the generators as they were."
-        with in_mode(self.engine.model, False), torch.no_grad(), preserved(self.backend.device):
-            self.engine.parallel.share_buffers()
-            yield
+        engine = self.engine
+        needed, engine.needs_loss = engine.needs_loss, not self.settings.all_metrics()
+        try:
+            with in_mode(engine.model, False), torch.no_grad(), preserved(self.backend.device):
+                engine.parallel.share_buffers()
+                yield
+        finally:
+            engine.needs_loss = needed
 
     def checked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         "`batches`, until one fails to load or a stop is asked for. All processes agree on both."
@@ -102,7 +107,7 @@ class Evaluator:
                 feed.check_shared(batch, self.world)
             if i == 0 and limit:
                 feed.first_batch = batch_digests(batch.data, f"{self.world.size} {feed.most}")
-            if not limit and check(batch) and i:
+            if not limit and meters.has_loss and check(batch) and i:
                 return False
             seed = derive(feed.loading.seed, "batch", i, self.world.rank)
             try:
@@ -128,7 +133,7 @@ class Evaluator:
             if limit:  # a metric may complain of what one batch lacks
                 warnings.filterwarnings("ignore", "(?!the (metric|targets|predictions) )")
             means = self.meters[feed].means(trial=bool(limit))
-        if not limit and self.backend.precision == "fp16" and not math.isfinite(means["loss"]):
+        if not limit and self.backend.precision == "fp16" and not math.isfinite(means.get("loss", 0)):
             self._warn_once(f"the loss on {feed.loading.name} is not finite, and fp16 may be the cause. {WIDER}")
         return means
 

@@ -41,7 +41,8 @@ def _means(totals: Mapping[str, tuple[Any, float]]) -> list[dict[str, float]]:
     parts = {name: float(means.pop(name)) for name in totals if name.startswith(_LOSS)}
     counted = [mean for name, mean in parts.items() if totals[name][1]]
     named = {f"{name.removeprefix(_LOSS)}_loss": mean for name, mean in parts.items() if name != _LOSS}
-    return [{"loss": sum(counted) if counted else math.nan} | named, *(columns(*each) for each in means.items())]
+    loss = {"loss": sum(counted) if counted else math.nan} if parts else {}
+    return [loss | named, *(columns(*each) for each in means.items())]
 
 # %% ../../nbs/step/meters.ipynb #b9f57d33
 class Meters:
@@ -56,10 +57,13 @@ class Meters:
         self.averaging = AveragingCheck(self.functions, device, self.world)
         self.reading = Reading()
         self.monitor = ""
+        self.has_loss = True
+        self.may_lack_preds = False  # as all phases of a step but one do
         self.reset()
 
     def reset(self) -> None:
         self.sums: Sums = {}
+        self.has_scored = False  # whether the metrics have had any predictions
         self.collection = Collection(f"the metric {self.of_the_set[0].name!r}", self.world) if self.of_the_set else None
         self.averaging.reset()
         for each in self.objects:
@@ -68,7 +72,8 @@ class Meters:
     def measure(self, output: Output, size: int) -> Entry:
         "What a piece of `size` samples would add. `output` is from `run_task`."
         losses = {name: weighted(loss, output.weight[name]) for name, loss in output.loss.items()}
-        weight = next(iter(output.weight.values())) if output._items is None else output._items
+        self.has_loss = bool(losses)
+        weight = next(iter(output.weight.values()), size) if output._items is None else output._items
         sums = {}
         for name, value in output.metrics.items():
             taken = name.endswith("_loss") and name.removesuffix("_loss") in output.loss
@@ -76,6 +81,8 @@ class Meters:
                 raise ValueError(f"the task records {name!r}, and that name is taken. Rename one of the two.")
             sums[name] = _of_task(name, *value) if isinstance(value, tuple) else _of_task(name, value, weight)
         if not self.metrics:
+            return Entry(losses, sums, None)
+        if output.preds is None and self.may_lack_preds:
             return Entry(losses, sums, None)
         if output.preds is None:
             raise ValueError("metrics need predictions, but there is only a loss. Return (predictions, loss).")
@@ -96,7 +103,7 @@ class Meters:
                 self.sums[prefix + name] = old[0] + total, old[1] + count
         if (scored := entry.scored) is None:
             return
-        self.reading = scored.reading
+        self.reading, self.has_scored = scored.reading, True
         self.averaging.see(scored, entry.sums)
         for each in self.objects:
             each.update(scored.preds, scored.target, scored.reading)
@@ -109,11 +116,12 @@ class Meters:
     def means(self, trial: bool = False) -> dict[str, float]:
         "`loss`, its parts and the metrics, over all processes. What had nothing to count is NaN."
         totals: Sums = {}
+        (scored,) = self.world.any(self.has_scored)
         for sums in self.world.gather(self._floats()):
             for name, (total, count) in sums.items():
                 old = totals.get(name, (0.0, 0.0))
                 totals[name] = old[0] + np.array(total), old[1] + count
-        values = [each.values() for each in self.objects if totals] + self._of_the_set(trial)
+        values = [each.values() for each in self.objects if totals or scored] + self._of_the_set(trial)
         result = without_clashes(*_means(totals), *(columns(*each) for group in values for each in group.items()))
         for name in (name for name in totals if self.monitor.endswith(f"_{name}") and name not in result):
             result[name] = float(np.mean(totals[name][0]) / (totals[name][1] or math.nan))  # of its classes

@@ -64,8 +64,11 @@ def make_optimizers(model: nn.Module, groups: list[dict[str, Any]], settings: Se
     "Each group gets the `names` of its parameters, and its `peak_lr` for the schedule."
     params = {own_name(name): p for name, p in model.named_parameters()}
     filled = [{**group, "params": [params[name] for name in group["names"]]} for group in groups]
-    made = _default(model, filled, settings.lr) if settings.optimizer is None else settings.optimizer(filled)
-    members: list[Any] = list(made) if isinstance(made, list | tuple) and made else [made]
+    members: list[Any] = []
+    for phase in dict.fromkeys(group.get("phase") for group in groups):
+        own = [group for group in filled if group.get("phase") == phase]
+        made = _default(model, own, settings.lr) if settings.optimizer is None else settings.optimizer(own)
+        members += list(made) if isinstance(made, list | tuple) and made else [made]
     for member in members:
         if not isinstance(member, Optimizer):
             raise TypeError(
@@ -135,6 +138,12 @@ class Optimizers(list[Any]):
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         return self[0].param_groups if len(self) == 1 else [group for member in self for group in member.param_groups]
+
+    def of(self, params: set[int]) -> "Optimizers":
+        "Those members that have the parameters of these ids."
+        some = Optimizers([m for m in self if any(id(p) in params for g in m.param_groups for p in g["params"])])
+        some.fused_here = [member for member in some if member in self.fused_here]
+        return some
 
     def unfuse(self) -> None:
         for member in self.fused_here:

@@ -26,7 +26,8 @@ from ..data.order import share
 from ..data.workers import dumps
 from .counting import Counting
 from .engine import Engine
-from ..tasks.base import Output, run_task
+from ..tasks.base import Output
+from ..tasks.moments import afterwards
 
 # %% ../../nbs/step/probing.ipynb #cb2deff5
 _NOISE = {torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_, Tensor.uniform_}
@@ -117,7 +118,7 @@ class Prober:
             seed_all(seed, engine.device)
             with _WithoutChance(engine.device), self.counting:
                 if way == "fp32":
-                    return run_task(engine.task, engine.model, data, size, engine.learnt.get("target"))
+                    return engine.run(engine.model, data, size)
                 return engine.infer(data, size)
 
     @contextmanager
@@ -131,6 +132,8 @@ class Prober:
             stack.enter_context(in_mode(engine.model, way == "training"))
             stack.enter_context(torch.set_grad_enabled(grad or way == "training"))
             stack.enter_context(eager())
+            stack.callback(setattr, engine, "now", engine.now)
+            engine.now = afterwards  # when no part of the loss is still weighted by 0
             for module in engine.model.modules():
                 module.training &= not isinstance(module, BATCH_NORMS)
             yield

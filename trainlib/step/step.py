@@ -23,6 +23,7 @@ from ..base.weights import own_name
 from ..data.batches import Batch
 from ..errors import Failure
 from .engine import Engine
+from .loss_state import LossState, outside_the_model
 from .meters import Meters
 from .optimizers import Optimizers
 from .results import Outcome, StepResult
@@ -43,7 +44,8 @@ class Gradient:
         self.check = SplitCheck(engine, self.splitter, "the training set")
         self.restating = Restating(engine, {}, 0)
         self.loss = WeightedLoss(engine, self.params)
-        self.buffers = Buffers(engine.model)
+        self.buffers = Buffers(engine.parallel.stateful())
+        self.name = "step"  # what its seeds are derived from
         self.measured: list[Any] = []  # each piece's metrics
 
     def __call__(self, batch: Batch, step: int) -> None:
@@ -103,7 +105,7 @@ class Gradient:
         return self.splitter.pieces(self.engine.backend.move(data), batch.size)
 
     def seed(self, step: int) -> int:
-        return derive(self.engine.settings.seed or 0, "step", step, self.engine.world.rank)
+        return derive(self.engine.settings.seed or 0, self.name, step, self.engine.world.rank)
 
     def clear(self) -> None:
         self.measured = []
@@ -122,6 +124,10 @@ class Stepper:
         self.engine, self.optimizers, self.clock = engine, optimizers, clock
         self.scaler = make_scaler(engine, optimizers)
         self.gradient = Gradient(engine, meters, self.scaler, clock, largest_step)
+        self.loss_state = LossState(engine)
+        for i, p in enumerate(outside_the_model(engine, optimizers) if engine.settings.rules > 1 else ()):
+            self.gradient.named[f"parameter {i} of the optimizer"] = p
+            self.gradient.params.append(p)
         self.norms: tuple[Tensor, ...] = ()  # of each gradient that is not None: unscaled, and before clipping
         self._one = torch.ones((), device=engine.device)
         trained = [*self.gradient.params, *(p for group in optimizers.param_groups for p in group["params"])]
@@ -188,17 +194,26 @@ class Stepper:
         return self.engine.parallel.total(self.gradient.loss.value)
 
     def state_dict(self) -> dict[str, Any]:
-        splitter = self.gradient.splitter
-        own = {"scaler": self.scaler.state_dict(), "micro_bs": splitter.size if splitter.auto else None}
-        own |= {"split": self.gradient.check.state_dict(), "learnt": dict(self.engine.learnt)}
-        return self.optimizers.state_dict() | own
+        shared = {"learnt": dict(self.engine.learnt), "loss": self.loss_state.state_dict()}
+        return self.optimizers.state_dict() | shared | self.own_state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizers.load_state_dict(state)
+        self.engine.learnt |= state.get("learnt", {})
+        if "loss" in state:
+            self.loss_state.load_state_dict(state["loss"])
+        self.load_own_state(state)
+
+    def own_state(self) -> dict[str, Any]:
+        "What each phase of a step has for itself."
+        splitter = self.gradient.splitter
+        own = {"scaler": self.scaler.state_dict(), "micro_bs": splitter.size if splitter.auto else None}
+        return own | {"split": self.gradient.check.state_dict()}
+
+    def load_own_state(self, state: dict[str, Any]) -> None:
         if "split" in state:
             self.gradient.check.load_state_dict(state["split"])
             self.gradient.restating = Restating(self.engine, {}, 0)
-            self.engine.learnt |= state["learnt"]
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         if state["micro_bs"] and self.gradient.splitter.auto:
@@ -221,3 +236,7 @@ class TaskWithStep:
     "A task that is trained by its own subclass of `Stepper`."
 
     stepper: type[Stepper]
+
+    def regrouped(self, groups: list[dict[str, Any]], engine: Engine) -> list[dict[str, Any]]:
+        "The parameter groups. Those that differ in their `phase` get different optimizers."
+        return groups

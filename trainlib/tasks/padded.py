@@ -16,6 +16,7 @@ from ..base.settings import one_of, whole
 from ..base.trees import leaves, map_tensors
 from ..data.batches import outline
 from .base import Output, Task, WithLoss
+from .moments import takes_state
 
 # %% ../../nbs/tasks/padded.ipynb #3e83c03a
 class _PaddedModel:
@@ -80,9 +81,10 @@ class Padded(nn.Module):
         self._padding = whole("multiple", multiple), None if dims is None else whole("dims", dims), mode
         self.loss_fn = loss_fn  # a module among these goes to the device with the task
         self.task = task if loss_fn is None else WithLoss(loss_fn)
+        self._takes_state = takes_state(self.task)
         passed_on = ("weights", "summarize", "_finite_when_empty")
         vars(self).update({name: getattr(self.task, name) for name in passed_on if hasattr(self.task, name)})
 
-    def forward(self, model: Any, batch: Any) -> Output:
+    def forward(self, model: Any, batch: Any, **state: Any) -> Output:
         assert self.task is not None
-        return self.task(_PaddedModel(model, *self._padding), batch)
+        return self.task(_PaddedModel(model, *self._padding), batch, **state)

@@ -13,6 +13,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..base.config import flat
 from ..run import Run
 from ..store.folder import is_run
 from ..store.record import Record
@@ -52,7 +53,7 @@ def _settings(record: Record) -> dict[str, Any]:
     info, summary = record.info, record.info.summary
     model = {"model": summary["model"], "parameters": summary["trainable"] + summary["frozen"]} if summary else {}
     objects = {name: text for name, text in info.objects.items() if name != "visual_class"}
-    return {**model, **info.settings, **objects}
+    return {**model, **flat(info.settings), **objects}
 
 
 def _ending(record: Record) -> dict[str, Any]:

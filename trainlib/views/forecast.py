@@ -79,7 +79,7 @@ def _coming_rates(record: Record, after: int) -> tuple[np.ndarray, np.ndarray]:
     steps, constants = np.unique(np.linspace(after, total, 400).round()), info.identity["lr_schedule"]
     if constants["name"] == "function":
         return steps, np.interp(steps, np.linspace(1, total, len(constants["values"])), constants["values"])
-    if constants["name"] == "plateau":
+    if constants["name"] in ("plateau", "torch"):
         return steps, np.full(len(steps), record.at(after).factor)
     schedule = Schedule(constants, total, info.settings["warmup_steps"])
     schedule.keep_warmup(info.first_total_steps or total)

@@ -9,6 +9,7 @@ __all__ = ['HEADER', 'MOST_METRICS', 'MOST_NOTICES', 'metric_rows', 'Report']
 import math
 from html import escape
 
+from ..base.config import flat
 from ..base.settings import Settings
 from ..store.exhibits import read_exhibits
 from ..store.record import Record, printable
@@ -54,8 +55,8 @@ class Report:
 
     def _settings(self, changed: bool) -> str:
         info, defaults = self._record.info, {**Settings().plain(), "visual_class": "SimpleVisual"}
-        values = {name: value for name, value in info.settings.items() if name != "note"}
-        chosen = [f"{k}={v!r}" for k, v in values.items() if (v != defaults.get(k)) == changed]
+        values = {name: value for name, value in flat(info.settings).items() if name != "note"}
+        chosen = [f"{k}={v!r}" for k, v in values.items() if (k not in defaults or v != defaults[k]) == changed]
         for name, text in info.objects.items():
             if changed and text != defaults.get(name):
                 chosen.append(f"{name}=[{text}]" if name in ("metrics", "callbacks") else f"{name}={text}")
