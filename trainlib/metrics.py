@@ -12,12 +12,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # %% ../nbs/metrics.ipynb #961dcd4a
 class _Reading(NamedTuple):
     dim: int | None = None  # of the predictions, along which one class is chosen
     shift: int = 0  # how many places the labels are ahead
+    lead: int = 0  # how many places a model has put before them, for a learnt prompt
+    ignored: int = -100  # the label that the loss leaves out
     time_first: bool = False  # whether the samples are along dimension 1
     checked: bool = False  # whether a batch's values have been looked at, which on a GPU costs a wait
     version_1: bool = False  # whether the run began in that version, whose scores it keeps
@@ -32,9 +35,11 @@ _NOTHING = _Reading()
 
 def _aligned(preds: Tensor, target: Tensor, dim: int | None) -> tuple[Tensor, int | None]:
     "The labels that the predictions are for, and the dimension of the classes if it is known."
-    dim, shift = _reading(preds).dim if dim is None else dim % preds.ndim, _reading(target).shift
-    if shift:  # the last predictions are of nothing
-        return torch.cat([target[:, shift:], torch.full_like(target[:, :shift], -100)], 1), dim
+    dim, reading = _reading(preds).dim if dim is None else dim % preds.ndim, _reading(target)
+    if reading.ignored != -100 and not target.is_floating_point():
+        target = target.long().masked_fill(target == reading.ignored, -100)
+    if reading.shift:  # the last predictions are of nothing
+        return F.pad(target, (reading.lead - reading.shift, reading.shift), value=-100), dim
     if dim is not None and preds.shape == target.shape:  # one-hot, smoothed or mixed
         return target.float().argmax(dim).masked_fill(~target.any(dim), -100), dim
     return target, dim
@@ -72,7 +77,10 @@ def _class_dim(preds: Tensor, target: Tensor, dim: int | None) -> int:
     dims = sorted({1, preds.ndim - 1}) if dim is None else [dim]
     fitting = [each for each in dims if preds.shape[:each] + preds.shape[each + 1 :] == target.shape]
     if not fitting:
-        raise ValueError(f"scores of shape {tuple(preds.shape)} do not fit labels of shape {tuple(target.shape)}.")
+        raise ValueError(
+            f"scores of shape {tuple(preds.shape)} do not fit labels of shape {tuple(target.shape)}. "
+            "Resize or cut one of them in a lambda around the metric, as the loss does."
+        )
     if len(fitting) > 1:
         warnings.warn(
             "the scores could have their classes in dimension 1 or in the last, and 1 is taken. "

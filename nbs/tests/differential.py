@@ -216,7 +216,10 @@ def by_hand(d, model, sets, collate):
     with torch.no_grad():
         losses, weights, scores, labels = zip(*batches(sets[1]))
     loss = sum(loss * weight for loss, weight in zip(losses, weights)) / sum(weights)
-    return model.weight.detach(), loss, METRICS[d.metric][1](torch.cat(scores), torch.cat(labels)).flatten()
+    scores, labels = torch.cat(scores), torch.cat(labels)
+    if d.loss == "ignoring" and d.metric in ("accuracy", "in a lambda"):
+        labels = labels.masked_fill(labels == 0, -100)
+    return model.weight.detach(), loss, METRICS[d.metric][1](scores, labels).flatten()
 
 
 def by_trainlib(d, model, sets, collate, folder):

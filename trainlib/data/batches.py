@@ -37,7 +37,12 @@ def _has_rows(n: int, tree: Any, value: Any) -> bool:
     if not isinstance(value, tuple | list) or len(value) != n or hasattr(value, "_make"):
         return False
     # n items that each have n rows are fields. Otherwise they are samples that could not be stacked.
-    fields = all(any(_has_rows(n, tree, leaf) for leaf in leaves(item, is_column)) for item in value)
+    # A number beside some that have, such as mixup's share beside its two targets, is a field too.
+    having = [any(_has_rows(n, tree, leaf) for leaf in leaves(item, is_column)) for item in value]
+    fields = all(having) or (
+        any(having)
+        and any(isinstance(item, int | float | np.generic) or getattr(item, "ndim", 1) == 0 for item in value)
+    )
     return is_column(value) or (value is not tree and not fields)
 
 

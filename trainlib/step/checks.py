@@ -136,7 +136,8 @@ def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
             "targets too, and return (predictions, loss)."
         ) from error
     if not isinstance(error, LossError):
-        add_note(error, f"This came from a trial of the first training batch, {outline(batch.data)}.")
+        cut = f", in pieces of micro_bs={settings.micro_bs}" if isinstance(settings.micro_bs, int) else ""
+        add_note(error, f"This came from a trial of the first training batch, {outline(batch.data)}{cut}.")
 
 # %% ../../nbs/step/checks.ipynb #489a5462
 def choose_monitor(monitor: str, train: list[str] | None, val: list[str], may_record: bool = False) -> tuple[str, bool]:

@@ -36,6 +36,7 @@ class Counting(TorchFunctionMode):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
+        self.ignored: dict[int, int] = {}  # the label that a classification loss left out, by the number of its labels
         self.means: list[tuple[Tensor, Any, bool]] = []  # each with its count, and whether that is made to vary
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,6 +45,7 @@ class Counting(TorchFunctionMode):
             return result
         if f in _LABELLED:
             given = dict(zip(_LABELLED[f], args)) | kwargs
+            self.ignored[given["target"].numel()] = given.get("ignore_index", -100)
             marked = given.get("ignore_index", -100) != -100 or given.get("weight") is not None
             self.means.append((result, _labels(given), marked or given["target"].shape != (self.size,)))
         elif f in _ELEMENTWISE and args:

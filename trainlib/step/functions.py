@@ -122,7 +122,7 @@ class Function:
 
     def sums(self, preds: Any, target: Any, reading: Reading, size: int, weight: Any) -> Sums:
         "What a batch of `size` samples adds. A mean counts as one of `weight` items."
-        if reading.shift and not self.was_called:
+        if reading.shift and not reading.lead and not self.was_called:
             self._check_shift(preds, target, reading)
         sums = {}
         for key, value in self.values(preds, target, reading).items():
@@ -139,7 +139,7 @@ class Function:
 
     def of_whole_set(self, preds: Any, target: Any, reading: Reading, trial: bool) -> dict[str, Any]:
         "A `trial` has one batch only, which may well lack a class that the function needs."
-        if reading.shift and not self.was_called:
+        if reading.shift and not reading.lead and not self.was_called:
             self._check_shift(preds, target, reading)
         try:
             values = self.values(preds, target, reading)

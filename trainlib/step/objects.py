@@ -51,7 +51,8 @@ class MetricObject:
 
     def update(self, preds: Any, target: Any, reading: Reading) -> None:
         if reading.shift and type(self.metric).update.__module__.startswith("torchmetrics."):
-            preds, target = preds[:, : -reading.shift].contiguous(), target[:, reading.shift :].contiguous()
+            scored = target[:, max(reading.shift - reading.lead, 0) :].contiguous()
+            preds, target = preds[:, -scored.shape[1] - reading.shift : -reading.shift].contiguous(), scored
         self.metric.update(preds, target)
 
     def values(self) -> dict[str, Any]:

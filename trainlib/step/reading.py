@@ -114,10 +114,11 @@ def _loaded(probe: Prober, batch: Batch, size: int) -> list[Batch]:
 
 
 def _is_plain(output: Output, size: int) -> bool:
-    "Whether there is nothing to find out, as with (image, label) and a score per class."
+    "Whether there is nothing to find out, as with (image, label) and a cross-entropy as `loss_fn`."
     preds = output.preds
     named = output._field in (None, "labels") or (isinstance(output._field, int) and output._field < 2)
-    return named and not _may_be_time_first(preds, size) and not _is_in_doubt(output, output.target)
+    may_ignore = isinstance(output.target, Tensor) and not output.target.is_floating_point() and not output._stated
+    return named and not may_ignore and not _may_be_time_first(preds, size) and not _is_in_doubt(output, output.target)
 
 
 def learn_reading(engine: Engine, batch: Batch, tried: Output, size: int) -> bool:
@@ -135,8 +136,11 @@ def learn_reading(engine: Engine, batch: Batch, tried: Output, size: int) -> boo
     with suppress(Exception):  # the trial reports what the task cannot do, and a metric what it cannot tell
         some = groups[0]
         output = probe(some.data, some.size)
+        left_out = probe.counting.ignored
         learnt["target"], doubt = _target(probe, groups, output)
         target = output.target if learnt["target"] is None else some.data[learnt["target"]]
+        if isinstance(target, Tensor) and (ignored := left_out.get(target.numel(), -100)) != -100:
+            learnt["reading"]["ignored"] = ignored
         chooses_classes = any(f is not metrics.mae and f is not metrics.mse for f in given)
         with suppress(Exception):  # a model may fail on a single sample
             if _may_be_time_first(output.preds, some.size) and _is_time_first(probe, groups + singles):

@@ -42,7 +42,8 @@ class Findings:
 
 
 _STATE_IT = (
-    "If the loss is a mean over tokens, boxes or the like, return Output(loss, predictions, weight=their_number)."
+    "If it is a mean over tokens, boxes or the like, return Output(loss, predictions, weight=their_number), from the "
+    "model or from a task=. If it adds up means or sums of several kinds, return them as a dict, in that Output."
 )
 
 

@@ -51,6 +51,7 @@ class NoLoss(LossError):
 
 # %% ../../nbs/tasks/base.ipynb #984e9795
 _SEQUENCES = (tuple, list)
+_LOSS_FIRST = "Put the loss last, or pass a task= that does. A Hugging Face model needs return_dict=True."
 _REMEDY = "Return (predictions, loss) from forward(), or pass loss_fn=."
 
 
@@ -87,7 +88,7 @@ def as_output(result: Any) -> Output:
     else:
         output = Output(result)
     if isinstance(result, tuple | list) and getattr(output.preds, "ndim", 1) == 0 and getattr(output.loss, "ndim", 0):
-        raise LossError(f"the model returned {outline(result)}, like (loss, predictions). Put the loss last.")
+        raise LossError(f"the model returned {outline(result)}, like (loss, predictions). " + _LOSS_FIRST)
     if not _is_loss(output.loss):
         what = f"a tensor of shape {tuple(result.shape)}" if isinstance(result, Tensor) else outline(result)
         raise _no_loss(f"the model returned {what} and no loss (one number, or one per sample). {_REMEDY}", result)
@@ -112,13 +113,10 @@ def model_loss(model: Any, batch: Any) -> Output:
     output = as_output(result := call(model, batch))
     if isinstance(batch, Mapping) and output is not result:
         output.weight = scored_labels(model, _keywords(batch), result)
-        output._reading = labels_reading(model, result)
+        output._reading = labels_reading(model, batch.get("labels"), result)
     return output
 
-# %% ../../nbs/tasks/base.ipynb #33423f57
-_CHANNELS = Reading(dim=1)
-
-
+# %% ../../nbs/tasks/base.ipynb #31bce134
 class WithLoss:
     "The task of `loss_fn=`: the batch's last item is the target, and the model gets the rest."
 
@@ -145,14 +143,15 @@ class WithLoss:
         if not self.classifies or not isinstance(target, Tensor) or target.is_floating_point():
             return Output(self.loss_fn(preds, target), preds, target)
         # These losses leave some labels out of their mean, and weigh the rest by class.
-        counted = target != self._option("ignore_index", -100)
+        ignored = self._option("ignore_index", -100)
+        counted = target != ignored
         weight = items = counted.sum()
         scores = preds
         if (by_class := self._option("weight")) is not None:
             weight = (by_class[target * counted] * counted).sum()
             scores = torch.where(weight > 0, preds, 0)  # the gradient of 0 / 0 stops here
         output = Output(self.loss_fn(scores, target), preds, target, weight)
-        output._items, output._reading = items, _CHANNELS
+        output._items, output._reading = items, Reading(dim=1, ignored=ignored)
         return output
 
 

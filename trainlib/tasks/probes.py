@@ -58,9 +58,12 @@ def scored_labels(model: Any, inputs: Mapping[str, Any], result: Any) -> Tensor 
     return None if first is None else (labels[..., first:] != ignored).sum()
 
 # %% ../../nbs/tasks/probes.ipynb #61eccd92
-def labels_reading(model: Any, result: Any) -> Reading:
+def labels_reading(model: Any, labels: Any, result: Any) -> Reading:
     "How the logits go with the labels, once `scored_labels` has asked."
     first = _first_scored.get(uncompiled(model)) if _is_theirs(result) else None
-    if first is None or getattr(result.get("logits"), "ndim", 0) != 3:
+    if first is None or labels is None or getattr(result.get("logits"), "ndim", 0) != 3:
         return Reading()
+    prompt = getattr(uncompiled(model), "active_peft_config", None)
+    if getattr(prompt, "task_type", None) == "CAUSAL_LM" and result["logits"].shape[1] > labels.shape[1]:
+        return Reading(dim=2, shift=1, lead=result["logits"].shape[1] - labels.shape[1])
     return Reading(dim=2, shift=first)
