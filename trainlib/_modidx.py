@@ -2182,6 +2182,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': 'http://loc
                                          'trainlib.step.agreement.Piece': ('step/agreement.html#piece', 'trainlib/step/agreement.py'),
                                          'trainlib.step.agreement.Undecided': ( 'step/agreement.html#undecided',
                                                                                 'trainlib/step/agreement.py'),
+                                         'trainlib.step.agreement._count_varies': ( 'step/agreement.html#_count_varies',
+                                                                                    'trainlib/step/agreement.py'),
                                          'trainlib.step.agreement._cuts': ('step/agreement.html#_cuts', 'trainlib/step/agreement.py'),
                                          'trainlib.step.agreement._measured': ( 'step/agreement.html#_measured',
                                                                                 'trainlib/step/agreement.py'),

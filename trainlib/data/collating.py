@@ -20,9 +20,10 @@ from ..errors import add_note
 # %% ../../nbs/data/collating.ipynb #c5a3e2f7
 def _rows(data: Any) -> int | None:
     "The length that all tensors in `data` have, if they agree on one."
-    if data is None:
+    found = [leaf for leaf in leaves(data, is_column) if leaf is not None]
+    if not found:
         return 0
-    arrays = [leaf for leaf in leaves(data, is_column) if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim]
+    arrays = [leaf for leaf in found if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim]
     lengths = {array.size(0) if isinstance(array, Tensor) else len(array) for array in arrays}
     return lengths.pop() if len(lengths) == 1 else None
 

@@ -116,14 +116,20 @@ def compare(probe: Prober, batch: Batch, start: int, stop: int) -> Comparison:
     sizes = middle - start, stop - middle
     return Comparison(sizes, losses, cuts, list(output._stated), varying, probe.tolerance)
 
-# %% ../../nbs/step/agreement.ipynb #b6f3e1ec
+# %% ../../nbs/step/agreement.ipynb #8a15fbd0
+def _count_varies(groups: list[Comparison], cuts_samples: bool, part: str) -> bool:
+    pieces = [piece for group in groups for piece in group.cuts[cuts_samples].get(part, [])]
+    per_sample = {piece.counted / piece.weight for piece in pieces if piece.counted and piece.weight}
+    return len(per_sample) > 1 or any(part in group.varying for group in groups)
+
+
 def fitting_rules(groups: list[Comparison], cuts_samples: bool, known: dict[str, str]) -> dict[str, str | None]:
     "A rule for each part, or None where there is none. That which is `known` so far is tried first."
     found: dict[str, str | None] = {}
     for part in dict.fromkeys(part for group in groups for part in group.whole):
         having = [group for group in groups if part in group.whole]
         first = known.get(part, WEIGHT)
-        first = COUNTED if first == WEIGHT and any(part in group.varying for group in having) else first
+        first = COUNTED if first == WEIGHT and _count_varies(having, cuts_samples, part) else first
         rules = [WEIGHT] if part in having[0].stated else [first, WEIGHT, SUM, COUNTED]
         found[part] = next((rule for rule in rules if all(g.agrees(cuts_samples, part, rule) for g in having)), None)
     return found
