@@ -110,7 +110,7 @@ def compare(probe: Prober, batch: Batch, start: int, stop: int) -> Comparison:
         raise Undecided(f"{whole.size} samples at once gave {type(error).__name__}: {str(error)[:200]}") from None
     losses = {name: loss.item() for name, loss in output.loss.items() if output.weight[name]}
     if not losses or not all(map(math.isfinite, losses.values())):
-        raise Undecided("the loss was not finite")
+        raise Undecided("the loss was not finite" if losses else "")
     varying = [name for name, loss in output.loss.items() if (probe.counting.behind(loss) or (0, False))[1]]
     cuts = dict(_cuts(probe, whole, loaded, min(middle - start, whole.size - 1)))
     sizes = middle - start, stop - middle
