@@ -98,8 +98,9 @@ def _cuts(probe: Prober, whole: Batch, loaded: list[Batch | None], at: int) -> I
 def compare(probe: Prober, batch: Batch, start: int, stop: int) -> Comparison:
     "Compare the samples `start` to `stop` of the step that `batch` belongs to."
     whole = probe.load(batch, start, stop)
-    while (whole is None or whole.size < 2) and stop < batch.of:  # samples may be dropped
-        whole = probe.load(batch, start, stop := stop + 1)
+    while (whole is None or whole.size < 2) and stop - start < batch.of:  # samples may be dropped
+        start, stop = (start, stop + 1) if stop < batch.of else (start - 1, stop)
+        whole = probe.load(batch, start, stop)
     middle = start + max(1, (stop - start - 1) // 2)
     if whole is None or whole.size < 2:
         raise Undecided("too few samples could be loaded")
