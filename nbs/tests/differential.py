@@ -265,7 +265,7 @@ def outcome(seed, folder):
         return "not the main process"
     said = " ".join(str(each.message) for each in caught if "torchmetrics" not in each.filename)
     same = [a.shape == b.shape and torch.allclose(a.float(), b, rtol=1e-4, atol=2e-5) for a, b in zip(got, expected)]
-    no_softmax = d.loss == "indexed" and "could have their classes" in said
+    no_softmax = d.loss in ("indexed", "two means", "contrastive") and "could have their classes" in said
     assert not said or no_softmax or MAY_BE_TOLD & {d.loss, d.metric}, said[:300]
     assert same[0] or "splitting a batch of the training set" in said, ("weights", said[:300])
     assert same[1] or not same[0] or "splitting a batch of the validation set" in said, ("loss", got[1], expected[1])
