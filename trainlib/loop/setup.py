@@ -126,6 +126,7 @@ class Setup:
         self.meters.monitor = self.settings.monitor
         if self.evaluator.feeds:  # which see whether a metric averages, where a wait for the GPU does no harm
             self.meters.averaging.looks = 0
+            self.meters.may_lack_preds = True  # a detector predicts in eval mode only
         for each in self.meters.objects:
             each.check_saves()
         kind = task.stepper if isinstance(task, TaskWithStep) else Stepper
