@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def train(
     monitor: str = Settings.monitor,
     maximize: bool = False,
     steps: int | None = None,
-    optimizer: Callable[..., Any] | None = None,
+    optimizer: Callable[..., Any] | str | None = None,
     lr_schedule: str | Mapping[str, Any] | Callable[[float], float] = Settings.lr_schedule,
     freeze: str | Sequence[str] = (),
     init_from: str | os.PathLike[str] | None = None,
@@ -76,9 +77,10 @@ def train(
     resume: bool | str | os.PathLike[str] = False,
     check_split: bool = True,
     stop_at: int | None = None,
+    max_time: float | str | timedelta | None = None,
     on_error: str = Settings.on_error,
     precision: str | None = None,
-    compile: bool = False,
+    compile: bool | str | Mapping[str, Any] = False,
     micro_bs: int | str | None = None,
     devices: int = Settings.devices,
     strategy: str = Settings.strategy,

@@ -110,12 +110,12 @@ class _Reading:
 
     @property
     def groups(self) -> "pd.DataFrame":
-        "A row per parameter group: its peak rate, its decay, its size and the names in it."
+        "A row per parameter group: its peak rate, its decay, its size, the names in it and any `optimizer`."
         import pandas as pd
 
-        return pd.DataFrame(
-            list(map(vars, self._record.info.groups)), columns=["lr", "weight_decay", "parameters", "names"]
-        )
+        groups = self._record.info.groups
+        columns = ["lr", "weight_decay", "parameters", "names"] + ["optimizer"] * any(g.optimizer for g in groups)
+        return pd.DataFrame(list(map(vars, groups)), columns=columns)
 
     @property
     def crashes(self) -> list[Path]:
@@ -215,7 +215,7 @@ class Run(_Reading):
         "Go on with the same model and data. `changes` are arguments of `train()`, such as a larger `epochs`."
         if self._again is None:
             raise RunError(f"this Run has no model. Repeat the call of train() with resume={files.shown(self.path)!r}.")
-        return self._again(**{"stop_at": None, "check_split": True, **changes, "resume": self.path})
+        return self._again(**{"stop_at": None, "max_time": None, "check_split": True, **changes, "resume": self.path})
 
     def replay(
         self, model: nn.Module, bundle: str | os.PathLike[str] | None = None, *, device: Any = None, **loss: Any

@@ -7,6 +7,7 @@ __all__ = ['whole', 'amount', 'one_of', 'is_torch_schedule', 'Settings']
 
 # %% ../../nbs/base/settings.ipynb #c6b53b04
 import functools
+import json
 import math
 import numbers
 import os
@@ -16,7 +17,9 @@ from typing import Any
 
 from torch import nn
 
+from .compiling import checked_compile
 from .config import describe, plain_config
+from .durations import seconds
 from ..metrics import _WholeSet
 
 # %% ../../nbs/base/settings.ipynb #19a9b6fc
@@ -51,7 +54,12 @@ def _check_objects(settings: "Settings") -> None:
             "optimizer must be a function of the parameter groups, not an optimizer. "
             "Pass optimizer=lambda groups: torch.optim.SGD(groups, momentum=0.9), say, with weight_decay=0."
         )
-    for name in _FUNCTIONS:
+    if isinstance(settings.optimizer, str) and settings.optimizer != "muon":
+        raise ValueError(
+            f'the only optimizer with a name is "muon", not {settings.optimizer!r}. Leave it out for AdamW, or pass '
+            "a function of the groups, such as optimizer=lambda groups: torch.optim.SGD(groups, momentum=0.9)."
+        )
+    for name in (name for name in _FUNCTIONS if name != "optimizer" or settings.optimizer != "muon"):
         if getattr(settings, name) is not None and not callable(getattr(settings, name)):
             raise TypeError(f"{name} must be callable, not {getattr(settings, name)!r}.")
     for name in ("loss_fn", "task"):
@@ -86,7 +94,7 @@ _OBJECTS = (
     "init_from",
 )
 # How one call starts, pauses or shows a run, which says nothing about the run.
-_PER_CALL = ("resume", "check_split", "stop_at", "background", "quiet", "rules")
+_PER_CALL = ("resume", "check_split", "stop_at", "max_time", "background", "quiet", "rules")
 
 
 @dataclass(frozen=True)
@@ -116,7 +124,7 @@ class Settings:
     monitor: str = "val_loss"
     maximize: bool = False
     steps: int | None = None
-    optimizer: Callable[..., Any] | None = None
+    optimizer: Callable[..., Any] | str | None = None
     lr_schedule: Any = "onecycle"
     freeze: Sequence[str] = ()
     init_from: Any = None
@@ -128,9 +136,10 @@ class Settings:
     resume: bool | str | os.PathLike[str] = False
     check_split: bool = True
     stop_at: int | None = None
+    max_time: Any = None  # in seconds, once checked
     on_error: str = "raise"
     precision: str | None = None
-    compile: bool = False
+    compile: bool | str | Mapping[str, Any] = False
     micro_bs: int | str | None = None
     devices: int = 1
     strategy: str = "ddp"
@@ -155,6 +164,8 @@ class Settings:
         put("clip_gradient_norm", clip and amount("clip_gradient_norm", clip))
         put("freeze", (self.freeze,) if isinstance(self.freeze, str) else tuple(self.freeze or ()))
         put("callbacks", (self.callbacks,) if hasattr(self.callbacks, "on_step") else tuple(self.callbacks or ()))
+        put("compile", checked_compile(self.compile))
+        put("max_time", None if self.max_time is None else seconds("max_time", self.max_time))
         put("note", str(self.note))
         put("config", None if self.config is None else plain_config(self.config))
         if self.trainable_params is not None:  # often a generator, and a resume reads it again
@@ -163,7 +174,7 @@ class Settings:
         one_of("precision", self.precision, (None, "fp32", "fp16", "bf16"))
         one_of("on_error", self.on_error, ("raise", "skip"))
         one_of("strategy", self.strategy, ("ddp", "fsdp"))
-        for name in ("half", "drop_last", "maximize", "deterministic", "compile", "background", "quiet", "check_split"):
+        for name in ("half", "drop_last", "maximize", "deterministic", "background", "quiet", "check_split"):
             one_of(name, getattr(self, name), (True, False))
             put(name, bool(getattr(self, name)))
         _check_objects(self)
@@ -186,6 +197,10 @@ class Settings:
         values.update(freeze=list(self.freeze), device=None if self.device is None else str(self.device))
         if is_torch_schedule(self.lr_schedule):
             del values["lr_schedule"]
+        if isinstance(self.optimizer, str):
+            values["optimizer"] = self.optimizer
+        if json.loads(json.dumps(self.compile, default=str)) != self.compile:  # it holds an object, such as a backend
+            del values["compile"]
         return {name: value for name, value in values.items() if not callable(value)}
 
     def named(self) -> dict[str, str]:

@@ -35,6 +35,7 @@ class Call:
     claimed: tuple[Path, int | None] | None = None  # a folder that the launcher has made, and its lock
     defaults: str = field(default_factory=in_use.get)  # what came from the project's file
     was_trained: bool = False  # whether the model has the weights that an earlier call left
+    began: float = field(default_factory=time.monotonic)  # `max_time` counts from here, also in launched processes
 
     def run_to_resume(self) -> Path | None:
         resume = self.settings.resume

@@ -31,6 +31,8 @@ class Chores:
         clock, profiler = self.setup.clock, self.setup.settings.profiler
         if profiler is not None:
             profiler.step()
+        if self.setup.world.is_main:  # the others hear of it before the next step
+            self.interrupts.look_at_time()
         due = clock.elapsed() - self.done_at > CHORE_SECONDS
         if due or self.each_step:
             self.watch()

@@ -106,6 +106,8 @@ class Ending:
         info.best = self.checkpoints.snapshots.best
         info.error = f"{type(self.error).__name__}: {self.error}" if status == "failed" else None
         info.paused = step >= (self.setup.settings.stop_at or info.total_steps + 1)
+        out_of_time = status == "stopped" and self.loop.interrupts.out_of_time and not info.paused
+        info.paused_after = self.setup.settings.max_time if out_of_time else None
         info.bad_samples = self.checkpoints.recovery.bad_samples
         info.seconds = self.setup.clock.totals()
         with self._quietly():
@@ -113,7 +115,8 @@ class Ending:
             if status in ("finished", "early_stopped") and (late := self.loop.history.waiting):
                 record.log(f"Recorded after the last validation: {late}", notice=True)
             unsaved = f"Steps up to {step} ran, unsaved. " * (step > record.reached)
-            record.log(f"Ended as {status} at step {record.reached}. {unsaved}{info.error or ''}".strip())
+            why = "Its max_time is up." if out_of_time else info.error or ""
+            record.log(f"Ended as {status} at step {record.reached}. {unsaved}{why}".strip())
         with self._quietly():
             record.write_info()
             if self.world.is_main:

@@ -21,10 +21,15 @@ class Fetcher:
     def fetch(self) -> Batch | None:
         "The next batch, or None to stop."
         progress, world = self.progress, self.setup.world
-        if not world.many and (self.interrupts.requested or progress.ending_early):
+        if not world.many and (self.interrupts.ends_training() or progress.ending_early):
             return None  # without waiting for a batch
         batch, exhausted = self._load()
-        flags = self.interrupts.requested, progress.ending_early, self.checkpoints.is_overdue(), batch.error is not None
+        flags = (
+            self.interrupts.ends_training(),
+            progress.ending_early,
+            self.checkpoints.is_overdue(),
+            batch.error is not None,
+        )
         stop, progress.ending_early, overdue, failed, exhausted = world.any(*flags, exhausted)
         if stop or progress.ending_early:  # the signal may have killed a pipe, so this batch is not to be trusted
             return None

@@ -72,9 +72,13 @@ def _groups(setup: Setup) -> list[Group]:
     def size(p: Any) -> int:
         return 0 if nn.parameter.is_lazy(p) else p.numel()
 
+    def kind(optimizer: Any) -> str:
+        return type(optimizer).__name__ if len(set(map(type, setup.optimizers))) > 1 else ""
+
     return [
-        Group(g["peak_lr"], g.get("weight_decay", 0.0), list(g["names"]), sum(map(size, g["params"])))
-        for g in setup.optimizers.param_groups
+        Group(g["peak_lr"], g.get("weight_decay", 0.0), list(g["names"]), sum(map(size, g["params"])), kind(each))
+        for each in setup.optimizers
+        for g in each.param_groups
     ]
 
 

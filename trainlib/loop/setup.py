@@ -31,6 +31,7 @@ from ..step.checks import try_single_sample, try_training_batch
 from ..step.engine import Engine
 from ..step.evaluation import Evaluator
 from ..step.groups import freezing, plan_groups
+from ..step.hidden import shared_out
 from ..step.loss_state import check_loss_parameters
 from ..step.meters import Meters
 from ..step.optimizers import Optimizers, make_optimizers
@@ -99,6 +100,8 @@ class Setup:
         self.groups = plan_groups(model, self.settings)
         if isinstance(task := self.engine.task, TaskWithStep):
             self.groups = task.regrouped(self.groups, self.engine)
+        if self.settings.optimizer == "muon":
+            self.groups = shared_out(model, self.groups)
 
     def _try_first_batch(self) -> None:
         batches = self.feed.batches(self.plan, 0)
@@ -133,8 +136,7 @@ class Setup:
         self.stepper = kind(engine, self.optimizers, self.meters, self.clock, self.plan.largest_step)
         undo.callback(self.stepper.gradient.clear)
         check_loss_parameters(engine, self.optimizers)
-        if self.settings.compile:
-            engine.compiled = torch.compile(engine.model)
+        engine.compile(undo)
         engine.parallel.connect()
         if isinstance(self.feed, CurriculumFeed):  # only now do all processes have the same weights to rank with
             self.feed.rank_by(partial(own_losses, self.evaluator, proxy(self.feed)))

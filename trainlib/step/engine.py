@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.compiling import compile_keywords, uses_cuda_graphs
 from ..base.rng import preserved
 from ..base.settings import Settings
+from ..base.trees import map_tensors
 from ..base.world import World, local_rank
 from ..data.batches import to_device
 from ..device.backend import Backend
@@ -63,6 +65,15 @@ class Engine:
     @property
     def model(self) -> nn.Module:
         return self.parallel.model
+
+    def compile(self, undo: ExitStack) -> None:
+        if not (how := self.settings.compile):
+            return
+        self.compiled = torch.compile(self.model, **compile_keywords(how))
+        if self.backend.cuda and uses_cuda_graphs(how):
+            undo.enter_context(self.compiled.register_forward_hook(lambda _, __, out: map_tensors(Tensor.clone, out)))
+            for p in (p for p in self.model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)):
+                undo.enter_context(p.register_hook(Tensor.clone))
 
     def splitter(self, bs: int) -> Splitter:
         "For batches of up to `bs` samples."

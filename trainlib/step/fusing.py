@@ -12,6 +12,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from ..base.torch_private import reads_found_inf
 from ..base.weights import is_sharded
+from .muon import Muon
 
 # %% ../../nbs/step/fusing.ipynb #972201e9
 def is_fusable(p: Tensor) -> bool:
@@ -40,7 +41,7 @@ def takes_a_flag(optimizer: Optimizer) -> bool:
     "Whether `step_unless` works on `optimizer`."
     if isinstance(optimizer, Adam | AdamW | SGD) and type(optimizer).__module__.startswith(("torch.", "trainlib.")):
         return all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)
-    return reads_found_inf(optimizer) and not isinstance(optimizer, SGD)
+    return isinstance(optimizer, Muon) or (reads_found_inf(optimizer) and not isinstance(optimizer, SGD))
 
 
 def step_unless(optimizer: Optimizer, skip: Tensor) -> None:

@@ -23,6 +23,7 @@ from ..base.weights import is_sharded, own_name, placed_like
 from .adamw import AdamW
 from .fusing import has_fused_form, is_fusable, set_fused, step_unless, takes_a_flag
 from .groups import plan_groups
+from .muon import Muon
 
 # %% ../../nbs/step/optimizers.ipynb #a52c7832
 def _default(model: nn.Module, groups: list[dict[str, Any]], lr: float) -> Optimizer:
@@ -32,6 +33,13 @@ def _default(model: nn.Module, groups: list[dict[str, Any]], lr: float) -> Optim
     fused = all(map(is_fusable, params))
     lean = fused and len({(type(p), p.device, p.dtype) for p in params}) == 1 and not is_sharded(params[0])
     return (AdamW if lean else torch.optim.AdamW)(groups, lr=lr, betas=(0.9, 0.95), fused=fused or None)
+
+
+def _built_in(model: nn.Module, groups: list[dict[str, Any]], settings: Settings) -> list[Optimizer]:
+    hidden, rest = ([group for group in groups if group.get("use_muon", False) == muon] for muon in (True, False))
+    half = settings.precision != "fp32" if settings.precision else settings.half
+    members: list[Optimizer] = [Muon(hidden, settings.lr, half=half)] if hidden else []
+    return members + ([_default(model, rest, settings.lr)] if rest else [])
 
 # %% ../../nbs/step/optimizers.ipynb #7144e598
 def _warn_of_unused(optimizer: Optimizer, settings: Settings) -> None:
@@ -67,7 +75,7 @@ def make_optimizers(model: nn.Module, groups: list[dict[str, Any]], settings: Se
     members: list[Any] = []
     for phase in dict.fromkeys(group.get("phase") for group in groups):
         own = [group for group in filled if group.get("phase") == phase]
-        made = _default(model, own, settings.lr) if settings.optimizer is None else settings.optimizer(own)
+        made = settings.optimizer(own) if callable(settings.optimizer) else _built_in(model, own, settings)
         members += list(made) if isinstance(made, list | tuple) and made else [made]
     for member in members:
         if not isinstance(member, Optimizer):

@@ -82,6 +82,8 @@ def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
     "The parameters, and the bytes of the whole model and of its optimizers, however they are spread over processes."
     params = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
     states: list[Any] = list(map(_state_bytes, optimizers))
+    others = [group for group in optimizers.param_groups if group.get("use_muon") is False]
+    kept = [name for group in others for name, p in zip(group["names"], group["params"]) if p.ndim > 1]
     return {
         "model": type(uncompiled(model)).__name__,
         "trainable": sum(p.numel() for p in params if p.requires_grad),
@@ -90,7 +92,7 @@ def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
         "gradient_bytes": _bytes(p for p in params if p.requires_grad),
         "optimizer": optimizers.name,
         "optimizer_bytes": None if None in states else sum(states),
-    }
+    } | ({"kept_from_muon": kept} if kept else {})
 
 # %% ../../nbs/step/summary.ipynb #bd733ba0
 def data_facts(train: Feed, val: list[Feed]) -> dict[str, int]:

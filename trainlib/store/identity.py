@@ -42,6 +42,7 @@ def identity(
         "lr_schedule": schedule,
         "optimizer": optimizers.name,
         "optimizer option": options,
+        **{f"use_muon of {name}": True for g in groups if g.get("use_muon") for name in g["names"]},
         "shape of": shapes,
         "lr_scale and decay of": {
             name: [round(g["lr"] / settings.lr, 12), g["weight_decay"] > 0] for g in groups for name in g["names"]

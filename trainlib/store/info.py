@@ -36,6 +36,7 @@ class Group:
     weight_decay: float
     names: list[str]
     parameters: int
+    optimizer: str = ""  # its class, if the run has several
 
 
 @dataclass
@@ -52,6 +53,7 @@ class RunInfo:
     status: str = "running"
     error: str | None = None
     paused: bool = False  # by stop_at
+    paused_after: float | None = None  # the max_time that paused it, in seconds
     best: Best | None = None
     saved_step: int | None = None
     rewinds: int = 0  # of the record, by a resume or a rollback

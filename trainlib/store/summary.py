@@ -19,11 +19,17 @@ def scaled(value: float, unit: str = "") -> str:
 
 
 def _groups(groups: list[Group]) -> str:
-    shown = [f"lr {g.lr:.3g}, decay {g.weight_decay:.3g}" for g in groups[:4]]
+    shown = [f"lr {g.lr:.3g}, decay {g.weight_decay:.3g}{g.optimizer and ' in '}{g.optimizer}" for g in groups[:4]]
     if len(groups) == 1:
         return shown[0]
     shown = [f"{scaled(g.parameters)} at {text}" for g, text in zip(groups, shown)]
     return f"{len(groups)} groups ({'; '.join(shown)}{'; ...' * (len(groups) > 4)})"
+
+
+def _share_of_muon(groups: list[Group], others: list[str]) -> str:
+    count = sum(len(g.names) for g in groups if g.optimizer == "Muon")
+    shown = others if len(others) <= 6 else [*others[:3], f"{len(others) - 6} more", *others[-3:]]
+    return f"Muon has {count} hidden {'matrix' if count == 1 else 'matrices'}. AdamW has the vectors, and {', '.join(shown)}"
 
 
 def summary_lines(info: RunInfo) -> list[str]:
@@ -37,6 +43,7 @@ def summary_lines(info: RunInfo) -> list[str]:
     held = {"weights": s["weight_bytes"], "gradients": s["gradient_bytes"], "optimizer": s["optimizer_bytes"]}
     memory = ", ".join(f"{name} {scaled(size, 'B')}" for name, size in held.items() if size is not None)
     lines.append(f"{s['optimizer']}: {_groups(info.groups)}. Memory: {memory}")
+    lines += [_share_of_muon(info.groups, s["kept_from_muon"])] if s.get("kept_from_muon") else []
     where = info.device if info.processes == 1 else f"{info.processes} x {info.device.split(':')[0]}"
     length = ", ".join(
         f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in (("epoch", info.epochs), ("step", info.total_steps))

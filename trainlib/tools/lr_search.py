@@ -62,7 +62,8 @@ def _sweep(model: nn.Module, data: Any, settings: Settings, start: float) -> tup
     rates: list[float] = []
     losses: list[float] = []
     with rehearsal(model, data, rising) as setup:
-        _check_follows_lr(setup.optimizers, model, settings)
+        if callable(settings.optimizer):
+            _check_follows_lr(setup.optimizers, model, settings)
         for rate, result in steps_of(setup):
             if result.outcome is not Outcome.EMPTY:
                 rates.append(rate)

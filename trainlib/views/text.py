@@ -54,7 +54,10 @@ def status_line(record: Record) -> str:
     parts += [f"{plural(record.step - reached, 'more step')} ran, unsaved"] * (record.step > reached)
     parts += [f"Best {best.monitor} {number(best.value)} at step {best.step:,}"] if best else []
     parts += [", ".join(found)] if (found := troubles(record)) else []
-    if status == "stopped":
+    if status == "stopped" and info.paused_after:
+        parts.append(f"Paused, since its max_time of {duration(math.ceil(info.paused_after))} is up")
+        parts.append("Continue to the end with run.resume(), or for as long again by the same call with resume=True")
+    elif status == "stopped":
         paused = " and no stop_at" if info.paused else ""
         parts.append(f"Continue with run.resume(), or the same call with resume=True{paused}")
     if status == "failed" and info.error:
