@@ -24,13 +24,14 @@ from .tasks.tokens import CompoundTokens, NextToken
 from .tools.comparison import compare
 from .tools.lr_search import lr_find
 from .tools.profiling import profile
-from .api import evaluate, train, validate
+from .api import evaluate, predict, train, validate
 from .views.visual import SimpleVisual
 
 __all__ = [
     "train",
     "validate",
     "evaluate",
+    "predict",
     "Run",
     "compare",
     "profile",

@@ -7,6 +7,7 @@ __all__ = ['Collator']
 
 # %% ../../nbs/data/collating.ipynb #c9ce81bd
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils.data import default_collate
 
 from ..base.trees import leaves
 from .batches import Batch, Pieces, is_column
+from .fields import Fields
 from ..errors import add_note
 
 # %% ../../nbs/data/collating.ipynb #c5a3e2f7
@@ -31,7 +33,10 @@ def _rows(data: Any) -> int | None:
 class Collator:
     "Makes batches of the samples of the set `name`. Unless it `counts`, every sample is taken to be kept."
 
-    def __init__(self, collate_fn: Callable[[Any], Any] | None, name: str, counts: bool = True):
+    def __init__(
+        self, collate_fn: Callable[[Any], Any] | None, name: str, counts: bool = True, fields: Fields | None = None
+    ):
+        self.fields = fields or Fields()
         self.collate_fn, self.name, self.counts = collate_fn, name, counts
         self.reshapes = False  # whether the rows are known not to be the samples
 
@@ -51,16 +56,32 @@ class Collator:
 
     def _stacked(self, samples: Any) -> Any:
         try:
-            return default_collate(samples)
+            return self._tried(self._default, samples)
         except (RuntimeError, TypeError) as error:
             remedy = "Pass a collate_fn that pads or lists them."
             add_note(error, f"The samples of {self.name} could not be stacked. {remedy}")
             raise
 
-    def _collated(self, samples: list[Any]) -> Any:
+    def _default(self, samples: Any) -> Any:
+        return default_collate(list(map(self.fields.stackable, samples)) if self.fields.is_hugging_face else samples)
+
+    def _own(self, samples: list[Any]) -> Any:
         "A `collate_fn` may sort the list or pop a sample's keys, and the samples may be needed again."
         assert self.collate_fn
         return self.collate_fn([each.copy() if type(each) in (dict, list) else each for each in samples])
+
+    def _tried(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+        "What fails may be a field that the model does not take."
+        try:
+            return collate(samples)
+        except Exception:
+            for fewer in self.fields.fewer(samples):
+                with suppress(Exception):
+                    return collate(fewer)
+            raise
+
+    def _collated(self, samples: list[Any]) -> Any:
+        return self._tried(self._own, samples)
 
     def _parts(self, samples: list[Any], cuts: list[int]) -> list[tuple[list[Any], Any]]:
         "A piece that cannot be collated, as when all its samples are dropped, joins its neighbour."

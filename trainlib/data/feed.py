@@ -17,6 +17,7 @@ from .batches import Batch
 from .changes import Changes, Version, warn_of_lost
 from .collating import Collator
 from .epochs import Epochs
+from .fields import Fields
 from ..errors import never
 
 # %% ../../nbs/data/feed.ipynb #2281280e
@@ -35,13 +36,15 @@ class Loading:
     rank: int = 0
     processes: int = 1
     rules: int = 2  # as in `Settings`
+    fields: Fields | None = None  # those that the model takes
+    keeps_order: bool = False  # whether a stream must come as a plain `for` gives it, and so from one reader
     stopping: Callable[[], bool] = field(default=never, compare=False)  # whether a stop has been asked for
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "stopping": bool}
 
     def collator(self) -> Collator:
-        return Collator(self.collate_fn, self.name, counts=self.rules > 1)
+        return Collator(self.collate_fn, self.name, counts=self.rules > 1, fields=self.fields)
 
 # %% ../../nbs/data/feed.ipynb #ac639b0c
 class Feed:

@@ -29,15 +29,20 @@ def _are_samples(parts: list[Any], sizes: list[int]) -> bool:
     return not arrays or not all(array.shape[:1] == (sizes[0],) for array in arrays)
 
 
+def _have_samples_at(dim: int, parts: list[Any], sizes: list[int]) -> bool:
+    return all(isinstance(part, Tensor) and part.shape[dim : dim + 1] == (n,) for part, n in zip(parts, sizes))
+
+
 def joined(parts: list[Any], sizes: list[int], time_first: bool = False) -> Any:
     "`parts`, which are trees for batches of `sizes` samples, as one tree."
     first = parts[0]
-    if time_first and all(isinstance(part, Tensor) and part.shape[1:2] == (n,) for part, n in zip(parts, sizes)):
+    if _have_samples_at(1, parts, sizes) and (time_first or not _have_samples_at(0, parts, sizes)):
         whole = joined([part.transpose(0, 1) for part in parts], sizes)
         return whole.transpose(0, 1) if isinstance(whole, Tensor) else whole
     if isinstance(first, Tensor | np.ndarray):
         library: Any = torch if isinstance(first, Tensor) else np
-        parts = [part if part.ndim else part[None] for part in parts]
+        dims = max(1, *(part.ndim for part in parts))
+        parts = [part if part.ndim == dims else part[None] for part in parts]  # a squeeze() takes a lone sample's row
         if len({part.shape[1:] for part in parts}) == 1:
             return library.concatenate(parts)
         return [row for part in parts for row in part]
@@ -56,10 +61,11 @@ def size_of(tree: Any) -> int:
 
 
 class Collection:
-    "The predictions and targets of one pass over a set, which `user` needs."
+    "The predictions and targets of one pass over a set, which `user` needs. It has `total` samples, if known."
 
-    def __init__(self, user: str, world: World):
-        self.user, self.world = user, world
+    def __init__(self, user: str, world: World, total: int | None = None):
+        self.user, self.world, self.total = user, world, total
+        self.samples = 0
         self.kept: list[tuple[int, int, Any, Any]] = []
         self.bytes = 0
         self.room = psutil.virtual_memory().available / (3 * world.size**2)  # every process gets them all
@@ -67,11 +73,13 @@ class Collection:
     def add(self, place: int, size: int, preds: Any, target: Any) -> None:
         "Keep a piece of `size` samples from the batch number `place`."
         self.bytes += size_of((preds, target))
-        if self.bytes > self.room:
+        self.samples += size
+        expected = self.bytes * max((self.total or 0) / self.samples, 1)
+        if self.bytes > self.room or expected > 3 * self.room:
             raise MemoryError(
-                f"{self.user} needs the whole set's predictions, which after {place + 1} batches take "
-                f"{self.bytes / 1e9:.2g} GB and would exhaust the memory. Keep less of each, with a task that returns "
-                "Output(loss, logits.argmax(-1)), say."
+                f"{self.user} needs the whole set's predictions, which would exhaust the memory: {self.samples:,} "
+                f"samples take {self.bytes / 1e9:.2g} GB. Keep less of each, with a task that returns "
+                "Output(loss, logits.argmax(-1)), say, or take a part of the set at a time."
             )
         self.kept.append(map_tensors(lambda t: t.detach().to("cpu", copy=True), (place, size, preds, target)))
 

@@ -26,11 +26,13 @@ from ..base.world import World
 from .datasets import shuffle_of
 from .epochs import Epochs
 from .feed import Feed, Loading
+from .fields import Fields, fields_taken
 from .indexed import IndexedFeed, in_memory
 from .loaders import LoaderFeed, iterates_itself, warn_of_len
 from .order import Order, SamplerOrder, StoredOrder
 from .spawning import would_rerun_script
 from .streams import StreamFeed
+from .tables import are_columns, as_dataset, is_pandas
 from ..errors import never
 
 # %% ../../nbs/data/opening.ipynb #fcc225ef
@@ -110,6 +112,36 @@ def _is_stream(data: Any) -> bool:
     indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
     return isinstance(data, torch_data.IterableDataset) or (not indexed and hasattr(data, "__iter__"))
 
+# %% ../../nbs/data/opening.ipynb #3fe2fc05
+def _usable(data: Any, name: str, model: torch.nn.Module) -> Any:
+    if are_columns(data):
+        return as_dataset(data, name, model)
+    if is_pandas(data):
+        raise TypeError(
+            f"{name} is a DataFrame, so it does not say which column is the target. "
+            'Pass (df.drop(columns="target"), df["target"]), or for no target, df.to_numpy("float32").'
+        )
+    unusable = isinstance(data, str | bytes | os.PathLike | Mapping | Iterator)
+    if not isinstance(data, torch_data.Dataset) and (
+        unusable or not (_is_stream(data) or hasattr(data, "__getitem__"))
+    ):
+        raise TypeError(
+            f"{name} is a {type(data).__name__}. Pass (X, y), a Dataset, an IterableDataset, a webdataset pipeline or "
+            "a DataLoader. Tar files go in Shards(...), and a generator in the __iter__ of an IterableDataset."
+        )
+    if not _is_stream(data) and not hasattr(data, "__len__"):
+        raise TypeError(f"{name} has no len(). Give it a __len__, or make it an IterableDataset.")
+    if is_pandas(data, "Series") and not data.index.isin(range(len(data))).all():  # its [i] goes by label
+        return data.tolist()
+    return data
+
+
+def _fields(model: torch.nn.Module | None, settings: Settings) -> Fields:
+    fields = fields_taken(model)
+    if settings.task is None or not fields.is_hugging_face:
+        return fields
+    return replace(fields, takes_any=False, is_hugging_face=False)
+
 # %% ../../nbs/data/opening.ipynb #080cdd16
 def _holds_device_tensors(*roots: Any) -> bool:
     queue = deque(roots)
@@ -155,8 +187,10 @@ def open_feed(
     world: World,
     training: bool = False,
     stopping: Callable[[], bool] = never,
+    model: torch.nn.Module | None = None,
+    keeps_order: bool = False,
 ) -> Feed:
-    "The feed for `data`. `settings` must have a seed."
+    "The feed for `data`, in the types that `model` takes. `settings` must have a seed."
     assert settings.seed is not None
     bs = settings.bs
     collate = settings.collate_fn
@@ -172,18 +206,7 @@ def open_feed(
             collate = collate if data.collate_fn is torch_data.default_collate else data.collate_fn
         workers = data.num_workers if workers is None else workers
         data, init = data.dataset, data.worker_init_fn
-    unusable = isinstance(data, str | bytes | os.PathLike | Mapping | Iterator)
-    if not isinstance(data, torch_data.Dataset) and (
-        unusable or not (_is_stream(data) or hasattr(data, "__getitem__"))
-    ):
-        raise TypeError(
-            f"{name} is a {type(data).__name__}. Pass a Dataset, an IterableDataset, a webdataset pipeline or a "
-            "DataLoader. Tar files go in Shards(...), and a generator in the __iter__ of an IterableDataset."
-        )
-    if isinstance(data, tuple) and len(data) > 1 and all(getattr(t, "ndim", 0) for t in data):
-        raise TypeError(f"{name} is a tuple of tensors. Pass TensorDataset(x, y), or a list of samples.")
-    if not _is_stream(data) and not hasattr(data, "__len__"):
-        raise TypeError(f"{name} has no len(). Give it a __len__, or make it an IterableDataset.")
+    data = _usable(data, name, model or torch.nn.Identity())
     seed = settings.seed if training else derive(settings.seed, "validation")
     epochs = Epochs(data, name, seed, settings.rules, _is_stream(data))  # before len(), which may depend on it
     if not _is_stream(data) and len(data) == 0:
@@ -202,6 +225,8 @@ def open_feed(
         rank=world.rank,
         processes=world.size,
         rules=settings.rules,
+        fields=_fields(model, settings),
+        keeps_order=keeps_order,
         stopping=stopping,
     )
     if loader is not None:

@@ -23,6 +23,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 from .datasets import OrderedDataset
 from .digests import is_path
 from .mix import Mix
+from .tables import are_columns
 
 # %% ../../nbs/data/peeking.ipynb #06685912
 class Peek:
@@ -123,6 +124,8 @@ def _known(data: Any, depth: int) -> Peek | None:
         return Peek(len(data), data._source)
     if isinstance(data, TensorDataset) and hasattr(data, "tensors"):
         return Columns(len(data.tensors[0]), {str(k): peek(tensor, 0) for k, tensor in enumerate(data.tensors)})
+    if are_columns(data):
+        return Columns(len(data[0]), {str(k): peek(column, 0) for k, column in enumerate(data)})
     if _is_from("datasets", "Dataset", data):
         whole = Peek(data.data.num_rows, lambda i: data.data.fast_slice(i, 1).to_pylist())
         return whole if data._indices is None else Chosen(whole, data._indices.column(0).to_numpy())

@@ -50,6 +50,8 @@ class Readers:
         self.given = 0
         if self.stateful:  # its state has to be where the snapshots are taken
             self.count = 1
+        if loading.keeps_order:
+            self.count = 1
         self.processes = 0 if self.stateful else min(loading.workers, self.count)
         if not CAN_POSE_AS_WORKER:
             self._do_without_workers()

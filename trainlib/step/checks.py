@@ -135,6 +135,14 @@ def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
             f"{error}. A model that returns no loss needs loss_fn=. Otherwise forward() must take the whole batch, "
             "targets too, and return (predictions, loss)."
         ) from error
+    if "Double" in str(error):
+        add_note(error, "The batch or the model has float64. Convert the data with astype('float32'), or pass (X, y).")
+    if isinstance(batch.data, dict) and any(
+        isinstance(v[0], Tensor) for v in batch.data.values() if type(v) is list and v
+    ):
+        add_note(
+            error, 'A list in a sample is stacked item by item. For a Hugging Face Dataset, use with_format("torch").'
+        )
     if not isinstance(error, LossError):
         cut = f", in pieces of micro_bs={settings.micro_bs}" if isinstance(settings.micro_bs, int) else ""
         add_note(error, f"This came from a trial of the first training batch, {outline(batch.data)}{cut}.")

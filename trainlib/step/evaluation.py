@@ -45,7 +45,7 @@ class Evaluator:
         self.reported: set[str] = set()
         for name, data in sets.items():
             label = f"the validation set {name!r}" if name else "the validation set"
-            feed = open_feed(data, label, self.settings, self.backend.device, self.world, False, stopping)
+            feed = open_feed(data, label, self.settings, self.backend.device, self.world, False, stopping, engine.model)
             self.feeds = without_clashes(self.feeds, {str(name): feed})
             self.meters[feed] = Meters(engine.task, self.settings.all_metrics(), self.backend.device, self.world)
             self.meters[feed].monitor = self.settings.monitor

@@ -19,12 +19,9 @@ from ..base.trees import leaves, map_tensors
 from ..data.batches import Batch
 from .engine import Engine
 from .probing import Prober
-from ..tasks.base import Output, fields_of
+from ..tasks.base import TARGET_NAMES, Output, fields_of
 
-# %% ../../nbs/step/reading.ipynb #0fc85ca2
-_NAMES = ("label", "label_ids", "target", "targets", "y")
-
-
+# %% ../../nbs/step/reading.ipynb #9eea7134
 def _differ(a: Any, b: Any) -> bool:
     pairs = [(x, y) for x, y in zip(leaves(a), leaves(b)) if isinstance(x, Tensor)]
     return not all(x.shape == y.shape and torch.allclose(x, y, rtol=1e-6, atol=0, equal_nan=True) for x, y in pairs)
@@ -52,7 +49,7 @@ def _target(probe: Prober, groups: list[Batch], output: Output) -> tuple[Any, st
         if found and found != keys[-1:]:
             return None, f"metrics take the batch's last item for the target, but item {found[0]} may be. {remedy}"
         return None, ""
-    named = [key for key in found or keys if str(key).lower() in _NAMES]
+    named = [key for key in found or keys if str(key).lower() in TARGET_NAMES]
     if len(found) == 1 or len(named) == 1:
         return (named or found)[0], ""
     taken = (found or keys)[-1]
@@ -121,10 +118,10 @@ def _is_plain(output: Output, size: int) -> bool:
     return named and not may_ignore and not _may_be_time_first(preds, size) and not _is_in_doubt(output, output.target)
 
 
-def learn_reading(engine: Engine, batch: Batch, tried: Output, size: int) -> bool:
+def learn_reading(engine: Engine, batch: Batch, tried: Output, size: int, always: bool = False) -> bool:
     "Fill in `engine.learnt`, once. `tried` is from `size` samples of `batch`. Returns whether it is now out of date."
     given = engine.settings.all_metrics().values()
-    if engine.learnt or not given or engine.settings.rules == 1 or batch.feed is None:
+    if engine.learnt or not (given or always) or engine.settings.rules == 1 or batch.feed is None:
         return False
     engine.learnt = {"target": None}
     if engine.world.from_main(_is_plain(tried, size)):

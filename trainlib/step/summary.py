@@ -84,6 +84,7 @@ def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
     states: list[Any] = list(map(_state_bytes, optimizers))
     return {
         "model": type(uncompiled(model)).__name__,
+        "saves_pretrained": hasattr(model, "save_pretrained"),
         "trainable": sum(p.numel() for p in params if p.requires_grad),
         "frozen": sum(p.numel() for p in params if not p.requires_grad),
         "weight_bytes": _bytes([*params, *model.buffers()]),
