@@ -27,9 +27,9 @@ from .loop.replay import replay
 from .step.results import Outcome
 from .step.tracing import Finding
 from .store import crashes, usage
+from .store.export import write_pretrained, write_safetensors
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked
-from .store.initial import latest_weights
-from .store.labels import read_label
+from .store.initial import named_weights
 from .store.record import Record
 from .store.tails import Printed
 from .views.boards import shown_in_this_cell
@@ -179,6 +179,7 @@ class Run(_Reading):
             raise FileNotFoundError(f"there is no run in {given}. Pass a run's folder, or its checkpoint_path.")
         super().__init__(found)
         self._again: Callable[..., Run] | None = None
+        self._model: nn.Module | None = None
         self._loss: dict[str, Any] = {}
 
     def plot(self, metric: str | None = None) -> "Figure":
@@ -196,20 +197,29 @@ class Run(_Reading):
         "The best monitored value to expect by the last step, or why there is no telling. `bound` is the best possible."
         return forecast(self._record, bound)
 
-    def load(self, model: nn.Module, name: str | None = None) -> nn.Module:
-        'Load the latest weights into `model`, or those of a file such as `"best"`, and return it.'
-        file = self.path / f"{(name or '').removesuffix('.pt')}.pt"
-        if name and not file.exists():
-            raise FileNotFoundError(
-                f"there is no {file}. The run has {sorted(p.stem for p in self.path.glob('*.pt'))}."
-            )
-        if file.stem in ("last", "ema") and (step := read_label(file).get("step", math.inf)) < self.step:
-            text = (
-                f"{files.shown(file)} is from step {step}, when an earlier call ended. The run is at step {self.step}."
-            )
-            warnings.warn(f"{text} run.load(model) has the latest weights.", stacklevel=2)
-        load_own_state(model, files.load(file) if name else latest_weights(self.path))
+    def load(self, model: nn.Module, name: str | int | None = None) -> nn.Module:
+        'Load the latest weights into `model`, or those of a file such as `"best"` or 20, and return it.'
+        load_own_state(model, named_weights(self.path, name, self.step))
         return model
+
+    def export(
+        self, folder: str | os.PathLike[str], name: str | int | None = "best", *, model: nn.Module | None = None
+    ) -> Path:
+        "Write those weights by the model's `save_pretrained`, or else as safetensors. A reopened run has no `model`."
+        if "://" in str(folder):
+            raise ValueError("export writes to a local folder. Pass one, and upload that.")
+        model = self._model if model is None else model
+        weights, path = named_weights(self.path, name, self.step), Path(folder).expanduser()
+        path.mkdir(parents=True, exist_ok=True)
+        if model is not None and hasattr(model, "save_pretrained"):
+            write_pretrained(model, weights, path)
+            return path
+        if model is None and self._known.info.summary.get("saves_pretrained"):
+            warnings.warn(
+                "only the weights are written. For a folder that from_pretrained loads, pass model=.", stacklevel=2
+            )
+        write_safetensors(weights, path)
+        return path
 
     def resume(self, **changes: Any) -> "Run":
         "Go on with the same model and data. `changes` are arguments of `train()`, such as a larger `epochs`."

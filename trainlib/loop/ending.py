@@ -50,9 +50,11 @@ class Ending:
         "End a run whose loop has raised. Returns the exception for the user, if there is one."
         self.error = error = raised.error if isinstance(raised, Failure) else raised
         stopped, insisted = isinstance(error, KeyboardInterrupt), self.loop.interrupts.insisted
-        if not stopped:
+        if is_pruned := any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__):  # Optuna's way to stop
+            self.record.log("Pruned.")
+        elif not stopped:
             add_note(error, f"The run is in {files.shown(self.record.path)}, and resume=True continues it.")
-        if not stopped and not isinstance(error, PeerError):
+        if not stopped and not is_pruned and not isinstance(error, PeerError):
             self.failed(error)
             write_error(self.record.path, error)
         together = not self.world.many or (isinstance(raised, Failure) and raised.shared)
@@ -61,7 +63,7 @@ class Ending:
             with self._quietly(), suppress(Rollback):
                 self._save()
                 saved = True
-        self._end("stopped" if stopped else "failed", saved)
+        self._end("stopped" if stopped else "early_stopped" if is_pruned else "failed", saved)
         return error if not stopped or insisted or self.world.many else None
 
     def _save(self) -> None:

@@ -24,6 +24,7 @@ from ..data.batches import Batch
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.datasets import rules_in_force
 from ..data.opening import open_feed
+from ..data.tables import check_same_columns
 from ..errors import ShardError, never
 from .watching import DataWatch
 from ..step.cases import own_losses
@@ -71,7 +72,8 @@ class Setup:
     def _open_data(self, undo: ExitStack, data: Any, val: Any, stopping: Callable[[], bool]) -> None:
         settings, name = self.settings, "the data" if self.rehearses else "the training set"
         undo.callback(rules_in_force.reset, rules_in_force.set(settings.rules))
-        feed = open_feed(data, name, settings, self.engine.device, self.world, True, stopping)
+        check_same_columns(data, val)
+        feed = open_feed(data, name, settings, self.engine.device, self.world, True, stopping, self.engine.model)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
         self.evaluator = undo.enter_context(closing(Evaluator(self.engine, val, stopping=stopping)))
         if not self.rehearses and not self.evaluator.feeds:

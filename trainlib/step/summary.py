@@ -86,6 +86,7 @@ def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
     kept = [name for group in others for name, p in zip(group["names"], group["params"]) if p.ndim > 1]
     return {
         "model": type(uncompiled(model)).__name__,
+        "saves_pretrained": hasattr(model, "save_pretrained"),
         "trainable": sum(p.numel() for p in params if p.requires_grad),
         "frozen": sum(p.numel() for p in params if not p.requires_grad),
         "weight_bytes": _bytes([*params, *model.buffers()]),
