@@ -121,6 +121,13 @@ def two_optimizers(groups):
     return [torch.optim.SGD(matrices, momentum=0.9), torch.optim.AdamW(rest)]
 
 
+def with_muon(path, **more):
+    "Matrices that are tall and wide, and one with fewer rows than there are processes."
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 19), nn.Tanh(), nn.Linear(19, 5), nn.Linear(5, 1), nn.Linear(1, 3))
+    return fit(path, model, loss_fn=F.cross_entropy, optimizer="muon", lr=0.003, epochs=1, **more)
+
+
 class MainOnly(Callback):
     def on_validation(self, state):
         if state.is_main:
@@ -179,6 +186,9 @@ def main(root, one_shard, three_shards, *servers):
         tokens(at / "checkpointed", Checkpointed(), strategy=strategy, micro_bs=3, stop_at=5).resume()
         listed(at / "listed", strategy=strategy, stop_at=7).resume()
         recorded(at / "recorded", strategy=strategy)
+        paused = with_muon(at / "muon", strategy=strategy, max_time=3600 if rank else 1e-9)  # one clock decides
+        assert paused.step == 1
+        same_run(paused.resume(), with_muon(at / "muon_whole", strategy=strategy))
         check_a_callback_fails_in_one(at / "failed", rank, strategy=strategy)
         check_no_objects_in_a_step(at / "counted", strategy=strategy, micro_bs=2, task=in_parts)
         for precision in ("fp16", "bf16"):

@@ -20,18 +20,32 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 _LAYERS = (nn.Linear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, *_CONVOLUTIONS)
 
 
-def _is_matrix(owner: nn.Module, key: str) -> bool:
-    known = isinstance(owner, _LAYERS) or type(owner).__name__ == "Conv1D"  # GPT-2's linear layer
-    return known and bool(re.fullmatch(r"weight(_orig|_v|_ih.*|_h[hr].*)?|\w+_proj_weight", key))
+def _layer_of(name: str, modules: dict[str, nn.Module]) -> nn.Module | None:
+    "The layer, if `name` is its matrix."
+    found = re.fullmatch(r"(?:(.*?)\.)??(?:parametrizations\.(\w+)\.original1?|(\w+))", name)
+    if not found or not re.fullmatch(r"weight(_orig|_v|_ih.*|_h[hr].*)?|\w+_proj_weight", found[2] or found[3]):
+        return None
+    layer = modules[found[1] or ""]
+    return layer if isinstance(layer, _LAYERS) or type(layer).__name__ == "Conv1D" else None  # GPT-2's linear layer
 
 
-def _is_hidden(owner: nn.Module, name: str) -> bool:
+def _is_hidden(layer: nn.Module, name: str) -> bool:
     "Whether a matrix mixes channels, and is no embedding, such as that of an image's patches."
-    depthwise = isinstance(owner, _CONVOLUTIONS) and owner.groups == owner.out_channels > 1
+    depthwise = isinstance(layer, _CONVOLUTIONS) and layer.groups == layer.out_channels > 1
     return not depthwise and not any(re.search(r"(^|_)emb(ed(dings?)?)?$", part) for part in name.split(".")[-3:-1])
 
 # %% ../../nbs/step/hidden.ipynb #ecc81f86
+_BODIES = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+
+
+def _around(name: str, modules: dict[str, nn.Module]) -> list[nn.Module]:
+    "The modules that hold a parameter, from the nearest."
+    parts = name.split(".")
+    return [modules[".".join(parts[:n])] for n in reversed(range(len(parts)))]
+
+
 def _heads(matrices: list[str], modules: dict[str, nn.Module]) -> set[str]:
+    matrices = [name for name in matrices if not any(isinstance(m, _BODIES) for m in _around(name, modules))]
     last: dict[str, str] = {}
     for name in matrices:
         outside_blocks = re.split(r"(?:^|\.)\d+\.", name)[0] + "."
@@ -42,13 +56,12 @@ def _heads(matrices: list[str], modules: dict[str, nn.Module]) -> set[str]:
 
 # %% ../../nbs/step/hidden.ipynb #c438a46a
 def _mark(name: str, p: nn.Parameter, modules: dict[str, nn.Module]) -> bool | None:
-    parts = name.split(".")
-    for owner in [p, *(modules[".".join(parts[:n])] for n in reversed(range(len(parts))))]:
+    for owner in [p, *_around(name, modules)]:
         if (mark := getattr(owner, "use_muon", None)) is None:
             continue
         if mark not in (True, False):
             raise ValueError(f"use_muon must be True or False, but for {name} it is {mark!r}.")
-        fits = _is_matrix(modules[".".join(parts[:-1])], parts[-1]) or (p.ndim > 1 and not nn.parameter.is_lazy(p))
+        fits = _layer_of(name, modules) is not None if nn.parameter.is_lazy(p) else p.ndim > 1
         if mark and owner is p and (not fits or p.is_complex()):
             raise ValueError(f"{name} is marked use_muon, but is no real matrix. Remove the mark.")
         return bool(mark and fits)
@@ -59,8 +72,11 @@ def shared_out(model: nn.Module, groups: list[dict[str, Any]]) -> list[dict[str,
     "`groups`, each divided into one with `use_muon` and one without."
     modules = {own_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
     params = {own_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
-    owners = {name: modules[name.rpartition(".")[0]] for name in params}
-    matrices = [name for name in params if _is_matrix(owners[name], name.rpartition(".")[2])]
+    matrices = {
+        name: layer
+        for name, p in params.items()
+        if (layer := _layer_of(name, modules)) is not None and (nn.parameter.is_lazy(p) or p.ndim > 1)
+    }
     phase_of = {name: group.get("phase") for group in groups for name in group["names"]}
     phases = set(phase_of.values())
     heads = {
@@ -69,7 +85,7 @@ def shared_out(model: nn.Module, groups: list[dict[str, Any]]) -> list[dict[str,
         for head in _heads([name for name in matrices if phase_of.get(name) == phase], modules)
     }
     uses = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    hidden = {name for name in matrices if _is_hidden(owners[name], name)}
+    hidden = {name for name, layer in matrices.items() if _is_hidden(layer, name)}
     marks = {id(p): mark for name, p in reversed(params.items()) if (mark := _mark(name, p, modules)) is not None}
 
     def uses_muon(name: str) -> bool:

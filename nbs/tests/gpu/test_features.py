@@ -238,6 +238,13 @@ def test_profile():
 
 
 @pytest.mark.real
-def test_compile():
-    eager, compiled = (fit(None, net(), compile=flag, epochs=1).history.val_loss.iloc[-1] for flag in (False, True))
-    assert abs(eager - compiled) < 0.05
+@pytest.mark.parametrize("how, micro_bs", [(True, None), ("reduce-overhead", None), ("reduce-overhead", 4)])
+def test_compile(how, micro_bs):
+    eager, compiled = (fit(None, net(), compile=each, micro_bs=micro_bs, epochs=1) for each in (False, how))
+    assert abs(eager.history.val_loss.iloc[-1] - compiled.history.val_loss.iloc[-1]) < 0.05
+
+
+def test_cuda_graphs_leave_the_step_as_it_is():
+    with torch.compiler.set_stance("force_eager"):
+        run = fit(None, net(), compile="reduce-overhead", micro_bs=4, steps=4, deterministic=True)
+    same_run(run, fit(None, net(), micro_bs=4, steps=4, deterministic=True))

@@ -87,6 +87,18 @@ def test_a_list_of_optimizers(optimizer):
     same_run(call(deterministic=True, stop_at=9).resume(), call(deterministic=True))
 
 
+def test_muon():
+    assert waits(optimizer="muon") == ONLY_FOR_THE_STEP_BEFORE
+
+    def call(**more):
+        return fit(None, net(), in_order(1, 7), epochs=1, optimizer="muon", clip_gradient_norm=0.5, **more)
+
+    exact = as_on_cpu(call, rounding=1e-4)
+    half = call(deterministic=True)  # in fp16, with Muon's products in bf16
+    assert abs(half.history.val_loss.iloc[-1] - exact.history.val_loss.iloc[-1]) < 0.05
+    same_run(call(deterministic=True, stop_at=9).resume(), half)
+
+
 @pytest.mark.real
 def test_sparse_gradients_are_not_fused():
     class Lookup(nn.Linear):
