@@ -57,15 +57,15 @@ def shuffled(rows):
 
 
 class Characters(nn.Module):
-    def __init__(self, letters, width=96):
+    def __init__(self, letters, width=64):
         super().__init__()
         options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
-        self.tokens, self.places = nn.Embedding(letters, width), nn.Embedding(64, width)
-        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(width, 4, 4 * width, **options) for _ in range(3))
+        self.tokens, self.places = nn.Embedding(letters, width), nn.Embedding(32, width)
+        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(width, 4, 4 * width, **options) for _ in range(2))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, letters)
 
     def forward(self, tokens):
-        hidden, mask = self.tokens(tokens) + self.places.weight, nn.Transformer.generate_square_subsequent_mask(64)
+        hidden, mask = self.tokens(tokens) + self.places.weight, nn.Transformer.generate_square_subsequent_mask(32)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         return self.head(self.norm(hidden))
@@ -75,20 +75,20 @@ def characters():
     "Three plays are held out whole. Muon has fewer steps, in which to reach AdamW's loss."
     texts = [play.replace("**", "") for play in plays()]
     ids = {letter: i for i, letter in enumerate(sorted(set("".join(texts))))}
-    data, val = (torch.tensor([ids[c] for c in "".join(part)]).unfold(0, 65, 65) for part in (texts[:-3], texts[-3:]))
-    model, settings = partial(Characters, len(ids)), dict(task=NextToken(), bs=32)
+    data, val = (torch.tensor([ids[c] for c in "".join(part)]).unfold(0, 33, 33) for part in (texts[:-3], texts[-3:]))
+    model, settings = partial(Characters, len(ids)), dict(task=NextToken(), bs=64)
     return Work(
-        model, (data, val[shuffled(val)[:800]]), settings, (4e-3, 8e-3, 1.6e-2, 3.2e-2), dict(AdamW=800, Muon=500)
+        model, (data, val[shuffled(val)[:1600]]), settings, (4e-3, 8e-3, 1.6e-2, 3.2e-2), dict(AdamW=400, Muon=250)
     )
 
 
 def cnn():
-    "One epoch of Fashion-MNIST."
+    "Half an epoch of Fashion-MNIST."
     from fashion import CNN
     from shards import fashion_mnist
 
     sets = [TensorDataset(*(torch.tensor(a) for a in fashion_mnist(split))) for split in ("train", "test")]
-    return Work(CNN, sets, dict(bs=100), (2e-3, 5e-3, 1.2e-2, 3e-2), dict(AdamW=600, Muon=600))
+    return Work(CNN, sets, dict(bs=100), (2e-3, 5e-3, 1.2e-2, 3e-2), dict(AdamW=300, Muon=300))
 
 
 def fine_tune():

@@ -71,9 +71,10 @@ class Engine:
             return
         self.compiled = torch.compile(self.model, **compile_keywords(how))
         if self.backend.cuda and uses_cuda_graphs(how):  # each replay overwrites the last one's outputs and gradients
-            undo.enter_context(self.compiled.register_forward_hook(lambda _, __, out: map_tensors(Tensor.clone, out)))
+            copied = partial(map_tensors, Tensor.clone)
+            undo.enter_context(self.compiled.register_forward_hook(lambda module, inputs, output: copied(output)))
             for p in (p for p in self.model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)):
-                undo.enter_context(p.register_hook(Tensor.clone))
+                undo.enter_context(p.register_hook(copied))
 
     def splitter(self, bs: int) -> Splitter:
         "For batches of up to `bs` samples."

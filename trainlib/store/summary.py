@@ -29,7 +29,8 @@ def _groups(groups: list[Group]) -> str:
 def _share_of_muon(groups: list[Group], others: list[str]) -> str:
     count = sum(len(g.names) for g in groups if g.optimizer == "Muon")
     shown = others if len(others) <= 6 else [*others[:3], f"{len(others) - 6} more", *others[-3:]]
-    return f"Muon has {count} hidden {'matrix' if count == 1 else 'matrices'}. AdamW has the vectors, and {', '.join(shown)}"
+    noun = "matrix" if count == 1 else "matrices"
+    return f"Muon has {count} hidden {noun}. AdamW has the vectors, and {', '.join(shown)}"
 
 
 def summary_lines(info: RunInfo) -> list[str]:

@@ -166,7 +166,7 @@ def lr_find(
     bs: int = Settings.bs,
     loss_fn: Callable[..., Any] | None = None,
     task: Task | None = None,
-    optimizer: Callable[..., Any] | None = None,
+    optimizer: Callable[..., Any] | str | None = None,
     weight_decay: float = Settings.weight_decay,
     clip_gradient_norm: float | None = None,
     freeze: str | Sequence[str] = (),
