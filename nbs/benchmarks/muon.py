@@ -1,11 +1,11 @@
 """optimizer="muon" against AdamW, on a character transformer, a CNN and a fine-tune. All run on one thread.
 
-    python muon.py search [WORK ...]             losses alone, which do not depend on what else the machine does
-    python muon.py time WORK ADAMW_LR MUON_LR    whole calls in turn, at the rates that the search chose
-    python muon.py                               both, for all three
+    python muon.py search [WORK ...]   losses alone, which do not depend on what else the machine does
+    python muon.py time [WORK ...]     whole calls in turn, at the rates that the search found best
+    python muon.py                     both
 
-The search tries four rates on one seed, and then two more seeds at the best. It needs the `examples` extra, and for
-the CNN Debian's dataset-fashion-mnist.
+WORK is characters, cnn or fine_tune. The search tries each rate on the first seed, and the best on the others. It needs
+the `bench` extra, and for the CNN Debian's dataset-fashion-mnist.
 """
 
 import statistics
@@ -13,18 +13,20 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from timeit import timeit
 
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from trainlib import NextToken, train
+from trainlib.step.muon import Muon
 
-OPTIMIZERS, SEEDS = {"AdamW": None, "Muon": "muon"}, (0, 1, 2)
+OPTIMIZERS = {"AdamW": None, "Muon": "muon"}
 
 
 @dataclass
@@ -34,6 +36,8 @@ class Work:
     settings: dict
     rates: tuple
     steps: dict  # for each optimizer
+    best: dict  # the rates that the search found
+    seeds: tuple = (0, 1, 2)
 
     def run(self, name, lr, seed):
         "The last validation loss, and the seconds that the call took."
@@ -44,6 +48,8 @@ class Work:
             began = time.perf_counter()
             run = train(folder, model, *self.data, run_valid_every_iters=10**9, **options, **self.settings)
             seconds = time.perf_counter() - began
+            if run.status != "finished":
+                sys.exit("Stopped.")
             return run.history.val_loss.iloc[-1], seconds
 
 
@@ -77,9 +83,8 @@ def characters():
     ids = {letter: i for i, letter in enumerate(sorted(set("".join(texts))))}
     data, val = (torch.tensor([ids[c] for c in "".join(part)]).unfold(0, 33, 33) for part in (texts[:-3], texts[-3:]))
     model, settings = partial(Characters, len(ids)), dict(task=NextToken(), bs=64)
-    return Work(
-        model, (data, val[shuffled(val)[:1600]]), settings, (4e-3, 8e-3, 1.6e-2, 3.2e-2), dict(AdamW=400, Muon=250)
-    )
+    sets, rates = (data, val[shuffled(val)[:1600]]), (4e-3, 8e-3, 1.6e-2, 3.2e-2)
+    return Work(model, sets, settings, rates, steps=dict(AdamW=400, Muon=250), best=dict(AdamW=0, Muon=0))
 
 
 def cnn():
@@ -88,30 +93,33 @@ def cnn():
     from shards import fashion_mnist
 
     sets = [TensorDataset(*(torch.tensor(a) for a in fashion_mnist(split))) for split in ("train", "test")]
-    return Work(CNN, sets, dict(bs=100), (2e-3, 5e-3, 1.2e-2, 3e-2), dict(AdamW=300, Muon=300))
+    rates = (2e-3, 5e-3, 1.2e-2, 3e-2)
+    return Work(CNN, sets, dict(bs=100), rates, steps=dict(AdamW=300, Muon=300), best=dict(AdamW=1.2e-2, Muon=0))
 
 
 def fine_tune():
-    "MiniLM learns which of four plays a speech is from, by its first 32 tokens."
+    "MiniLM's upper three layers learn which play a speech is from, by its speaker and its first words."
     from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     name = "sentence-transformers/all-MiniLM-L6-v2"
     speeches = [
-        (part.partition("\n")[2], label)  # without the speaker's name
+        (part.replace("**", ""), label)
         for label, play in enumerate(plays()[::10])
         for part in play.split("\n\n")
         if part.startswith("**") and len(part) > 100
     ]
-    texts, labels = zip(*(speeches[i] for i in shuffled(speeches)[:880]))
-    rows = AutoTokenizer.from_pretrained(name)(texts, padding=True, truncation=True, max_length=32, return_tensors="pt")
+    texts, labels = zip(*(speeches[i] for i in shuffled(speeches)[:720]))
+    rows = AutoTokenizer.from_pretrained(name)(texts, padding=True, truncation=True, max_length=24, return_tensors="pt")
     data = [{key: value[i] for key, value in rows.items()} | {"labels": label} for i, label in enumerate(labels)]
 
     def model():
         return AutoModelForSequenceClassification.from_pretrained(name, num_labels=max(labels) + 1).train()
 
-    return Work(model, (data[:640], data[640:]), dict(bs=16), (1e-4, 2e-4, 4e-4, 8e-4), dict(AdamW=40, Muon=40))
+    settings = dict(bs=16, freeze=["bert.embeddings", "bert.encoder.layer.[012]"])
+    steps, best = dict(AdamW=30, Muon=30), dict(AdamW=0, Muon=0)
+    return Work(model, (data[:480], data[480:]), settings, (3e-4, 1e-3, 3e-3), steps, best, seeds=(0,))
 
 
 WORKS = {work.__name__: work for work in (characters, cnn, fine_tune)}
@@ -121,45 +129,58 @@ def listed(losses):
     return f"{statistics.mean(losses):.3f} ({', '.join(f'{loss:.3f}' for loss in losses)})"
 
 
-def search(work):
-    "The best rate of each optimizer."
-    best = {}
-    for name in OPTIMIZERS:
-        tried = {lr: work.run(name, lr, SEEDS[0])[0] for lr in work.rates}
-        print(f"  {name}, {work.steps[name]} steps:", *(f"{x:.3f} at {lr:g};" for lr, x in tried.items()), flush=True)
-        best[name] = lr = min(tried, key=tried.get)
-        losses = [tried[lr], *(work.run(name, lr, seed)[0] for seed in SEEDS[1:])]
-        print(f"  {name} at lr={lr:g}: {listed(losses)}", flush=True)
+def search(work, name):
+    "The optimizer's best rate."
+    tried = {}
+    for lr in work.rates:
+        tried[lr], _ = work.run(name, lr, work.seeds[0])
+        print(f"  {name}, {work.steps[name]} steps at lr={lr:g}: {tried[lr]:.3f}", flush=True)
+    best = min(tried, key=tried.get)
+    losses = [tried[best], *(work.run(name, best, seed)[0] for seed in work.seeds[1:])]
+    print(f"  {name} is best at lr={best:g}: {listed(losses)}", flush=True)
     return best
 
 
-def race(work, rates):
+def race(work):
     "A round for each seed, in alternating order."
-    train_briefly = Work(**vars(work) | {"steps": dict.fromkeys(OPTIMIZERS, 2)}).run
     results = {name: [] for name in OPTIMIZERS}
-    for name in OPTIMIZERS:
-        train_briefly(name, rates[name], 0)  # so that neither pays for the imports
-    for seed in SEEDS:
+    for name in OPTIMIZERS:  # so that neither pays for the imports
+        replace(work, steps={name: 2}).run(name, work.best[name], 0)
+    for seed in work.seeds:
         for name in list(OPTIMIZERS)[:: -1 if seed % 2 else 1]:
-            results[name].append(work.run(name, rates[name], seed))
+            results[name].append(work.run(name, work.best[name], seed))
     for name, rounds in results.items():
         losses, seconds = zip(*rounds)
         print(f"  {name}, {work.steps[name]} steps: loss {listed(losses)} in {statistics.median(seconds):.1f} s")
     ratios = [muon / adamw for (_, adamw), (_, muon) in zip(*results.values())]
+    reached = sum(muon <= adamw for (adamw, _), (muon, _) in zip(*results.values()))
     print(f"  Muon / AdamW: {statistics.median(ratios):.2f}x the time ({min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"  Muon reaches AdamW's loss on {reached} of {len(ratios)} seeds", flush=True)
 
 
-def main(what="both", *arguments):
-    torch.set_num_threads(1)
-    if what == "time" and len(arguments) == 3:
-        return race(WORKS[arguments[0]](), dict(zip(OPTIMIZERS, map(float, arguments[1:]))))
-    if what not in ("search", "both"):
+def against_torch():
+    "The optimizer's step alone, on the matrices of the character transformer."
+    matrices = [p for p in Characters(80).blocks.parameters() if p.ndim == 2]
+    for p in matrices:
+        p.grad = torch.randn_like(p)
+    steps = [kind(matrices, lr=1e-3).step for kind in (torch.optim.Muon, Muon)]
+    theirs, ours = map(statistics.median, zip(*([timeit(step, number=1) for step in steps] for _ in range(15))))
+    print(f"A step of torch.optim.Muon takes {theirs / ours:.1f}x as long as trainlib's {1000 * ours:.1f} ms")
+
+
+def main(what="both", *names):
+    if what not in ("search", "time", "both") or set(names) - set(WORKS):
         sys.exit(__doc__)
-    for name in arguments or WORKS:
+    torch.set_num_threads(1)
+    for name in names or WORKS:
         print(name, flush=True)
-        rates = search(work := WORKS[name]())
-        if what == "both":
-            race(work, rates)
+        work = WORKS[name]()
+        if what != "time":
+            work.best = {each: search(work, each) for each in OPTIMIZERS}
+        if what != "search":
+            race(work)
+    if what != "search":
+        against_torch()
 
 
 if __name__ == "__main__":
