@@ -33,8 +33,8 @@ guides: .venv/test.stamp .venv/examples.stamp
 	for guide in nbs/guides/*.ipynb; do $(BIN)/jupyter execute --inplace $$guide || exit 1; done
 	$(BIN)/nbdev_clean
 
-# About 75 minutes in all. Pick some with BENCHMARKS=step. Two need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= step footprint memory snapshot kills scaling shards fashion gradient_health forecast
+# About 100 minutes in all. Pick some with BENCHMARKS=step. Three need Debian's dataset-fashion-mnist.
+BENCHMARKS ?= step footprint memory snapshot kills scaling shards fashion gradient_health forecast muon
 bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 

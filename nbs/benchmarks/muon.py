@@ -83,8 +83,8 @@ def characters():
     ids = {letter: i for i, letter in enumerate(sorted(set("".join(texts))))}
     data, val = (torch.tensor([ids[c] for c in "".join(part)]).unfold(0, 33, 33) for part in (texts[:-3], texts[-3:]))
     model, settings = partial(Characters, len(ids)), dict(task=NextToken(), bs=64)
-    sets, rates = (data, val[shuffled(val)[:1600]]), (4e-3, 8e-3, 1.6e-2, 3.2e-2)
-    return Work(model, sets, settings, rates, steps=dict(AdamW=400, Muon=250), best=dict(AdamW=0, Muon=0))
+    sets, rates = (data, val[shuffled(val)[:1600]]), (8e-3, 1.6e-2, 3.2e-2, 6.4e-2)
+    return Work(model, sets, settings, rates, steps=dict(AdamW=400, Muon=250), best=dict(AdamW=3.2e-2, Muon=6.4e-2))
 
 
 def cnn():
@@ -94,7 +94,7 @@ def cnn():
 
     sets = [TensorDataset(*(torch.tensor(a) for a in fashion_mnist(split))) for split in ("train", "test")]
     rates = (2e-3, 5e-3, 1.2e-2, 3e-2)
-    return Work(CNN, sets, dict(bs=100), rates, steps=dict(AdamW=300, Muon=300), best=dict(AdamW=1.2e-2, Muon=0))
+    return Work(CNN, sets, dict(bs=100), rates, steps=dict(AdamW=300, Muon=300), best=dict(AdamW=1.2e-2, Muon=1.2e-2))
 
 
 def fine_tune():
@@ -118,8 +118,8 @@ def fine_tune():
         return AutoModelForSequenceClassification.from_pretrained(name, num_labels=max(labels) + 1).train()
 
     settings = dict(bs=16, freeze=["bert.embeddings", "bert.encoder.layer.[012]"])
-    steps, best = dict(AdamW=30, Muon=30), dict(AdamW=0, Muon=0)
-    return Work(model, (data[:480], data[480:]), settings, (3e-4, 1e-3, 3e-3), steps, best, seeds=(0,))
+    steps, best = dict(AdamW=30, Muon=30), dict(AdamW=1e-3, Muon=3e-3)
+    return Work(model, (data[:480], data[480:]), settings, (3e-4, 1e-3, 3e-3, 1e-2), steps, best, seeds=(0,))
 
 
 WORKS = {work.__name__: work for work in (characters, cnn, fine_tune)}
