@@ -28,7 +28,8 @@ def _rounds_products() -> bool:
 
 
 def _by_gram(x: Tensor) -> Tensor:
-    gram, product = x @ x.mT, None
+    gram = x @ x.mT
+    product: Any = None
     for step in range(5):
         factor = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
         factor.diagonal(dim1=1, dim2=2).add_(A)
