@@ -7,7 +7,6 @@ __all__ = ['Collator']
 
 # %% ../../nbs/data/collating.ipynb #c9ce81bd
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -56,7 +55,7 @@ class Collator:
 
     def _stacked(self, samples: Any) -> Any:
         try:
-            return self._tried(self._default, samples)
+            return self._tried(self._default, samples, reports_last=True)
         except (RuntimeError, TypeError) as error:
             remedy = "Pass a collate_fn that pads or lists them."
             add_note(error, f"The samples of {self.name} could not be stacked. {remedy}")
@@ -70,15 +69,18 @@ class Collator:
         assert self.collate_fn
         return self.collate_fn([each.copy() if type(each) in (dict, list) else each for each in samples])
 
-    def _tried(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+    def _tried(self, collate: Callable[[Any], Any], samples: Any, reports_last: bool = False) -> Any:
         "What fails may be a field that the model does not take."
         try:
             return collate(samples)
-        except Exception:
-            for fewer in self.fields.fewer(samples):
-                with suppress(Exception):
-                    return collate(fewer)
-            raise
+        except Exception as first:
+            error = first
+        for fewer in self.fields.fewer(samples):
+            try:
+                return collate(fewer)
+            except Exception as later:
+                error = later if reports_last else error
+        raise error
 
     def _collated(self, samples: list[Any]) -> Any:
         return self._tried(self._own, samples)

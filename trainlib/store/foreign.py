@@ -58,7 +58,7 @@ _HOLDERS = ("state_dict", "model", "model_state_dict", "module", "net")
 def read_weights(path: Path) -> Mapping[str, Any]:
     "The `state_dict` that the file is, or holds."
     refusal = ValueError(
-        f"init_from={str(path)!r} is damaged, or has its weights inside other objects, and trainlib unpickles no code. "
+        f"init_from={str(path)!r} is damaged, or holds objects that need code, and trainlib unpickles no code. "
         "Save it with torch.save(model.state_dict(), path)."
     )
     try:
