@@ -30,7 +30,7 @@ from .indexed import IndexedFeed, in_memory
 from .loaders import LoaderFeed, iterates_itself, warn_of_len
 from .order import Order, SamplerOrder, StoredOrder
 from .spawning import would_rerun_script
-from .streams import StreamFeed
+from .streamed import StreamFeed
 from ..errors import never
 
 # %% ../../nbs/data/opening.ipynb #fcc225ef
