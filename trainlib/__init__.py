@@ -11,6 +11,7 @@ from .callbacks.notify import Notify
 from .callbacks.tensorboard import TensorBoard
 from .callbacks.wandb import WandB
 from .callbacks.worst_cases import WorstCases
+from .data.buckets import Buckets
 from .data.curriculum import Curriculum
 from .data.mix import Mix
 from .run import Run
@@ -41,6 +42,7 @@ __all__ = [
     "NextToken",
     "CompoundTokens",
     "Curriculum",
+    "Buckets",
     "Generate",
     "metrics",
     "Callback",

@@ -16,7 +16,8 @@ from .settings import Settings
 class StepSizes:
     "The sizes of an epoch's steps, given as stretches: a size, and how many steps in a row have it."
 
-    def __init__(self, stretches: Iterable[tuple[int, int]]):
+    def __init__(self, stretches: Iterable[tuple[int, int]], at_most: int = 0):
+        self.at_most = at_most  # what a step may hold, where the sizes are only estimates
         kept = [(size, count) for size, count in stretches if count]
         self._sizes = [size for size, _ in kept]
         if min(self._sizes, default=1) < 1:
@@ -34,6 +35,9 @@ class StepSizes:
     @classmethod
     def of(cls, sizes: Iterable[int]) -> "StepSizes":
         return cls((int(size), len(list(equal))) for size, equal in groupby(sizes))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StepSizes) and vars(self) == vars(other)
 
     def before(self, i: int) -> int:
         "The samples in the first `i` steps."
@@ -65,7 +69,7 @@ class Plan:
         self.epochs = self.locate(self.total - 1)[0] + 1
         # Every size that a step of this run has.
         self.step_sizes = {n for epoch, first in zip(epochs, self._steps) for n in epoch.distinct(self.total - first)}
-        self.largest_step = max(self.step_sizes)
+        self.largest_step = max(*self.step_sizes, *(epoch.at_most for epoch in epochs))
 
     def locate(self, step: int) -> tuple[int, int]:
         "The epoch that follows `step` steps, and how many of its batches they have used."

@@ -21,6 +21,7 @@ from ..base.rng import derive, preserved, seed_all
 from ..base.settings import Settings
 from ..base.world import World
 from .batches import Batch
+from .buckets import BucketOrder
 from .datasets import shuffle_of
 from .feed import Feed
 from .indexed import IndexedFeed
@@ -225,6 +226,8 @@ def with_curriculum(feed: Feed, settings: Settings, world: World) -> Feed:
         )
     if isinstance(feed.order, SamplerOrder):
         raise ValueError("a curriculum and the DataLoader's sampler both choose the samples. Leave one out.")
+    if isinstance(feed.order, BucketOrder):
+        raise ValueError("a curriculum and Buckets both lay out an epoch's steps. Leave one out.")
     if settings.steps is not None:
         raise ValueError("a curriculum is laid out over epochs. Pass epochs= instead of steps=, and stop_at= to pause.")
     return CurriculumFeed(feed, settings.curriculum, settings.epochs, world)

@@ -51,6 +51,7 @@ class Feed:
     epochs: Epochs
     changes: Changes
     check_loader: Callable[[], object] = bool  # warns if the `DataLoader` that was taken apart has changed since
+    is_uneven = False  # whether the data, and not `bs`, gives each step its size
     mark: Any = None  # that of the last batch that was trained on
     first_batch: list[str] | None = None  # how the trial's batch was made, and a digest of it
     most: int | None = None  # the samples that a `collate_fn` gets at a time, in the batches from now on

@@ -88,6 +88,8 @@ class Fetch:
 
     def __call__(self, job: Job) -> Batch:
         indices = job.indices
+        if not len(indices):
+            return Batch(None, 0, indices)
         try:
             batch = self._load(job)
             # If every sample was bad, the next good one stands in.
@@ -197,6 +199,15 @@ def _complaint(batch: Batch) -> BaseException | str | None:
 
 class IndexedFeed(Feed):
     def __init__(self, dataset: Any, loading: Loading, order: Order, epochs: Epochs | None = None):
+        self.is_uneven = order.is_uneven
+        if order.is_uneven:
+            if loading.drop_last:
+                raise ValueError(
+                    f"the steps of {loading.name} differ in size, so drop_last=True has no short one to drop. "
+                    "Leave it out."
+                )
+            sizes = order.step_sizes(0)
+            loading = replace(loading, bs=max(sizes.distinct(sizes.steps)))  # which a validation makes room for
         self.dataset, self.loading, self.order = dataset, loading, order
         self.epochs = epochs or Epochs(dataset, loading.name, loading.seed, loading.rules)
         sampler = order.sampler if isinstance(order, SamplerOrder) else None
@@ -291,7 +302,8 @@ class IndexedFeed(Feed):
 
     def identity(self) -> dict[str, Any]:
         digest = self.dataset._identity() if isinstance(self.dataset, OrderedDataset) else None
-        return {"data length": len(self.dataset), "data order": self.order.stored_as, "data layout": digest}
+        own = {"data length": len(self.dataset), "data order": self.order.stored_as, "data layout": digest}
+        return own | self.order.identity()
 
     def keys(self, indices: Any) -> list[str] | None:
         dataset, rows = unwrapped(self.dataset, np.asarray(indices))

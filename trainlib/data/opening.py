@@ -23,31 +23,42 @@ from torch.utils import data as torch_data
 from ..base.rng import derive
 from ..base.settings import Settings
 from ..base.world import World
-from .datasets import shuffle_of
-from .epochs import Epochs
+from .blending import BlendFeed
+from .buckets import Buckets
+from .datasets import is_stream, shuffle_of
+from .epochs import Epochs, nested
 from .feed import Feed, Loading
 from .indexed import IndexedFeed, in_memory
+from .kept import KeptFeed
 from .loaders import LoaderFeed, iterates_itself, warn_of_len
+from .mix import Mix
 from .order import Order, SamplerOrder, StoredOrder
+from .readers import keeps_batches
+from .samplers import BatchSamplerFeed, BatchSamplerOrder
 from .spawning import would_rerun_script
 from .streamed import StreamFeed
 from ..errors import never
 
 # %% ../../nbs/data/opening.ipynb #fcc225ef
 def _batching(loader: torch_data.DataLoader[Any]) -> torch_data.BatchSampler | None:
+    "What cuts the loader's batches, if that is torch's own sampler."
     batcher: Any = loader.batch_sampler
-    if batcher is not None and type(batcher) is not torch_data.BatchSampler:
-        raise ValueError(
-            f"the DataLoader's batch_sampler ({type(batcher).__name__}) cannot be honoured, since every step has "
-            "bs samples. Use sampler= with batch_size=, or yield the samples from an IterableDataset."
-        )
-    if batcher is None and not _is_stream(loader.dataset):
+    if batcher is None and not is_stream(loader.dataset):
         raise ValueError("the DataLoader has batch_size=None. Give it a batch size, or pass its dataset.")
     if batcher is None and loader.collate_fn is not torch_data.default_convert:
         raise ValueError(
             "with batch_size=None, the DataLoader's collate_fn cannot be honoured. Move it into the stream."
         )
-    return batcher
+    if batcher is not None and keeps_batches(loader.dataset):
+        raise ValueError("the DataLoader would batch a stream that keeps its own batches. Give it batch_size=None.")
+    if batcher is None or type(batcher) is torch_data.BatchSampler:
+        return batcher
+    if iterates_itself(loader) or is_stream(loader.dataset):
+        raise ValueError(
+            f"a batch_sampler ({type(batcher).__name__}) needs a plain DataLoader over a dataset with len() and [i]. "
+            "Move the code of a loader's own __iter__ into a collate_fn or the task."
+        )
+    return None
 
 
 def with_loader(settings: Settings, data: Any) -> Settings:
@@ -90,14 +101,25 @@ def _watcher(loader: torch_data.DataLoader[Any], name: str) -> Callable[[], None
     return check
 
 
+def _indexed_feed(data: Any, sampler: Any, batcher: Any, loading: Loading, epochs: Epochs, training: bool) -> Feed:
+    "`batcher` is a batch sampler of the user's."
+    for each in (sampler, batcher, getattr(batcher, "sampler", None)):
+        if getattr(each, "num_replicas", 1) > 1:
+            raise ValueError("remove the DistributedSampler: trainlib splits each batch over the processes itself.")
+    if batcher is not None:
+        return BatchSamplerFeed(data, loading, BatchSamplerOrder(batcher, data, loading), epochs)
+    return IndexedFeed(data, loading, _order(data, sampler, loading, training), epochs)
+
+
+def _is_shuffle(sampler: Any, n: int) -> bool:
+    return type(sampler) is torch_data.RandomSampler and not sampler.replacement and len(sampler) == n
+
+
 def _order(dataset: Any, sampler: Any, loading: Loading, training: bool) -> Order:
     n, seed, bs = len(dataset), loading.seed, loading.bs
-    if getattr(sampler, "num_replicas", 1) > 1:
-        raise ValueError("remove the DistributedSampler: trainlib splits each batch over the processes itself.")
-    shuffles = type(sampler) is torch_data.RandomSampler and not sampler.replacement and len(sampler) == n
     if type(sampler) is torch_data.SequentialSampler and len(sampler) == n:
         return StoredOrder(n, seed, bs)
-    if sampler is not None and not shuffles:
+    if sampler is not None and not _is_shuffle(sampler, n):
         if not hasattr(sampler, "__len__") or len(sampler) == 0:
             raise ValueError(f"the sampler of {loading.name} is empty or has no len(). Give it a length.")
         return SamplerOrder(sampler, seed, bs)
@@ -105,10 +127,22 @@ def _order(dataset: Any, sampler: Any, loading: Loading, training: bool) -> Orde
         return StoredOrder(n, seed, bs)
     return shuffle_of(dataset, seed, bs)
 
-
-def _is_stream(data: Any) -> bool:
-    indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
-    return isinstance(data, torch_data.IterableDataset) or (not indexed and hasattr(data, "__iter__"))
+# %% ../../nbs/data/opening.ipynb #f470d81f
+def _check_buckets(data: Any, name: str) -> None:
+    loader = data if isinstance(data, torch_data.DataLoader) else None
+    outer, *inner = nested(loader.dataset if loader is not None else data)
+    if any(isinstance(each, Buckets) for each in inner):
+        raise ValueError(
+            f"{name} is a {type(outer).__name__} with Buckets inside, where they cannot choose the steps. Put them "
+            "outermost, as in Buckets(Mix([a, b]), lengths). A Mix's weights then hold for an epoch, not for each step."
+        )
+    if isinstance(outer, Buckets) and loader is not None:
+        sampler = getattr(_batching(loader), "sampler", None)
+        is_plain = type(sampler) is torch_data.SequentialSampler or _is_shuffle(sampler, len(outer))
+        if not is_plain or iterates_itself(loader):
+            raise ValueError(
+                f"Buckets and the DataLoader's sampler or __iter__ both choose the steps of {name}. Leave one out."
+            )
 
 # %% ../../nbs/data/opening.ipynb #080cdd16
 def _holds_device_tensors(*roots: Any) -> bool:
@@ -131,7 +165,7 @@ def _holds_device_tensors(*roots: Any) -> bool:
 
 
 def _choose_workers(dataset: Any, collate: Any, device: torch.device, bs: int) -> int:
-    if device.type == "cpu" or (not _is_stream(dataset) and (in_memory(dataset) or len(dataset) <= 4 * bs)):
+    if device.type == "cpu" or (not is_stream(dataset) and (in_memory(dataset) or len(dataset) <= 4 * bs)):
         return 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count = max(0, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
@@ -165,28 +199,33 @@ def open_feed(
     init = None
     loader = None
     check_loader = None
+    own_batcher = None
+    _check_buckets(data, name)
     if isinstance(data, torch_data.DataLoader):
         loader, check_loader = _to_run(data, name, settings), _watcher(data, name)
         if (batcher := _batching(data)) is not None:
             bs, sampler = batcher.batch_size, batcher.sampler
+        else:
+            own_batcher = data.batch_sampler
+        if data.batch_sampler is not None:
             collate = collate if data.collate_fn is torch_data.default_collate else data.collate_fn
         workers = data.num_workers if workers is None else workers
         data, init = data.dataset, data.worker_init_fn
+    buckets = data if isinstance(data, Buckets) else None
+    data = data if buckets is None else buckets.dataset
     unusable = isinstance(data, str | bytes | os.PathLike | Mapping | Iterator)
-    if not isinstance(data, torch_data.Dataset) and (
-        unusable or not (_is_stream(data) or hasattr(data, "__getitem__"))
-    ):
+    if not isinstance(data, torch_data.Dataset) and (unusable or not (is_stream(data) or hasattr(data, "__getitem__"))):
         raise TypeError(
             f"{name} is a {type(data).__name__}. Pass a Dataset, an IterableDataset, a webdataset pipeline or a "
             "DataLoader. Tar files go in Shards(...), and a generator in the __iter__ of an IterableDataset."
         )
     if isinstance(data, tuple) and len(data) > 1 and all(getattr(t, "ndim", 0) for t in data):
         raise TypeError(f"{name} is a tuple of tensors. Pass TensorDataset(x, y), or a list of samples.")
-    if not _is_stream(data) and not hasattr(data, "__len__"):
+    if not is_stream(data) and not hasattr(data, "__len__"):
         raise TypeError(f"{name} has no len(). Give it a __len__, or make it an IterableDataset.")
     seed = settings.seed if training else derive(settings.seed, "validation")
-    epochs = Epochs(data, name, seed, settings.rules, _is_stream(data))  # before len(), which may depend on it
-    if not _is_stream(data) and len(data) == 0:
+    epochs = Epochs(data, name, seed, settings.rules, is_stream(data))  # before len(), which may depend on it
+    if not is_stream(data) and len(data) == 0:
         raise ValueError(f"{name} is empty. Check its paths, filters and split.")
     loading = Loading(
         name,
@@ -207,9 +246,13 @@ def open_feed(
     if loader is not None:
         return LoaderFeed(loader, loading, epochs)
     feed: Feed
-    if _is_stream(data):
-        feed = StreamFeed(data, loading, epochs)
+    if isinstance(data, Mix) and is_stream(data):
+        feed = BlendFeed(data, loading)
+    elif is_stream(data):
+        feed = (KeptFeed if keeps_batches(data, settings.rules) else StreamFeed)(data, loading, epochs)
+    elif buckets is not None:
+        feed = IndexedFeed(data, loading, buckets._order(seed, bs, training), epochs)
     else:
-        feed = IndexedFeed(data, loading, _order(data, sampler, loading, training), epochs)
+        feed = _indexed_feed(data, sampler, own_batcher, loading, epochs, training)
     feed.check_loader = check_loader or feed.check_loader
     return feed

@@ -28,6 +28,7 @@ class Order:
 
     stored_as = "Order"  # in `run.json`, where a resume must find it again: it stays when a class is renamed
     epochs_differ = False  # whether `step_sizes` depends on the epoch
+    is_uneven = False  # whether it cuts its steps without regard to `bs`
 
     def __init__(self, n: int, seed: int, bs: int):
         self.n, self.seed, self.bs = n, seed, bs
@@ -62,6 +63,10 @@ class Order:
 
     def close(self) -> None:
         "End whatever `prefetch` started."
+
+    def identity(self) -> dict[str, Any]:
+        "What else a resume must find unchanged."
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         "What does not follow from the seed."

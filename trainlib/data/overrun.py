@@ -63,15 +63,16 @@ class Known:
 class Overrun:
     "Looks past the `length` of a stream that `claims_end` there, or that `may_end`."
 
-    def __init__(self, name: str, length: int, claims_end: bool, may_end: bool):
+    def __init__(self, name: str, length: int, claims_end: bool, may_end: bool, unit: str = "samples"):
         self.name, self.length, self.claims_end, self.may_end = name, length, claims_end, may_end
+        self.unit = unit  # what its length counts
         self.known = Known()
         self.last_epoch: int | None = None
 
     def beyond(self, epoch: int) -> int:
         "How far past its length the stream may be read in `epoch`."
         may_look = self.known.real is None and epoch in (0, 1, self.last_epoch)
-        return min(4 * self.length, 4096) + self.length // 10 if may_look else 0
+        return min(4 * self.length, 4096 if self.unit == "samples" else 64) + self.length // 10 if may_look else 0
 
     def skipped(self, epoch: int) -> int:
         "How many samples come before the epoch's first."
@@ -102,12 +103,13 @@ class Overrun:
             known.real = 0
         if self.found_end():
             warn(
-                f"{self.name} has {known.real} samples, more than the {self.length} that it declares. An epoch keeps "
-                f"to {self.length}, and the next goes on from there. Set dataset.total_samples = {known.real}."
+                f"{self.name} has {known.real} {self.unit}, more than the {self.length} that it declares. An epoch "
+                f"keeps to {self.length}, and the next goes on from there. "
+                f"Set dataset.total_{self.unit} = {known.real}."
             )
         elif known.real == 0 and not _alike(known.begins, beginning(first)):  # or else it goes round by itself
             warn(
-                f"{self.name} has more than the {self.length} samples that it declares. Each epoch starts it anew, "
-                "so what comes later may never be trained on. Set dataset.total_samples to its true length. "
+                f"{self.name} has more than the {self.length} {self.unit} that it declares. Each epoch starts it anew, "
+                f"so what comes later may never be trained on. Set dataset.total_{self.unit} to its true length. "
                 "If it has no end, give it no length and pass steps=."
             )

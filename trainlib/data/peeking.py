@@ -20,6 +20,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from .buckets import Buckets
 from .datasets import OrderedDataset
 from .digests import is_path
 from .mix import Mix
@@ -117,6 +118,8 @@ def _chosen(whole: Peek, indices: Any) -> Peek:
 def _known(data: Any, depth: int) -> Peek | None:
     if isinstance(data, Subset):
         return _chosen(peek(data.dataset, depth), data.indices)
+    if isinstance(data, Buckets):
+        return peek(data.dataset, depth)
     if isinstance(data, ConcatDataset | Mix):
         return Joined([peek(member, depth) for member in data.datasets])
     if isinstance(data, OrderedDataset):

@@ -62,6 +62,9 @@ class Stream:
         self.initial = (dataset._starting_state_dict or {}) if self.is_hugging_face else self.state()
         self.said: set[str] = set()
         self.dropped: list[str] = []
+        self.unit = "batches" if self.readers.keeps else "samples"  # what its length counts
+        self.per_step = 1 if self.readers.keeps else loading.bs
+        self.declared = getattr(dataset, f"total_{self.unit}", None)
         self.length = self._length()
         self.parts = Survey({"dataset": dataset}, places=1000, items=0).found
         self.has_position = any(map(_has_position, self.parts))
@@ -82,8 +85,8 @@ class Stream:
             warnings.warn(text, stacklevel=2)
 
     def _length(self) -> int | None:
-        if getattr(self.dataset, "total_samples", None) is not None:
-            return whole(f"total_samples of {self.loading.name}", self.dataset.total_samples)
+        if self.declared is not None:
+            return whole(f"total_{self.unit} of {self.loading.name}", self.declared)
         try:
             return len(self.dataset)
         except TypeError:
@@ -95,8 +98,8 @@ class Stream:
         traits = self.readers.traits
         is_cut = traits.endless or traits.passes != 1 or (self.readers.stateful and not self.is_hugging_face)
         length = 0 if is_cut or self.loading.rules == 1 else self.length or 0
-        claims_end = traits.endless is False or getattr(self.dataset, "total_samples", None) is None
-        return Overrun(self.loading.name, length, claims_end, self.is_hugging_face)
+        claims_end = traits.endless is False or self.declared is None
+        return Overrun(self.loading.name, length, claims_end, self.is_hugging_face, self.unit)
 
     def rewind(self) -> None:
         if self.readers.stateful:
@@ -120,10 +123,10 @@ class Stream:
 
     def epoch_steps(self, steps: int | None) -> int:
         "The steps of a training epoch. With no length, the run's `steps` are one epoch."
-        name, bs = self.loading.name, self.loading.bs
+        name, bs = self.loading.name, self.per_step
         if self.length is None:
             if steps is None:
-                raise ValueError(f"the length of {name} is unknown. Set dataset.total_samples, or pass steps=.")
+                raise ValueError(f"the length of {name} is unknown. Set dataset.total_{self.unit}, or pass steps=.")
             return steps
         if self.length == 0:
             raise self.empty()
@@ -138,12 +141,12 @@ class Stream:
 def in_order(stream: Stream) -> Iterable[list[Any]]:
     "The blocks of a stream as they come."
     traits, name = stream.readers.traits, stream.loading.name
-    declared = getattr(stream.dataset, "total_samples", None) is not None or traits.items is not None
+    declared = stream.declared is not None or traits.items is not None
     # A len() may count batches, and a pipeline that is known to end needs no limit.
     unbounded = traits.endless or traits.passes == sys.maxsize
     limited = unbounded or (declared and traits.endless is None) or traits.items is not None
     if unbounded and stream.length is None:
-        raise ValueError(f"{name} never ends. Set dataset.total_samples to the number of samples to use.")
+        raise ValueError(f"{name} never ends. Set dataset.total_{stream.unit} to the number of {stream.unit} to use.")
     left: float = stream.length if limited and stream.length else math.inf
     for pass_ in range(traits.passes):
         before = left
@@ -231,7 +234,7 @@ def shuffled_blocks(stream: Stream, mark: dict[str, Any]) -> Iterator[tuple[list
             order = permutation(len(block), derive(stream.loading.seed, "mix", epoch, taken))
             here = {"epoch": epoch, "taken": taken, "sum": checksum(block), "state": before}
             taken += len(block)
-            yield [block[i] for i in order.tolist()], here
+            yield block if stream.readers.keeps else [block[i] for i in order.tolist()], here
             if taken >= length:
                 if pass_ == 0:
                     _look_past(stream, epoch, found)
@@ -256,8 +259,8 @@ def _check_length(stream: Stream, start: int, taken: int) -> None:
         raise error
     if stream.length and taken < stream.length and stream.readers.traits.passes == 1:
         stream.warn_once(
-            f"{stream.loading.name} ended after {taken} of the {stream.length} samples that it declares. "
-            "It is read again from the start, so that the schedule completes. Correct its total_samples.",
+            f"{stream.loading.name} ended after {taken} of the {stream.length} {stream.unit} that it declares. "
+            f"It is read again from the start, so that the schedule completes. Correct its total_{stream.unit}.",
             "short",
         )
 

@@ -90,7 +90,7 @@ class Evaluator:
         restating = Restating(engine, self.checks[feed].rules, batch.size)
         seed_all(seed, self.backend.device)
         for data, size in pieces:
-            output = restating.output(engine.infer, data, size, full=size == splitter.size)
+            output = restating.output(engine.infer, data, size, full=splitter.is_full(size))
             if not engine.learnt and learn_reading(engine, batch, output, size):
                 raise Restart
             entries += [self.meters[feed].measure(output, size)] if size else []

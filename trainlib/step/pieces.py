@@ -40,6 +40,7 @@ class Splitter:
         self.cuts_samples = cuts_samples  # before a `collate_fn` has them, or else its batch
         self.share = -(-bs // world.size)
         self.size = min(micro_bs, self.share) if isinstance(micro_bs, int) else self.share
+        self.span: int | None = None  # the largest share of the present batch, where steps differ in size
 
     @property
     def most(self) -> int | None:
@@ -48,6 +49,7 @@ class Splitter:
 
     def ready(self, batch: Batch) -> Any:
         "The data to give to `pieces`. A batch that was collated for other pieces is made again, as later ones will be."
+        self.span = -(-batch.of // self.world.size) if batch.feed and batch.feed.is_uneven else None
         if batch.stacked:
             return batch.data
         if batch.most != self.most:
@@ -62,7 +64,7 @@ class Splitter:
 
     def pieces(self, data: Any, n: int) -> list[tuple[Any, int]]:
         "Each piece of a batch of `n` samples, with its size."
-        span = self.share if self.world.many else n
+        span = (self.span or self.share) if self.world.many else n
         if type(data) is Pieces:
             pieces = list(zip(data.parts, data.sizes if n else [0]))
             return pieces + [(data.parts[-1], 0)] * (-(-span // self.size) - len(pieces)) * self.world.many
@@ -72,10 +74,14 @@ class Splitter:
         rows = max(n, 1)
         return [(take(data, rows, slice(a, b)), b - a) if a < b else (take(data, rows, slice(1)), 0) for a, b in cuts]
 
+    def is_full(self, size: int) -> bool:
+        "Whether a piece is of a usual size, and so worth compiling for."
+        return size == self.size or self.span is not None
+
     def tries_again(self, error: BaseException) -> bool:
         'Whether the batch that raised `error` is worth another try. Under "auto", a lack of memory halves the pieces.'
-        if self.auto and self.size > 1 and _is_out_of_memory(error):
-            self.size = -(-self.size // 2)
+        if self.auto and (size := min(self.size, self.span or self.size)) > 1 and _is_out_of_memory(error):
+            self.size = -(-size // 2)
             return True
         return isinstance(error, Restart)
 

@@ -93,7 +93,7 @@ class Gradient:
 
     def forward(self, data: Any, size: int) -> Tensor:
         with self.parallel.sharing_errors():
-            output = self.restating.output(self.engine.output, data, size, full=size == self.splitter.size)
+            output = self.restating.output(self.engine.output, data, size, full=self.splitter.is_full(size))
             if size:
                 self.measured.append(self.meters.measure(output, size))
         return self.loss.add(output)

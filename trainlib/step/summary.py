@@ -95,4 +95,5 @@ def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
 # %% ../../nbs/step/summary.ipynb #bd733ba0
 def data_facts(train: Feed, val: list[Feed]) -> dict[str, int]:
     lengths = (feed.identity()["data length"] for feed in val)
-    return {"workers": train.loading.workers, "validation_samples": sum(filter(None, lengths))}
+    facts = {"workers": train.loading.workers, "validation_samples": sum(filter(None, lengths))}
+    return facts | ({"uneven": True} if train.is_uneven else {})

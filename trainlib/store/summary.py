@@ -41,7 +41,8 @@ def summary_lines(info: RunInfo) -> list[str]:
     length = ", ".join(
         f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in (("epoch", info.epochs), ("step", info.total_steps))
     )
-    lines.append(f"{length} of {info.settings['bs']:,} samples, on {where} in {info.precision}")
+    size = f"about {info.total_samples / info.total_steps:,.0f}" if s.get("uneven") else f"{info.settings['bs']:,}"
+    lines.append(f"{length} of {size} samples, on {where} in {info.precision}")
     if s.get("was_trained"):
         lines.append("Begins with the weights that an earlier train() left. To start afresh, make the model again.")
     return lines + ([s["defaults"]] if s.get("defaults") else [])
