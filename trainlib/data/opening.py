@@ -28,6 +28,7 @@ from .buckets import Buckets
 from .datasets import is_stream, shuffle_of
 from .epochs import Epochs, nested
 from .feed import Feed, Loading
+from .fields import Fields, fields_taken
 from .indexed import IndexedFeed, in_memory
 from .kept import KeptFeed
 from .loaders import LoaderFeed, iterates_itself, warn_of_len
@@ -37,6 +38,7 @@ from .readers import keeps_batches
 from .samplers import BatchSamplerFeed, BatchSamplerOrder
 from .spawning import would_rerun_script
 from .streamed import StreamFeed
+from .tables import are_columns, as_dataset, is_pandas
 from ..errors import never
 
 # %% ../../nbs/data/opening.ipynb #fcc225ef
@@ -144,6 +146,34 @@ def _check_buckets(data: Any, name: str) -> None:
                 f"Buckets and the DataLoader's sampler or __iter__ both choose the steps of {name}. Leave one out."
             )
 
+# %% ../../nbs/data/opening.ipynb #3fe2fc05
+def _usable(data: Any, name: str, model: torch.nn.Module) -> Any:
+    if are_columns(data):
+        return as_dataset(data, name, model)
+    if is_pandas(data):
+        raise TypeError(
+            f"{name} is a DataFrame, so it does not say which column is the target. "
+            'Pass (df.drop(columns="target"), df["target"]), or for no target, df.to_numpy("float32").'
+        )
+    unusable = isinstance(data, str | bytes | os.PathLike | Mapping | Iterator)
+    if not isinstance(data, torch_data.Dataset) and (unusable or not (is_stream(data) or hasattr(data, "__getitem__"))):
+        raise TypeError(
+            f"{name} is a {type(data).__name__}. Pass (X, y), a Dataset, an IterableDataset, a webdataset pipeline or "
+            "a DataLoader. Tar files go in Shards(...), and a generator in the __iter__ of an IterableDataset."
+        )
+    if not is_stream(data) and not hasattr(data, "__len__"):
+        raise TypeError(f"{name} has no len(). Give it a __len__, or make it an IterableDataset.")
+    if is_pandas(data, "Series") and not data.index.isin(range(len(data))).all():  # its [i] goes by label
+        return data.tolist()
+    return data
+
+
+def _fields(model: torch.nn.Module | None, settings: Settings) -> Fields:
+    fields = fields_taken(model)
+    if settings.task is None or not fields.is_hugging_face:
+        return fields
+    return replace(fields, takes_any=False, is_hugging_face=False)
+
 # %% ../../nbs/data/opening.ipynb #080cdd16
 def _holds_device_tensors(*roots: Any) -> bool:
     queue = deque(roots)
@@ -189,8 +219,10 @@ def open_feed(
     world: World,
     training: bool = False,
     stopping: Callable[[], bool] = never,
+    model: torch.nn.Module | None = None,
+    keeps_order: bool = False,
 ) -> Feed:
-    "The feed for `data`. `settings` must have a seed."
+    "The feed for `data`, in the types that `model` takes. `settings` must have a seed."
     assert settings.seed is not None
     bs = settings.bs
     collate = settings.collate_fn
@@ -213,16 +245,7 @@ def open_feed(
         data, init = data.dataset, data.worker_init_fn
     buckets = data if isinstance(data, Buckets) else None
     data = data if buckets is None else buckets.dataset
-    unusable = isinstance(data, str | bytes | os.PathLike | Mapping | Iterator)
-    if not isinstance(data, torch_data.Dataset) and (unusable or not (is_stream(data) or hasattr(data, "__getitem__"))):
-        raise TypeError(
-            f"{name} is a {type(data).__name__}. Pass a Dataset, an IterableDataset, a webdataset pipeline or a "
-            "DataLoader. Tar files go in Shards(...), and a generator in the __iter__ of an IterableDataset."
-        )
-    if isinstance(data, tuple) and len(data) > 1 and all(getattr(t, "ndim", 0) for t in data):
-        raise TypeError(f"{name} is a tuple of tensors. Pass TensorDataset(x, y), or a list of samples.")
-    if not is_stream(data) and not hasattr(data, "__len__"):
-        raise TypeError(f"{name} has no len(). Give it a __len__, or make it an IterableDataset.")
+    data = _usable(data, name, model or torch.nn.Identity())
     seed = settings.seed if training else derive(settings.seed, "validation")
     epochs = Epochs(data, name, seed, settings.rules, is_stream(data))  # before len(), which may depend on it
     if not is_stream(data) and len(data) == 0:
@@ -241,6 +264,8 @@ def open_feed(
         rank=world.rank,
         processes=world.size,
         rules=settings.rules,
+        fields=_fields(model, settings),
+        keeps_order=keeps_order,
         stopping=stopping,
     )
     if loader is not None:
