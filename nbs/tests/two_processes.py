@@ -14,14 +14,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
 import webdataset as wds
-from kit import At, Augmented, Net, Spy, Stream, by_rank, fit, jitter, raises, same, same_run, tensors
+from batches_kit import CASES, Bag, pad, texts
+from kit import At, Augmented, Net, Spy, Stream, by_rank, fit, jitter, quickly, raises, same, same_run, tensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from trainlib import EMA, Callback, EarlyStopping, Output, Run, Shards
 from trainlib.errors import PeerError
-from trainlib.metrics import accuracy
+from trainlib.metrics import accuracy, whole_set
 
 
 class Tokens(nn.Module):
@@ -132,6 +133,13 @@ def recorded(path, **more):
     return fit(path, Net(noisy=False), callbacks=[EarlyStopping(2), MainOnly()], **options, **more)
 
 
+def cut(path, name, **more):
+    "Steps that the data cuts, some of them smaller than the number of processes. The metric depends on the order."
+    metrics = {"placed": whole_set(lambda preds, target: (target * torch.arange(len(target))).float().mean())}
+    options = dict(collate_fn=pad, val_metrics=metrics, run_valid_every_iters=1000)
+    return quickly(fit, path, Bag(), CASES[name](), CASES[name](), **options, **more)
+
+
 def check_a_callback_fails_in_one(path, rank, **more):
     "Both processes save, so the resume loses nothing."
     with raises(ZeroDivisionError if rank else PeerError):
@@ -204,6 +212,11 @@ def main(root, one_shard, three_shards, *servers):
     streamed(root / "one_shard", one_shard)
     streamed(root / "three_shards", three_shards, dl_workers=1)
     remote(root / "remote", servers[rank], root / f"cache-{rank}")
+    for name in CASES:
+        cut(root / "cut" / name, name, stop_at=4).resume(micro_bs=3)
+    cut(root / "cut" / "fsdp", "sampler", strategy="fsdp", micro_bs=3)
+    with raises(ValueError, "different batches.*remove the sampler's own split"):
+        fit(root / "never", Bag(), DataLoader(texts(), batch_sampler=[[rank, 2]], collate_fn=pad), None)
     fit(root / "one_stops", callbacks=[At(5, lambda state: rank and state.stop())])
 
     fit(root / "one_listens", Net(noisy=False), callbacks=[] if rank else [At(5, lambda state: state.log("heard"))])

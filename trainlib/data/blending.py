@@ -120,7 +120,15 @@ class _Members(Collating):
                     raise batch.error
                 yield self._samples(batch)
 
+    def _unknown(self) -> str | None:
+        "The name of a stream that has no length."
+        return next((m.loading.name for m in self.members.values() if m.stream.length is None), None)
+
     def once(self) -> Iterator[Batch]:
+        if self.length and (unknown := self._unknown()):
+            raise ValueError(
+                f"{unknown} is read to its end, whatever the total_samples of the Mix. Set that of each stream instead."
+            )
         with self.validating():
             yield from self._in_turn(self._blocks(), self.loading.bs)
 
@@ -141,7 +149,7 @@ class _Members(Collating):
 class BlendFeed(_Members):
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
         name, bs = self.loading.name, self.loading.bs
-        unknown = next((m.loading.name for m in self.members.values() if m.stream.length is None), None)
+        unknown = self._unknown()
         if unknown and not self.mix._given:
             raise ValueError(f"the length of {unknown} is unknown. Give the Mix weights, or set its total_samples.")
         if self.length is None and steps is None:

@@ -6,8 +6,9 @@
 __all__ = ['POOL', 'BucketOrder', 'Buckets']
 
 # %% ../../nbs/data/buckets.ipynb #53d75dd4
+import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,20 +19,25 @@ from ..base.rng import derive, permutation, preserved, seed_all
 from ..base.settings import whole
 from .datasets import is_stream, shuffle_of
 from .order import Order
+from .tables import are_columns, is_pandas
 from ..errors import SampleError, add_note
 
 # %% ../../nbs/data/buckets.ipynb #1d27da47
-def _measured(dataset: Any, length: Callable[[Any], Any]) -> Iterator[Any]:
+def _measured(dataset: Any, length: Callable[[Any], Any]) -> list[Any]:
+    is_hugging_face = type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None)
+    samples = iter(dataset) if is_hugging_face else None  # which reads several rows at a time
+    lengths = []
     with preserved():
         seed_all(0)  # so that a random transform gives the same lengths to a resume
         for i in range(len(dataset)):
             try:
-                yield length(dataset[i])
+                lengths.append(length(dataset[i] if samples is None else next(samples)))
             except Exception as error:
                 if not (isinstance(error, SampleError) and error.skip):
                     add_note(error, f"This came from the length of sample {i}, for Buckets.")
                     raise
-                yield 0
+                lengths.append(0)
+    return lengths
 
 
 def _lengths(dataset: Any, given: Any) -> np.ndarray:
@@ -57,6 +63,7 @@ class BucketOrder(Order):
     "Steps of `bs` samples, or of up to `max_tokens` once padded. With no `shuffle`, the pools are in stored order."
 
     stored_as = "BucketOrder"
+    regroups = True
 
     def __init__(self, lengths: np.ndarray, max_tokens: int | None, shuffle: Order | None, seed: int, bs: int):
         super().__init__(len(lengths), seed, bs)
@@ -124,6 +131,8 @@ class Buckets(Dataset):
                 f"Buckets picks samples by their index, which this {type(dataset).__name__} cannot give it. Pass a "
                 "dataset with len() and [i], such as Shards. A stream may bucket itself, and set keep_batches = True."
             )
+        if are_columns(dataset) or is_pandas(dataset) or is_pandas(dataset, "Series"):
+            raise TypeError("Buckets takes samples, not columns or a table. Pass a list, such as list(zip(X, y)).")
         self.dataset = dataset
         self.max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens)
         self.lengths = _lengths(dataset, lengths)
@@ -139,11 +148,12 @@ class Buckets(Dataset):
     def __getitem__(self, i: int) -> Any:
         return self.dataset[i]
 
-    def _order(self, seed: int, bs: int, training: bool = True) -> BucketOrder:
+    def _order(self, seed: int, bs: int, training: bool = True, drop_last: bool = False) -> BucketOrder:
         if len(self.dataset) != len(self.lengths):
             raise ValueError("the dataset's len() has changed since its Buckets were made. Make them again.")
         if self.max_tokens:
             bs = self.max_tokens * len(self) // int(self.lengths.clip(1).sum())
         if not training:  # whose batches should not depend on the seed
-            return BucketOrder(self.lengths, self.max_tokens, None, 0, bs)
+            n = len(self) - len(self) % bs if drop_last and len(self) > bs else len(self)  # as without Buckets
+            return BucketOrder(self.lengths[:n], self.max_tokens, None, 0, bs)
         return BucketOrder(self.lengths, self.max_tokens, shuffle_of(self.dataset, seed, bs), seed, bs)

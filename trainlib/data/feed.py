@@ -55,6 +55,7 @@ class Feed:
     changes: Changes
     check_loader: Callable[[], object] = bool  # warns if the `DataLoader` that was taken apart has changed since
     is_uneven = False  # whether the data, and not `bs`, gives each step its size
+    regroups = False  # whether results must be sorted by each batch's `indices` to be in the data's order
     mark: Any = None  # that of the last batch that was trained on
     first_batch: list[str] | None = None  # how the trial's batch was made, and a digest of it
     most: int | None = None  # the samples that a `collate_fn` gets at a time, in the batches from now on

@@ -199,7 +199,7 @@ def _complaint(batch: Batch) -> BaseException | str | None:
 
 class IndexedFeed(Feed):
     def __init__(self, dataset: Any, loading: Loading, order: Order, epochs: Epochs | None = None):
-        self.is_uneven = order.is_uneven
+        self.is_uneven, self.regroups = order.is_uneven, order.regroups
         if order.is_uneven:
             if loading.drop_last:
                 raise ValueError(
@@ -255,8 +255,8 @@ class IndexedFeed(Feed):
         self.workers.close()
 
     def is_inert(self) -> bool:
-        roots = self.changes.roots
-        return in_memory(self.dataset) and not (self.loading.workers or roots["collate_fn"] or roots["sampler"])
+        has_code = self.loading.collate_fn or self.changes.roots["sampler"] is not None
+        return in_memory(self.dataset) and not (self.loading.workers or has_code)
 
     def read(self, order: Order, epoch: int, start: int, stop: int) -> Iterator[Batch]:
         "This process's share of some batches of `order`."

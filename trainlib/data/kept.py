@@ -100,4 +100,4 @@ class KeptFeed(StreamFeed):
             )
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"data order": "kept batches"}
+        return super().identity() | {"data length": self.samples, "batches": self.stream.length, "data order": "kept"}

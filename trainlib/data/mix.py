@@ -137,6 +137,9 @@ class Mix(OrderedDataset):
             raise TypeError("a Mix with a stream in it has no len() and no index. Pass it to train() as it is.")
         return self._bounds[-1]
 
+    def __bool__(self) -> bool:
+        return True
+
     def __getitem__(self, i: int) -> Any:
         k, j = self._locate(i)
         return self.datasets[k][j]

@@ -276,7 +276,7 @@ def open_feed(
     elif is_stream(data):
         feed = (KeptFeed if keeps_batches(data, settings.rules) else StreamFeed)(data, loading, epochs)
     elif buckets is not None:
-        feed = IndexedFeed(data, loading, buckets._order(seed, bs, training), epochs)
+        feed = IndexedFeed(data, loading, buckets._order(seed, bs, training, loading.drop_last), epochs)
     else:
         feed = _indexed_feed(data, sampler, own_batcher, loading, epochs, training)
     feed.check_loader = check_loader or feed.check_loader

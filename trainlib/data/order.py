@@ -29,6 +29,7 @@ class Order:
     stored_as = "Order"  # in `run.json`, where a resume must find it again: it stays when a class is renamed
     epochs_differ = False  # whether `step_sizes` depends on the epoch
     is_uneven = False  # whether it cuts its steps without regard to `bs`
+    regroups = False  # as in `Feed`
 
     def __init__(self, n: int, seed: int, bs: int):
         self.n, self.seed, self.bs = n, seed, bs

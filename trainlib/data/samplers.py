@@ -45,8 +45,10 @@ def _copied(sampler: Any, shared: list[Any]) -> Any:
 
 def _one_pass(sampler: Any, epoch: int, n: int, name: str) -> tuple[np.ndarray, StepSizes]:
     "The samples of an epoch over a dataset of `n`, and how they are cut."
-    for each in (getattr(sampler, "sampler", None), sampler):
-        getattr(each, "set_epoch", bool)(epoch)
+    inner: Any = getattr(sampler, "sampler", None)
+    for each in (inner, sampler):
+        if hasattr(each, "set_epoch"):
+            each.set_epoch(epoch)
     indices: list[int] = []
     sizes: list[int] = []
     for batch in sampler:
@@ -64,7 +66,9 @@ def _one_pass(sampler: Any, epoch: int, n: int, name: str) -> tuple[np.ndarray, 
             )
     if not sizes:
         raise ValueError(f"the batch_sampler of {name} gave no batch in epoch {epoch}. Let it yield at least one.")
-    return np.array(indices, np.int64), StepSizes.of(sizes)
+    if outside := [i for i in (min(indices), max(indices)) if not -n <= i < n]:
+        raise ValueError(f"the batch_sampler of {name} gave the index {outside[0]}, but there are {n:,} samples.")
+    return np.array(indices, np.int64) % n, StepSizes.of(sizes)
 
 # %% ../../nbs/data/samplers.ipynb #c1657dcd
 _SEED_IT = "Let it draw from the global generators of torch, NumPy or Python, or seed its own."
@@ -74,7 +78,7 @@ class BatchSamplerOrder(SamplerOrder):
     "The steps that a batch sampler gives."
 
     stored_as = "BatchSamplerOrder"
-    is_uneven = True
+    is_uneven = regroups = True
 
     def __init__(self, sampler: Any, dataset: Any, loading: Loading):
         Order.__init__(self, len(dataset), loading.seed, loading.bs)
@@ -85,11 +89,15 @@ class BatchSamplerOrder(SamplerOrder):
             )
         self.sampler, self.name, self.shared = sampler, loading.name, nested(dataset)
         self.epochs_differ = type(sampler) not in (list, tuple, np.ndarray, torch.Tensor)
-        self.survey = Survey({"sampler": sampler}, 4_000, 8_000_000, self.shared)
         self.planned: dict[int, tuple[StepSizes, int]] = {}
         self.running: Any = None  # the copy, which has made `passes`
         self.passes = 0
         self.should_repeat = True  # until the sampler has been changed, or has failed to
+        self.as_planned(0)  # before the survey, since the first copy of an object leaves a mark on its class
+        self.survey = self._survey()
+
+    def _survey(self) -> Survey:
+        return Survey({"sampler": self.sampler}, places=4000, items=8_000_000, ignored=self.shared)
 
     def _drawn(self, epoch: int) -> tuple[np.ndarray, StepSizes]:
         if not self.epochs_differ:
@@ -117,7 +125,7 @@ class BatchSamplerOrder(SamplerOrder):
     def indices(self, epoch: int) -> np.ndarray:
         planned, checksum = self.as_planned(epoch)
         if self.survey.changes():  # as by a callback
-            self.survey = Survey({"sampler": self.sampler}, 4_000, 8_000_000, self.shared)
+            self.survey = self._survey()
             self.running, self.should_repeat = None, False
         indices, sizes = self._drawn(epoch)
         if sizes != planned:

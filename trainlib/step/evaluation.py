@@ -113,6 +113,8 @@ class Evaluator:
             try:
                 for entry in check.splitter.fitting(self._measured, batch, feed, seed):
                     meters.add(entry, i)
+                if meters.collection and feed.regroups:
+                    meters.collection.indices[i] = batch.indices
             except Exception as error:
                 where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
                 if limit and not isinstance(error, torch.OutOfMemoryError | NotRecordable):

@@ -134,7 +134,7 @@ class Meters:
         return {name: value for name, value in result.items() if not name.startswith("_") or name.startswith(shown)}
 
     def _of_the_set(self, trial: bool) -> list[dict[str, Any]]:
-        whole = self.collection.whole(self.reading.time_first) if self.collection else None
+        whole = self.collection.whole(self.reading.time_first, or_as_read=True) if self.collection else None
         self.collection = None
         return [each.of_whole_set(*whole, self.reading, trial) for each in self.of_the_set] if whole else []
 

@@ -4,6 +4,7 @@ import math
 import random
 from functools import partial
 
+import batches_kit
 import combinations_kit
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from gpu_kit import SIMULATED, as_on_cpu, fit, in_order, net, no_tf32
-from kit import At, Augmented, raises, same, same_run, tensors, tmp, weights
+from kit import At, Augmented, quickly, raises, same, same_run, tensors, tmp, weights
 from tokens_kit import FEATURES, Heads, Lm, compounds, seeded, sequences
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -89,6 +90,19 @@ def test_task(name, micro_bs):
     half = call()
     assert "not_finite" not in {*half.losses.outcome, *full.losses.outcome}
     assert 0 < abs(half.history.val_loss.iloc[-1] - full.history.val_loss.iloc[-1]) < 0.1
+
+
+@pytest.mark.parametrize("name", batches_kit.CASES)
+def test_own_batches(name):
+    def call(**more):
+        make = batches_kit.CASES[name]
+        return quickly(fit, None, batches_kit.Bag(), make(), make(), collate_fn=batches_kit.pad, micro_bs=6, **more)
+
+    run = as_on_cpu(call)
+    found = trainlib.predict(run.model, batches_kit.CASES[name](), collate_fn=batches_kit.pad, precision="fp32")
+    expected = run.model.cpu()(*batches_kit.pad(batches_kit.texts()))[0]
+    torch.testing.assert_close(found.preds, expected, atol=2e-3, rtol=0)
+    same_run(quickly(call(stop_at=5, deterministic=True).resume), call(deterministic=True))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
