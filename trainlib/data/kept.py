@@ -71,6 +71,12 @@ class KeptFeed(StreamFeed):
         if (n := rows_of(data)) == 0:
             return Batch(None, 0, error=ValueError(f"{loading.name} gave a batch of no samples. Leave those out."))
         if loading.processes == 1 and self.most is None:
+            if n is None:
+                self.stream.warn_once(
+                    f"the fields of a batch of {loading.name} have no common length: {outline(data)}. Means over "
+                    f"batches will weigh it as bs={self.bs} samples. Put the batch dimension first in each field.",
+                    "rows",
+                )
             return Batch(data, n or self.bs)
         return self._rows(data, share(n or 0, loading.rank, loading.processes))
 
