@@ -90,7 +90,7 @@ class Evaluator:
         restating = Restating(engine, self.checks[feed].rules, batch.size)
         seed_all(seed, self.backend.device)
         for data, size in pieces:
-            output = restating.output(engine.infer, data, size, full=size == splitter.size)
+            output = restating.output(engine.infer, data, size, full=splitter.is_full(size))
             if not engine.learnt and learn_reading(engine, batch, output, size):
                 raise Restart
             entries += [self.meters[feed].measure(output, size)] if size else []
@@ -113,6 +113,8 @@ class Evaluator:
             try:
                 for entry in check.splitter.fitting(self._measured, batch, feed, seed):
                     meters.add(entry, i)
+                if meters.collection and feed.regroups:
+                    meters.collection.indices[i] = batch.indices
             except Exception as error:
                 where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
                 if limit and not isinstance(error, torch.OutOfMemoryError | NotRecordable):
