@@ -34,14 +34,14 @@ guides: .venv/test.stamp .venv/examples.stamp
 	$(BIN)/nbdev_clean
 
 # About 75 minutes in all. Pick some with BENCHMARKS=step. Two need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= step footprint memory snapshot kills scaling shards fashion gradient_health forecast
+BENCHMARKS ?= fine_tune step footprint memory snapshot kills scaling shards fashion gradient_health forecast
 bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 
-cuda: .venv/test.stamp
+cuda: .venv/test.stamp .venv/bench.stamp
 	$(BIN)/pytest nbs/tests/gpu
 	$(BIN)/python -m trainlib.bench.cuda
-	cd nbs/benchmarks && $(BIN)/python memory.py cuda
+	cd nbs/benchmarks && $(BIN)/python memory.py cuda && $(BIN)/python fine_tune.py cuda
 
 # Needs chromium on the PATH.
 browser: .venv/test.stamp

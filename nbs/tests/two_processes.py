@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import lengths_kit
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -140,6 +141,23 @@ def cut(path, name, **more):
     return quickly(fit, path, Bag(), CASES[name](), CASES[name](), **options, **more)
 
 
+def by_length(path, **more):
+    "The processes cut their shares into different numbers of pieces."
+    in_order = whole_set(lambda preds, target: (preds[:, 0] * torch.arange(len(preds))).mean() / 10)
+    return quickly(lengths_kit.fit, path, val_metrics={"order": in_order}, **more)
+
+
+def annealed(model, batch, state):
+    logits, loss = model(*batch)
+    return Output(loss + state.progress * logits.square().mean(), logits)
+
+
+def from_table(path, **more):
+    x, y = (t.numpy() for t in tensors().tensors)
+    schedule = {"torch": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.5)}
+    return quickly(fit, path, Net(noisy=False), (x.astype(float), y), task=annealed, lr_schedule=schedule, **more)
+
+
 def check_a_callback_fails_in_one(path, rank, **more):
     "Both processes save, so the resume loses nothing."
     with raises(ZeroDivisionError if rank else PeerError):
@@ -187,6 +205,8 @@ def main(root, one_shard, three_shards, *servers):
         tokens(at / "checkpointed", Checkpointed(), strategy=strategy, micro_bs=3, stop_at=5).resume()
         listed(at / "listed", strategy=strategy, stop_at=7).resume()
         recorded(at / "recorded", strategy=strategy)
+        quickly(by_length(at / "by_length", strategy=strategy, stop_at=3).resume)
+        quickly(from_table(at / "table", strategy=strategy, stop_at=7).resume)
         check_a_callback_fails_in_one(at / "failed", rank, strategy=strategy)
         check_no_objects_in_a_step(at / "counted", strategy=strategy, micro_bs=2, task=in_parts)
         for precision in ("fp16", "bf16"):

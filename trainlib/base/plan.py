@@ -59,8 +59,8 @@ VALIDATIONS, CHECKPOINTS = 20, 5
 class Plan:
     "Where each step of a run falls."
 
-    def __init__(self, epochs: Sequence[StepSizes], settings: Settings):
-        self._epochs, self.settings = epochs, settings
+    def __init__(self, epochs: Sequence[StepSizes], settings: Settings, val_samples: int | None = 0):
+        self._epochs, self.settings, self.val_samples = epochs, settings, val_samples
         self.sizes = [epoch.samples for epoch in epochs]
         self._steps = [0, *accumulate(epoch.steps for epoch in epochs)]
         self._samples = [0, *accumulate(self.sizes)]
@@ -93,8 +93,26 @@ class Plan:
     def ends_epoch(self, step: int) -> bool:
         return self.locate(step)[1] == 0
 
+    def _auto(self, epoch: int) -> int:
+        "The validations in an epoch: a tenth of the work, as a sample of theirs costs a third of a training one."
+        if self.val_samples is None:
+            return 1
+        gap = max(3 * self.val_samples, self.samples(self.total) / VALIDATIONS)
+        return min(max(round(self.sizes[epoch % len(self.sizes)] / gap), 1), self.epoch_steps(epoch))
+
+    def validations(self) -> int:
+        "About how many the run has."
+        every = self.settings.run_valid_every_iters
+        if isinstance(every, str):
+            return -(-self._auto(0) * self.total // self.epoch_steps(0))
+        return min(self.total, -(-self.samples(self.total) // every) if every else max(VALIDATIONS, self.epochs))
+
     def validates(self, step: int) -> bool:
         every = self.settings.run_valid_every_iters
+        if isinstance(every, str):
+            epoch, i = self.locate(step - 1)
+            times, steps = self._auto(epoch), self.epoch_steps(epoch)
+            return step == self.total or (i + 1) * times // steps > i * times // steps
         if every is None and self.epochs > VALIDATIONS:
             return step == self.total or self.ends_epoch(step)
         return self._due(step, every, VALIDATIONS)

@@ -73,8 +73,8 @@ def _check_objects(settings: "Settings") -> None:
 # %% ../../nbs/base/settings.ipynb #9c3444cb
 _COUNTS = {"bs": 1, "epochs": 1, "devices": 1}
 _OPTIONAL_COUNTS = {"steps": 1, "stop_at": 1, "dl_workers": 0, "seed": 0}
-_INTERVALS = ("run_valid_every_iters", "table_row_every_iters", "chkpt_every_iters")
-_FUNCTIONS = ("loss_fn", "task", "optimizer", "collate_fn", "visual_class")
+_INTERVALS = ("table_row_every_iters", "chkpt_every_iters")
+_FUNCTIONS = ("loss_fn", "task", "optimizer", "collate_fn", "lengths", "visual_class")
 _OBJECTS = (
     *_FUNCTIONS,
     "metrics",
@@ -104,7 +104,7 @@ class Settings:
     dl_workers: int | None = None
     visual_class: Any = None
     profiler: Any = None
-    run_valid_every_iters: int | None = None
+    run_valid_every_iters: int | str | None = None
     table_row_every_iters: int | None = None
     chkpt_every_iters: int | None = None
     device: Any = None
@@ -121,6 +121,7 @@ class Settings:
     freeze: Sequence[str] = ()
     init_from: Any = None
     collate_fn: Callable[..., Any] | None = None
+    lengths: Callable[[Any], Any] | None = None
     curriculum: Any = None
     callbacks: Sequence[Any] = ()
     seed: int | None = None
@@ -145,8 +146,9 @@ class Settings:
         for name, least in {**_COUNTS, **_OPTIONAL_COUNTS, **dict.fromkeys(_INTERVALS, 1)}.items():
             if name in _COUNTS or getattr(self, name) is not None:
                 put(name, whole(name, getattr(self, name), least))
-        if self.micro_bs not in (None, "auto"):
-            put("micro_bs", whole('micro_bs, unless "auto",', self.micro_bs))
+        for name in ("run_valid_every_iters", "micro_bs"):
+            if getattr(self, name) not in (None, "auto"):
+                put(name, whole(f'{name}, unless "auto",', getattr(self, name)))
         warmup = amount("warmup_steps", self.warmup_steps, zero=True)
         put("warmup_steps", int(warmup) if warmup.is_integer() else warmup)
         put("lr", amount("lr", self.lr))

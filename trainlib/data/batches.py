@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..base.trees import leaves, map_leaves, map_tensors
+from .sorting import Cut
 
 # %% ../../nbs/data/batches.ipynb #385ebff3
 def outline(tree: Any) -> str:
@@ -74,7 +75,8 @@ class Batch:
     error: BaseException | None = None  # what loading raised, in which case there is no data
     mark: Any = None  # what the feed needs, beyond the step, to go on after this batch
     stacked: bool = True  # or else a `collate_fn` chose the layout
-    most: int | None = None  # the size of the pieces that was asked of the feed
+    most: Cut = None  # the pieces that were asked of the feed
+    order: Any = None  # for each row, its sample's place among those here, if they were sorted by length
     feed: Any = None  # which can load it again, or a few of its step's samples,
     origin: Any = None  # from this
     of: int = 0  # the samples of that step, in all processes

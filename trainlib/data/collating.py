@@ -7,15 +7,19 @@ __all__ = ['Collator']
 
 # %% ../../nbs/data/collating.ipynb #c9ce81bd
 from collections.abc import Callable
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from ..base.rng import preserved
 from ..base.trees import leaves
 from .batches import Batch, Pieces, is_column
 from .fields import Fields
+from .overrun import checksum
+from .sorting import ByLength, Cut, lengths_of
 from ..errors import add_note
 
 # %% ../../nbs/data/collating.ipynb #c5a3e2f7
@@ -33,25 +37,59 @@ class Collator:
     "Makes batches of the samples of the set `name`. Unless it `counts`, every sample is taken to be kept."
 
     def __init__(
-        self, collate_fn: Callable[[Any], Any] | None, name: str, counts: bool = True, fields: Fields | None = None
+        self,
+        collate_fn: Callable[[Any], Any] | None,
+        name: str,
+        counts: bool = True,
+        fields: Fields | None = None,
+        lengths: Callable[[Any], Any] = len,
+        keeps_order: bool = False,
     ):
+        self.lengths = lengths
+        self.order_checks = 8 * keeps_order  # the pairs of samples that are still to be tried both ways round
         self.fields = fields or Fields()
         self.collate_fn, self.name, self.counts = collate_fn, name, counts
         self.reshapes = False  # whether the rows are known not to be the samples
 
-    def __call__(self, samples: Any, most: int | None = None, indices: Any = None) -> Batch:
+    def __call__(self, samples: Any, most: Cut = None, indices: Any = None) -> Batch:
         "With `most`, a `collate_fn` gets no more samples at a time."
         size = len(samples) if indices is None else len(indices)
         if self.collate_fn is None:
             return Batch(self._stacked(samples), size, indices)
         if type(samples) is not list or len(samples) != size:  # a `__getitems__` has made the batch
+            if isinstance(most, ByLength):
+                raise ValueError(f"lengths= needs samples to sort, but the __getitems__ of {self.name} makes batches.")
             return Batch(self.collate_fn(samples), size, indices)
-        parts = self._parts(samples, [*range(0, size, most or size), size])
+        self._check_order(samples)
+        if isinstance(most, ByLength):
+            places = most.cut(lengths_of(self.lengths, samples))
+            order, cuts = np.concatenate(places), [0, *accumulate(map(len, places))]
+            samples, indices = [samples[i] for i in order], None if indices is None else indices[order]
+        else:
+            order, cuts = None, [*range(0, size, most or size), size]
+        parts = self._parts(samples, cuts)
         kept = [self._kept(some, data) for some, data in parts]
         pieces = Pieces([data for (_, data), k in zip(parts, kept) if any(k)], [sum(k) for k in kept if any(k)])
         data = pieces if len(pieces.parts) > 1 else next(iter(pieces.parts), None)
         indices = None if indices is None else indices[np.concatenate(kept)]
-        return Batch(data, sum(pieces.sizes), indices, stacked=False, most=most)
+        order = None if order is None else order[np.concatenate(kept)]
+        return Batch(data, sum(pieces.sizes), indices, stacked=False, most=most, order=order)
+
+    def _check_order(self, samples: list[Any]) -> None:
+        "A `collate_fn` that sorts, as for `pack_padded_sequence`, makes one batch of two samples in either order."
+        for a, b in islice(pairwise(samples), self.order_checks):
+            self.order_checks -= 1
+            try:
+                with preserved():
+                    ab, ba, aa, bb = (checksum([self._collated([*pair])]) for pair in ((a, b), (b, a), (a, a), (b, b)))
+                    sorts = ab == ba and aa != bb and all(map(self._is_kept_alone, (a, b)))
+            except Exception:  # which the batch itself will raise, if it matters
+                continue
+            if sorts:
+                raise ValueError(
+                    f"the collate_fn sorts the samples of {self.name}, so their predictions would be in another order. "
+                    "Pass bs=1, or leave the sort out and pack with enforce_sorted=False."
+                )
 
     def _stacked(self, samples: Any) -> Any:
         try:

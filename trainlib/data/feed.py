@@ -11,6 +11,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ..base.plan import Plan, StepSizes
 from ..base.world import World
 from .batches import Batch
@@ -18,6 +20,7 @@ from .changes import Changes, Version, warn_of_lost
 from .collating import Collator
 from .epochs import Epochs
 from .fields import Fields
+from .sorting import Cut
 from ..errors import never
 
 # %% ../../nbs/data/feed.ipynb #2281280e
@@ -28,6 +31,7 @@ class Loading:
     seed: int
     drop_last: bool = False
     collate_fn: Callable[[Any], Any] | None = None
+    lengths: Callable[[Any], Any] | None = None
     skip_bad: bool = False
     workers: int = 0
     workers_optional: bool = False  # whether to go on without them if they fail
@@ -44,7 +48,7 @@ class Loading:
         return {**vars(self), "stopping": bool}
 
     def collator(self) -> Collator:
-        return Collator(self.collate_fn, self.name, counts=self.rules > 1, fields=self.fields)
+        return Collator(self.collate_fn, self.name, self.rules > 1, self.fields, self.lengths or len, self.keeps_order)
 
 # %% ../../nbs/data/feed.ipynb #ac639b0c
 class Feed:
@@ -58,7 +62,7 @@ class Feed:
     regroups = False  # whether results must be sorted by each batch's `indices` to be in the data's order
     mark: Any = None  # that of the last batch that was trained on
     first_batch: list[str] | None = None  # how the trial's batch was made, and a digest of it
-    most: int | None = None  # the samples that a `collate_fn` gets at a time, in the batches from now on
+    most: Cut = None  # for the batches from now on
 
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
         "The sizes of each epoch's steps, as `Plan` takes them."
@@ -120,6 +124,14 @@ class Feed:
     def identity(self) -> dict[str, Any]:
         "What a resume must find unchanged."
         raise NotImplementedError
+
+    def places(self, batch: Batch, number: int) -> np.ndarray | None:
+        "What to sort the rows of `once()` by, to have them in the data's order. None if they are in it."
+        if self.regroups:
+            return batch.indices
+        if batch.order is None:
+            return None
+        return (number * self.loading.processes + self.loading.rank) * 2**24 + batch.order[: batch.size]
 
     def keys(self, indices: Any) -> list[str] | None:
         "The samples' own names, where the data has them."

@@ -27,6 +27,7 @@ from .epochs import Epochs
 from .fallback import OptionalWorkers
 from .feed import Feed, Loading
 from .order import Order, SamplerOrder, StoredOrder, share
+from .sorting import Cut
 from .workers import Workers, caught
 from ..errors import SampleError
 
@@ -71,7 +72,7 @@ class Job(NamedTuple):
     epoch: int
     place: int  # of the first sample, in the epoch
     counts: bool = True  # or else the sample only stands in
-    most: int | None = None
+    most: Cut = None
     draw: int = 0
 
 

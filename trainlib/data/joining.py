@@ -43,7 +43,7 @@ def _in_order(rows: Any, order: list[int] | None) -> Any:
     if len(rows) != len(order):
         raise NotByRows(
             f"a part of the results has {len(rows):,} rows for {len(order):,} samples, so they cannot be put back in "
-            "the data's order. Return a row for each sample, or pass the dataset without Buckets or a batch_sampler."
+            "the data's order. Return a row for each sample, or do without lengths=, Buckets or a batch_sampler."
         )
     return [rows[i] for i in order] if isinstance(rows, list) else rows[order]
 

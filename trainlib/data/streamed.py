@@ -21,6 +21,7 @@ from .feed import Feed, Loading
 from .items import has_listed, unlisted
 from .order import share
 from .overrun import checksum
+from .sorting import Cut
 from .streams import Stream, blocks_as_read, in_order
 from ..errors import add_note
 
@@ -37,7 +38,7 @@ class Collating(Feed):
         self.collate = loading.collator()
         self.good: list[Any] = []  # the samples of the last batch that was not empty
 
-    def _collated(self, samples: list[Any], seed: int, most: int | None) -> Batch:
+    def _collated(self, samples: list[Any], seed: int, most: Cut) -> Batch:
         if self.loading.collate_fn:
             seed_all(seed)
         try:

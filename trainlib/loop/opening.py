@@ -89,6 +89,7 @@ def describe(setup: Setup, target: Target, prints: Fingerprints) -> dict[str, An
         monitor, is_recorded = choose_monitor(settings.monitor, setup.train_names, setup.val_names, may_record)
     columns = [f"train_{name}" for name in setup.train_names or ()] + [f"val_{name}" for name in setup.val_names]
     facts = sizes(engine.model, setup.optimizers) | data_facts(setup.feed, [*setup.evaluator.feeds.values()])
+    facts["validations"] = plan.validations()
     facts["was_trained"] = old.summary.get("was_trained", target.call.was_trained and not target.resumes)
     maths = _shapes(engine.model, old), setup.groups, setup.optimizers, setup.schedule.constants, setup.feed.identity()
     return {
@@ -158,7 +159,9 @@ def check_data(path: Path, old: RunInfo, new: RunInfo, prints: Fingerprints, tar
 def warn_of_changes(old: RunInfo, new: RunInfo) -> None:
     pairs: dict[str, Any] = {"device": (_kind(old.device), _kind(new.device))}
     pairs["processes"] = old.processes, new.processes
-    pairs |= {name: (old.objects.get(name), new.objects.get(name)) for name in ("loss_fn", "task", "collate_fn")}
+    pairs |= {
+        name: (old.objects.get(name), new.objects.get(name)) for name in ("loss_fn", "task", "collate_fn", "lengths")
+    }
     if changes := [f"{name} was {was} and is {now}" for name, (was, now) in pairs.items() if was != now]:
         warnings.warn(f"the run goes on from the same sample, but not to the bit: {'; '.join(changes)}.", stacklevel=2)
 

@@ -24,6 +24,7 @@ from ..data.batches import Batch
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.datasets import rules_in_force
 from ..data.opening import open_feed
+from ..data.padding import padding_facts
 from ..data.tables import check_same_columns
 from ..errors import ShardError, never
 from .watching import DataWatch
@@ -81,7 +82,9 @@ class Setup:
                     f"the metric {min(idle)!r} is for validation, but val is None. Pass a set, or leave it out."
                 )
         self.data_watch = DataWatch(self.feed, self.evaluator.feeds, self.engine.parallel.original)
-        self.plan = Plan(self.feed.epoch_sizes(settings.epochs, settings.steps), settings)
+        sizes = [feed.identity()["data length"] for feed in self.evaluator.feeds.values()]
+        val_samples = None if None in sizes else sum(sizes)
+        self.plan = Plan(self.feed.epoch_sizes(settings.epochs, settings.steps), settings, val_samples)
         self.engine.now = partial(moment_of, self.plan, 0)
         self.feed.most = self.engine.splitter(self.plan.largest_step).most
         self.schedule = schedule_for(settings, self.plan)
@@ -107,6 +110,8 @@ class Setup:
         first = next(batches)
         self._begun = chain([first], batches)
         self.feed.check_shared(first, self.world)
+        if self.settings.lengths is None and not self.feed.regroups:
+            self.facts |= padding_facts(first)
         try:
             self.train_names = try_training_batch(self.engine, first, self.facts)
             if not self.rehearses:  # which may well end before a short batch

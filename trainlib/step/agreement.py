@@ -82,8 +82,10 @@ def _measured(probe: Prober, cut: list[Batch]) -> Parts:
     return parts
 
 
-def _cuts(probe: Prober, whole: Batch, loaded: list[Batch | None], at: int) -> Iterator[tuple[bool, Parts]]:
-    for cuts_samples in (True, False):
+def _cuts(
+    probe: Prober, whole: Batch, loaded: list[Batch | None], at: int, by_rows: bool
+) -> Iterator[tuple[bool, Parts]]:
+    for cuts_samples in (True, False) if by_rows else (True,):
         try:
             if cuts_samples and sum(piece.size for piece in loaded if piece) == whole.size:
                 yield True, _measured(probe, [piece for piece in loaded if piece])
@@ -95,8 +97,8 @@ def _cuts(probe: Prober, whole: Batch, loaded: list[Batch | None], at: int) -> I
             continue
 
 
-def compare(probe: Prober, batch: Batch, start: int, stop: int) -> Comparison:
-    "Compare the samples `start` to `stop` of the step that `batch` belongs to."
+def compare(probe: Prober, batch: Batch, start: int, stop: int, by_rows: bool = True) -> Comparison:
+    "Compare the samples `start` to `stop` of the step that `batch` belongs to. Their batch is cut too if `by_rows`."
     whole = probe.load(batch, start, stop)
     while (whole is None or whole.size < 2) and stop - start < batch.of:  # samples may be dropped
         start, stop = (start, stop + 1) if stop < batch.of else (start - 1, stop)
@@ -113,7 +115,7 @@ def compare(probe: Prober, batch: Batch, start: int, stop: int) -> Comparison:
     if not losses or not all(map(math.isfinite, losses.values())):
         raise Undecided("the loss was not finite" if losses else "")
     varying = [name for name, loss in output.loss.items() if (probe.counting.behind(loss) or (0, False))[1]]
-    cuts = dict(_cuts(probe, whole, loaded, min(middle - start, whole.size - 1)))
+    cuts = dict(_cuts(probe, whole, loaded, min(middle - start, whole.size - 1), by_rows))
     sizes = middle - start, stop - middle
     return Comparison(sizes, losses, cuts, list(output._stated), varying, probe.tolerance)
 

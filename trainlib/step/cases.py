@@ -124,6 +124,8 @@ def first_samples(evaluator: Evaluator, count: int) -> list[Any]:
 def _in_batches(evaluator: Evaluator, feed: Feed, losses: Any) -> Iterator[tuple[list[int], Tensor]]:
     engine, backend = evaluator.engine, evaluator.backend
     splitter = engine.splitter(feed.loading.bs)
+    splitter.sorts = False  # which would need the check that a step has
+    feed.most = splitter.most
 
     def of(piece: Any, size: int) -> Tensor:
         with backend.autocast():

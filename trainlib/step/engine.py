@@ -66,7 +66,8 @@ class Engine:
 
     def splitter(self, bs: int) -> Splitter:
         "For batches of up to `bs` samples."
-        return Splitter(self.settings.micro_bs, bs, self.world, cuts_samples=self.settings.rules > 1)
+        settings, sorts = self.settings, self.settings.lengths is not None
+        return Splitter(settings.micro_bs, bs, self.world, settings.rules > 1, sorts, self.backend.on_cpu)
 
     def run(self, model: Any, data: Any, size: int) -> Output:
         "The task, at whatever precision is in force."

@@ -87,6 +87,7 @@ class Evaluator:
         "What each piece of `batch` would add to the meters."
         engine, splitter, entries = self.engine, self.checks[feed].splitter, []
         pieces = splitter.pieces(self.backend.move(splitter.ready(batch)), batch.size)
+        pieces = splitter.evened(pieces) if engine.parallel.in_lockstep else pieces
         restating = Restating(engine, self.checks[feed].rules, batch.size)
         seed_all(seed, self.backend.device)
         for data, size in pieces:
@@ -113,8 +114,8 @@ class Evaluator:
             try:
                 for entry in check.splitter.fitting(self._measured, batch, feed, seed):
                     meters.add(entry, i)
-                if meters.collection and feed.regroups:
-                    meters.collection.indices[i] = batch.indices
+                if meters.collection and (places := feed.places(batch, i)) is not None:
+                    meters.collection.indices[i] = places
             except Exception as error:
                 where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
                 if limit and not isinstance(error, torch.OutOfMemoryError | NotRecordable):

@@ -14,6 +14,7 @@ import torch
 from ..base.rng import preserved
 from ..base.world import World
 from ..data.batches import Batch, Pieces, take
+from ..data.sorting import ByLength, Cut
 from ..errors import Restart
 
 T = TypeVar("T")
@@ -34,17 +35,32 @@ def _is_out_of_memory(error: BaseException) -> bool:
 class Splitter:
     "Cuts this process's share of a batch of up to `bs` samples into pieces of at most `size`."
 
-    def __init__(self, micro_bs: int | str | None, bs: int, world: World, cuts_samples: bool = True):
+    def __init__(
+        self,
+        micro_bs: int | str | None,
+        bs: int,
+        world: World,
+        cuts_samples: bool = True,
+        sorts: bool = False,
+        on_cpu: bool = True,
+    ):
         check_micro_bs(micro_bs, world.size)
         self.world, self.auto = world, micro_bs == "auto"
         self.cuts_samples = cuts_samples  # before a `collate_fn` has them, or else its batch
+        self.sorts, self.on_cpu = sorts, on_cpu  # by length, if it cuts samples
         self.share = -(-bs // world.size)
         self.size = min(micro_bs, self.share) if isinstance(micro_bs, int) else self.share
         self.span: int | None = None  # the largest share of the present batch, where steps differ in size
 
     @property
-    def most(self) -> int | None:
+    def is_sorting(self) -> bool:
+        return self.sorts and self.cuts_samples and self.share > 1
+
+    @property
+    def most(self) -> Cut:
         "What to ask of a feed."
+        if self.is_sorting:
+            return ByLength(self.size, self.on_cpu)
         return self.size if self.cuts_samples and self.size < self.share else None
 
     def ready(self, batch: Batch) -> Any:
@@ -59,6 +75,7 @@ class Splitter:
             if anew.error is not None:
                 raise anew.error
             batch.data, batch.size, batch.indices, batch.most = anew.data, anew.size, anew.indices, anew.most
+            batch.order = anew.order
         is_cut = self.most is None or type(batch.data) is Pieces
         return batch.data if is_cut else Pieces([batch.data], [batch.size])
 
@@ -74,9 +91,16 @@ class Splitter:
         rows = max(n, 1)
         return [(take(data, rows, slice(a, b)), b - a) if a < b else (take(data, rows, slice(1)), 0) for a, b in cuts]
 
+    def evened(self, pieces: list[tuple[Any, int]]) -> list[tuple[Any, int]]:
+        "`pieces`, with as many stand-ins as make them equally many in every process. Each must call it."
+        if not (self.is_sorting and self.world.many):
+            return pieces
+        counts = self.world.add([float(len(pieces) * (rank == self.world.rank)) for rank in range(self.world.size)])
+        return pieces + [(pieces[-1][0], 0)] * (int(max(counts)) - len(pieces))
+
     def is_full(self, size: int) -> bool:
         "Whether a piece is of a usual size, and so worth compiling for."
-        return size == self.size or self.span is not None
+        return size == self.size or self.span is not None or self.is_sorting
 
     def tries_again(self, error: BaseException) -> bool:
         'Whether the batch that raised `error` is worth another try. Under "auto", a lack of memory halves the pieces.'

@@ -84,8 +84,8 @@ def _collected(evaluator: Evaluator, feed: Feed, total: int | None) -> Collectio
                 raise
             for piece in found:
                 collection.add(i, *piece)
-            if feed.regroups:
-                collection.indices[i] = batch.indices
+            if (places := feed.places(batch, i)) is not None:
+                collection.indices[i] = places
             missing += max(batch.of - batch.size, 0)
             if not engine.settings.quiet:
                 progress.show(collection.samples)

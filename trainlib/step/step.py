@@ -101,8 +101,9 @@ class Gradient:
     def pieces(self, batch: Batch) -> list[tuple[Any, int]]:
         "A step that may be run twice gets a copy, since a task can write to its batch."
         data = self.splitter.ready(batch)
-        data = data if self.engine.settings.micro_bs is None else map_tensors(Tensor.clone, data)
-        return self.splitter.pieces(self.engine.backend.move(data), batch.size)
+        if self.engine.settings.micro_bs is not None or self.splitter.is_sorting:
+            data = map_tensors(Tensor.clone, data)
+        return self.splitter.evened(self.splitter.pieces(self.engine.backend.move(data), batch.size))
 
     def seed(self, step: int) -> int:
         return derive(self.engine.settings.seed or 0, self.name, step, self.engine.world.rank)

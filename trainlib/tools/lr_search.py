@@ -172,6 +172,7 @@ def lr_find(
     trainable_params: Iterable[nn.Parameter] | None = None,
     init_from: str | os.PathLike[str] | None = None,
     collate_fn: Callable[..., Any] | None = None,
+    lengths: Callable[[Any], float] | None = None,
     drop_last: bool = False,
     dl_workers: int | None = None,
     device: Any = None,

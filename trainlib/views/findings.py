@@ -9,8 +9,8 @@ __all__ = ['STRETCHES', 'SHORTEST', 'MOST_READ', 'rate_advice', 'findings']
 import numpy as np
 
 from ..store.record import Record
+from .advice import time_advice
 from .text import number
-from .timing import time_advice
 
 # %% ../../nbs/views/findings.ipynb #13fb920b
 STRETCHES, SHORTEST, MOST_READ = 40, 8, 20_000
@@ -45,4 +45,4 @@ def rate_advice(record: Record) -> str:
 
 
 def findings(record: Record) -> list[str]:
-    return [text for text in (rate_advice(record), time_advice(record)) if text]
+    return [text for text in (rate_advice(record), *time_advice(record)) if text]

@@ -6,6 +6,7 @@ from functools import partial
 
 import batches_kit
 import combinations_kit
+import lengths_kit
 import numpy as np
 import pytest
 import torch
@@ -18,7 +19,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import trainlib
-from trainlib import CompoundTokens, NextToken, Output, Padded, evaluate, lr_find
+from trainlib import CompoundTokens, NextToken, Output, Padded, evaluate, lr_find, predict
 from trainlib.metrics import accuracy, dice
 
 
@@ -234,6 +235,27 @@ def test_lr_find():
 def test_evaluate():
     cpu, gpu = (evaluate(net(), tensors(), device=device, metrics={"acc": accuracy}) for device in ("cpu", None))
     assert gpu == pytest.approx(cpu, abs=0.02) and gpu != cpu
+
+
+def test_arrays_and_predictions():
+    x, y = tensors().tensors
+    schedule = {"torch": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.5)}
+    run = as_on_cpu(lambda **more: fit(None, net(), (x.double().numpy(), y.numpy()), lr_schedule=schedule, **more))
+    preds, target = predict(run.model, (x, y))
+    torch.testing.assert_close((preds, target), (run.load(net()).eval()(x, y)[0].detach(), y), atol=0.02, rtol=0)
+    same(
+        pytest.importorskip("safetensors.torch").load_file(run.export(tmp(), "last") / "model.safetensors"),
+        weights(run),
+    )
+
+
+def test_lengths():
+    call = partial(quickly, lengths_kit.fit, longest=2000, dl_workers=0)
+    with no_tf32():
+        cut, padded = (call(device="cuda", precision="fp32", lengths=f) for f in (lengths_kit.length, None))
+    same(weights(cut), weights(padded), atol=1e-4)
+    assert len(padded.model.shapes) < len(cut.model.shapes) < len(call().model.shapes)
+    same_run(call(device="cuda", deterministic=True, stop_at=3).resume(), call(device="cuda", deterministic=True))
 
 
 @pytest.mark.parametrize("seed", range(combinations_kit.DRAWS))
