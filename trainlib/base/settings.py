@@ -70,7 +70,7 @@ def _check_objects(settings: "Settings") -> None:
     if not all(isinstance(pattern, str) for pattern in settings.freeze):
         raise TypeError('freeze takes module names or globs, such as freeze=["encoder", "blocks.[0-3]"].')
 
-# %% ../../nbs/base/settings.ipynb #9c3444cb
+# %% ../../nbs/base/settings.ipynb #0f349585
 _COUNTS = {"bs": 1, "epochs": 1, "devices": 1}
 _OPTIONAL_COUNTS = {"steps": 1, "stop_at": 1, "dl_workers": 0, "seed": 0}
 _INTERVALS = ("table_row_every_iters", "chkpt_every_iters")
@@ -88,7 +88,7 @@ _OBJECTS = (
 # How one call starts, pauses or shows a run, which says nothing about the run.
 _PER_CALL = ("resume", "check_split", "stop_at", "background", "quiet", "rules")
 
-
+# %% ../../nbs/base/settings.ipynb #79a5ae94
 @dataclass(frozen=True)
 class Settings:
     "See `train` for the meaning of each field."

@@ -14,15 +14,13 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from ..base.rng import preserved
 from ..base.trees import leaves
 from .batches import Batch, Pieces, is_column
 from .fields import Fields
-from .overrun import checksum
-from .sorting import ByLength, Cut, lengths_of
+from .sorting import ByLength, Cut, check_keeps_order, lengths_of
 from ..errors import add_note
 
-# %% ../../nbs/data/collating.ipynb #c5a3e2f7
+# %% ../../nbs/data/collating.ipynb #7d95e012
 def _rows(data: Any) -> int | None:
     "The length that all tensors in `data` have, if they agree on one."
     found = [leaf for leaf in leaves(data, is_column) if leaf is not None]
@@ -32,7 +30,7 @@ def _rows(data: Any) -> int | None:
     lengths = {array.size(0) if isinstance(array, Tensor) else len(array) for array in arrays}
     return lengths.pop() if len(lengths) == 1 else None
 
-
+# %% ../../nbs/data/collating.ipynb #bf489e25
 class Collator:
     "Makes batches of the samples of the set `name`. Unless it `counts`, every sample is taken to be kept."
 
@@ -60,7 +58,9 @@ class Collator:
             if isinstance(most, ByLength):
                 raise ValueError(f"lengths= needs samples to sort, but the __getitems__ of {self.name} makes batches.")
             return Batch(self.collate_fn(samples), size, indices)
-        self._check_order(samples)
+        for a, b in islice(pairwise(samples), self.order_checks):
+            self.order_checks -= 1
+            check_keeps_order(self._collated, a, b, self.name)
         if isinstance(most, ByLength):
             places = most.cut(lengths_of(self.lengths, samples))
             order, cuts = np.concatenate(places), [0, *accumulate(map(len, places))]
@@ -74,22 +74,6 @@ class Collator:
         indices = None if indices is None else indices[np.concatenate(kept)]
         order = None if order is None else order[np.concatenate(kept)]
         return Batch(data, sum(pieces.sizes), indices, stacked=False, most=most, order=order)
-
-    def _check_order(self, samples: list[Any]) -> None:
-        "A `collate_fn` that sorts, as for `pack_padded_sequence`, makes one batch of two samples in either order."
-        for a, b in islice(pairwise(samples), self.order_checks):
-            self.order_checks -= 1
-            try:
-                with preserved():
-                    ab, ba, aa, bb = (checksum([self._collated([*pair])]) for pair in ((a, b), (b, a), (a, a), (b, b)))
-                    sorts = ab == ba and aa != bb and all(map(self._is_kept_alone, (a, b)))
-            except Exception:  # which the batch itself will raise, if it matters
-                continue
-            if sorts:
-                raise ValueError(
-                    f"the collate_fn sorts the samples of {self.name}, so their predictions would be in another order. "
-                    "Pass bs=1, or leave the sort out and pack with enforce_sorted=False."
-                )
 
     def _stacked(self, samples: Any) -> Any:
         try:

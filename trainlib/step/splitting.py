@@ -67,32 +67,84 @@ def _is_random(probe: Prober, batch: Batch, size: int, collation: bool) -> bool:
         return max(totals) - min(totals) > probe.tolerance * max(map(abs, totals))
     return False
 
-# %% ../../nbs/step/splitting.ipynb #a48aaa09
-class SplitCheck:
-    "Compares groups from the batches that it is shown, until enough have agreed or one does not."
-
+# %% ../../nbs/step/splitting.ipynb #01e8727a
+class _Telling:
     def __init__(self, engine: Engine, splitter: Splitter, name: str):
         self.engine, self.splitter, self.name = engine, splitter, name
         self.found = Findings(splitter.cuts_samples, done=engine.settings.rules == 1)
-        self.sharers = [self]  # the checks that have this splitter, as the phases of a step do
+        self.sharers: list[_Telling] = [self]  # the checks that have this splitter, as the phases of a step do
+        self.must_split = False  # whether the batch would be in pieces without `lengths` too
+
+    def _give_up(self, groups: list[Comparison], cut: bool, rules: dict[str, Any], is_random: Any) -> None:
+        self.found.rules |= {part: rule for part, rule in rules.items() if rule}
+        self.found.done = True
+        if random := "task" if is_random(False) else "collate_fn" if is_random(True) else "":
+            if not all(group.is_stated for group in groups):
+                self._warn(f"could not be checked, because the {random} is random. {_STATE_IT}")
+            return
+        if self.splitter.is_sorting:
+            self._stop_sorting(f"{_difference(groups, cut, rules)} {_STATE_IT}".removesuffix("."))
+            if not self.must_split:
+                return
+        self._warn(
+            f"changes the loss: {_difference(groups, cut, rules)} {_STATE_IT} If it compares the samples of a batch, "
+            "as a contrastive loss does, it only sees those of one piece: leave the step whole, with a lower bs."
+        )
+
+    def conclude(self) -> None:
+        "No more batches will be compared."
+        found = self.found
+        if not found.done and not found.groups and found.doubt:
+            self._warn(f"could not be checked, because {found.doubt}. {_STATE_IT}")
+        found.done = True
+
+    def _mention_batch_norm(self) -> None:
+        shared = nn.SyncBatchNorm if self.splitter.size == self.splitter.share else ()
+        for name, module in self.engine.model.named_modules():
+            if not isinstance(module, BATCH_NORMS) or not module.training:
+                continue
+            cause = f"the BatchNorm {own_name(name)} takes its statistics from each piece alone"
+            if self.splitter.is_sorting:
+                self._stop_sorting(cause)
+            if self.must_split and not isinstance(module, shared):
+                return self._warn(
+                    f"changes the result: {cause}. "
+                    "GroupNorm, LayerNorm and a BatchNorm in eval mode do not depend on the split."
+                )
+
+    def _stop_sorting(self, cause: str) -> None:
+        self.found.may_sort = self.splitter.sorts = False
+        if self.engine.world.is_main:
+            warnings.warn(
+                f"lengths= is not used for {self.name}, as it would change the result: {cause}.", stacklevel=2
+            )
+
+    def _warn(self, text: str) -> None:
+        splitter, world = self.splitter, self.engine.world
+        how = [f"micro_bs={splitter.size}"] * (splitter.size < splitter.share)
+        how += ["lengths="] * splitter.is_sorting + [f"{world.size} processes"] * world.many
+        if world.is_main:
+            warnings.warn(f"splitting a batch of {self.name} ({', '.join(how)}) {text}", stacklevel=2)
+
+# %% ../../nbs/step/splitting.ipynb #a48aaa09
+class SplitCheck(_Telling):
+    "Compares groups from the batches that it is shown, until enough have agreed or one does not."
 
     def __call__(self, batch: Batch) -> bool:
         "Returns whether the batch has changed how pieces are cut or combined."
         engine, found = self.engine, self.found
-        if found.done or batch.feed is None or not (self._must_split(batch) or self.splitter.is_sorting):
+        self.must_split = engine.world.many or batch.of > self.splitter.size
+        if found.done or batch.feed is None or not (self.must_split or self.splitter.is_sorting):
             return False
         before = self._way()
         if not found.batches:
-            self._mention_batch_norm(batch)
-        if self._must_split(batch) or found.may_sort:
+            self._mention_batch_norm()
+        if self.must_split or found.may_sort:
             self._look_at(batch)
         self.load_state_dict(engine.world.from_main(self.state_dict()))
         if self.found.batches == MOST_BATCHES:
             self.conclude()
         return before != self._way()
-
-    def _must_split(self, batch: Batch) -> bool:
-        return self.engine.world.many or batch.of > self.splitter.size
 
     def _way(self) -> tuple[bool, bool, dict[str, str]]:
         return self.found.cuts_samples, self.splitter.is_sorting, self.rules
@@ -123,9 +175,9 @@ class SplitCheck:
             return self.engine.world.from_main(_is_random(probe, batch, sum(groups[0].sizes), collation))
 
         if groups:
-            self._judge(groups, is_random, self._must_split(batch))
+            self._judge(groups, is_random)
 
-    def _judge(self, groups: list[Comparison], is_random: Callable[[bool], bool], must_split: bool) -> None:
+    def _judge(self, groups: list[Comparison], is_random: Callable[[bool], bool]) -> None:
         found = self.found
         cuts = [cut for cut in dict.fromkeys([found.cuts_samples, False]) if all(cut in g.cuts for g in groups)]
         tried = {cut: fitting_rules(groups, cut, found.rules) for cut in cuts}
@@ -133,7 +185,7 @@ class SplitCheck:
             return
         cut = next((cut for cut, rules in tried.items() if None not in rules.values()), None)
         if cut is None:
-            self._give_up(groups, cuts[0], tried[cuts[0]], is_random, must_split)
+            self._give_up(groups, cuts[0], tried[cuts[0]], is_random)
             return
         if not cut and self.splitter.is_sorting:
             if is_random(True):  # as a masked language model's is
@@ -153,59 +205,6 @@ class SplitCheck:
         found.groups += sum(GROUPS // 2 if group.is_stated else group.tells for group in groups)
         found.doubt = "" if all(g.is_stated for g in groups) else SAME_LOSS
         found.done = found.groups >= GROUPS
-
-    def _give_up(
-        self, groups: list[Comparison], cut: bool, rules: dict[str, Any], is_random: Any, must_split: bool
-    ) -> None:
-        self.found.rules |= {part: rule for part, rule in rules.items() if rule}
-        self.found.done = True
-        if random := "task" if is_random(False) else "collate_fn" if is_random(True) else "":
-            if not all(group.is_stated for group in groups):
-                self._warn(f"could not be checked, because the {random} is random. {_STATE_IT}")
-            return
-        if self.splitter.is_sorting:
-            self._stop_sorting(f"{_difference(groups, cut, rules)} {_STATE_IT}".removesuffix("."))
-            if not must_split:
-                return
-        self._warn(
-            f"changes the loss: {_difference(groups, cut, rules)} {_STATE_IT} If it compares the samples of a batch, "
-            "as a contrastive loss does, it only sees those of one piece: leave the step whole, with a lower bs."
-        )
-
-    def conclude(self) -> None:
-        "No more batches will be compared."
-        found = self.found
-        if not found.done and not found.groups and found.doubt:
-            self._warn(f"could not be checked, because {found.doubt}. {_STATE_IT}")
-        found.done = True
-
-    def _mention_batch_norm(self, batch: Batch) -> None:
-        shared = nn.SyncBatchNorm if self.splitter.size == self.splitter.share else ()
-        for name, module in self.engine.model.named_modules():
-            if not isinstance(module, BATCH_NORMS) or not module.training:
-                continue
-            cause = f"the BatchNorm {own_name(name)} takes its statistics from each piece alone"
-            if self.splitter.is_sorting:
-                self._stop_sorting(cause)
-            if self._must_split(batch) and not isinstance(module, shared):
-                return self._warn(
-                    f"changes the result: {cause}. "
-                    "GroupNorm, LayerNorm and a BatchNorm in eval mode do not depend on the split."
-                )
-
-    def _stop_sorting(self, cause: str) -> None:
-        self.found.may_sort = self.splitter.sorts = False
-        if self.engine.world.is_main:
-            warnings.warn(
-                f"lengths= is not used for {self.name}, as it would change the result: {cause}.", stacklevel=2
-            )
-
-    def _warn(self, text: str) -> None:
-        splitter, world = self.splitter, self.engine.world
-        how = [f"micro_bs={splitter.size}"] * (splitter.size < splitter.share)
-        how += ["lengths="] * splitter.is_sorting + [f"{world.size} processes"] * world.many
-        if world.is_main:
-            warnings.warn(f"splitting a batch of {self.name} ({', '.join(how)}) {text}", stacklevel=2)
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.found)
