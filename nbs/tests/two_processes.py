@@ -9,19 +9,21 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import lengths_kit
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
 import webdataset as wds
-from kit import At, Augmented, Net, Spy, Stream, by_rank, fit, jitter, raises, same, same_run, tensors
+from batches_kit import CASES, Bag, pad, texts
+from kit import At, Augmented, Net, Spy, Stream, by_rank, fit, jitter, quickly, raises, same, same_run, tensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from trainlib import EMA, Callback, EarlyStopping, Output, Run, Shards
 from trainlib.errors import PeerError
-from trainlib.metrics import accuracy
+from trainlib.metrics import accuracy, whole_set
 
 
 class Tokens(nn.Module):
@@ -139,6 +141,30 @@ def recorded(path, **more):
     return fit(path, Net(noisy=False), callbacks=[EarlyStopping(2), MainOnly()], **options, **more)
 
 
+def cut(path, name, **more):
+    "Steps that the data cuts, some of them smaller than the number of processes. The metric depends on the order."
+    metrics = {"placed": whole_set(lambda preds, target: (target * torch.arange(len(target))).float().mean())}
+    options = dict(collate_fn=pad, val_metrics=metrics, run_valid_every_iters=1000)
+    return quickly(fit, path, Bag(), CASES[name](), CASES[name](), **options, **more)
+
+
+def by_length(path, **more):
+    "The processes cut their shares into different numbers of pieces."
+    in_order = whole_set(lambda preds, target: (preds[:, 0] * torch.arange(len(preds))).mean() / 10)
+    return quickly(lengths_kit.fit, path, val_metrics={"order": in_order}, **more)
+
+
+def annealed(model, batch, state):
+    logits, loss = model(*batch)
+    return Output(loss + state.progress * logits.square().mean(), logits)
+
+
+def from_table(path, **more):
+    x, y = (t.numpy() for t in tensors().tensors)
+    schedule = {"torch": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.5)}
+    return quickly(fit, path, Net(noisy=False), (x.astype(float), y), task=annealed, lr_schedule=schedule, **more)
+
+
 def check_a_callback_fails_in_one(path, rank, **more):
     "Both processes save, so the resume loses nothing."
     with raises(ZeroDivisionError if rank else PeerError):
@@ -189,6 +215,8 @@ def main(root, one_shard, three_shards, *servers):
         paused = with_muon(at / "muon", strategy=strategy, max_time=3600 if rank else 1e-9)  # one clock decides
         assert paused.step == 1
         same_run(paused.resume(), with_muon(at / "muon_whole", strategy=strategy))
+        quickly(by_length(at / "by_length", strategy=strategy, stop_at=3).resume)
+        quickly(from_table(at / "table", strategy=strategy, stop_at=7).resume)
         check_a_callback_fails_in_one(at / "failed", rank, strategy=strategy)
         check_no_objects_in_a_step(at / "counted", strategy=strategy, micro_bs=2, task=in_parts)
         for precision in ("fp16", "bf16"):
@@ -214,6 +242,11 @@ def main(root, one_shard, three_shards, *servers):
     streamed(root / "one_shard", one_shard)
     streamed(root / "three_shards", three_shards, dl_workers=1)
     remote(root / "remote", servers[rank], root / f"cache-{rank}")
+    for name in CASES:
+        cut(root / "cut" / name, name, stop_at=4).resume(micro_bs=3)
+    cut(root / "cut" / "fsdp", "sampler", strategy="fsdp", micro_bs=3)
+    with raises(ValueError, "different batches.*remove the sampler's own split"):
+        fit(root / "never", Bag(), DataLoader(texts(), batch_sampler=[[rank, 2]], collate_fn=pad), None)
     fit(root / "one_stops", callbacks=[At(5, lambda state: rank and state.stop())])
 
     fit(root / "one_listens", Net(noisy=False), callbacks=[] if rank else [At(5, lambda state: state.log("heard"))])

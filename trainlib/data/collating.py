@@ -7,7 +7,7 @@ __all__ = ['Collator']
 
 # %% ../../nbs/data/collating.ipynb #c9ce81bd
 from collections.abc import Callable
-from contextlib import suppress
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,10 @@ from torch.utils.data import default_collate
 from ..base.trees import leaves
 from .batches import Batch, Pieces, is_column
 from .fields import Fields
+from .sorting import ByLength, Cut, check_keeps_order, lengths_of
 from ..errors import add_note
 
-# %% ../../nbs/data/collating.ipynb #c5a3e2f7
+# %% ../../nbs/data/collating.ipynb #7d95e012
 def _rows(data: Any) -> int | None:
     "The length that all tensors in `data` have, if they agree on one."
     found = [leaf for leaf in leaves(data, is_column) if leaf is not None]
@@ -29,34 +30,54 @@ def _rows(data: Any) -> int | None:
     lengths = {array.size(0) if isinstance(array, Tensor) else len(array) for array in arrays}
     return lengths.pop() if len(lengths) == 1 else None
 
-
+# %% ../../nbs/data/collating.ipynb #bf489e25
 class Collator:
     "Makes batches of the samples of the set `name`. Unless it `counts`, every sample is taken to be kept."
 
     def __init__(
-        self, collate_fn: Callable[[Any], Any] | None, name: str, counts: bool = True, fields: Fields | None = None
+        self,
+        collate_fn: Callable[[Any], Any] | None,
+        name: str,
+        counts: bool = True,
+        fields: Fields | None = None,
+        lengths: Callable[[Any], Any] = len,
+        keeps_order: bool = False,
     ):
+        self.lengths = lengths
+        self.order_checks = 8 * keeps_order  # the pairs of samples that are still to be tried both ways round
         self.fields = fields or Fields()
         self.collate_fn, self.name, self.counts = collate_fn, name, counts
         self.reshapes = False  # whether the rows are known not to be the samples
 
-    def __call__(self, samples: Any, most: int | None = None, indices: Any = None) -> Batch:
+    def __call__(self, samples: Any, most: Cut = None, indices: Any = None) -> Batch:
         "With `most`, a `collate_fn` gets no more samples at a time."
         size = len(samples) if indices is None else len(indices)
         if self.collate_fn is None:
             return Batch(self._stacked(samples), size, indices)
         if type(samples) is not list or len(samples) != size:  # a `__getitems__` has made the batch
+            if isinstance(most, ByLength):
+                raise ValueError(f"lengths= needs samples to sort, but the __getitems__ of {self.name} makes batches.")
             return Batch(self.collate_fn(samples), size, indices)
-        parts = self._parts(samples, [*range(0, size, most or size), size])
+        for a, b in islice(pairwise(samples), self.order_checks):
+            self.order_checks -= 1
+            check_keeps_order(self._collated, a, b, self.name)
+        if isinstance(most, ByLength):
+            places = most.cut(lengths_of(self.lengths, samples))
+            order, cuts = np.concatenate(places), [0, *accumulate(map(len, places))]
+            samples, indices = [samples[i] for i in order], None if indices is None else indices[order]
+        else:
+            order, cuts = None, [*range(0, size, most or size), size]
+        parts = self._parts(samples, cuts)
         kept = [self._kept(some, data) for some, data in parts]
         pieces = Pieces([data for (_, data), k in zip(parts, kept) if any(k)], [sum(k) for k in kept if any(k)])
         data = pieces if len(pieces.parts) > 1 else next(iter(pieces.parts), None)
         indices = None if indices is None else indices[np.concatenate(kept)]
-        return Batch(data, sum(pieces.sizes), indices, stacked=False, most=most)
+        order = None if order is None else order[np.concatenate(kept)]
+        return Batch(data, sum(pieces.sizes), indices, stacked=False, most=most, order=order)
 
     def _stacked(self, samples: Any) -> Any:
         try:
-            return self._tried(self._default, samples)
+            return self._tried(self._default, samples, reports_last=True)
         except (RuntimeError, TypeError) as error:
             remedy = "Pass a collate_fn that pads or lists them."
             add_note(error, f"The samples of {self.name} could not be stacked. {remedy}")
@@ -70,15 +91,18 @@ class Collator:
         assert self.collate_fn
         return self.collate_fn([each.copy() if type(each) in (dict, list) else each for each in samples])
 
-    def _tried(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+    def _tried(self, collate: Callable[[Any], Any], samples: Any, reports_last: bool = False) -> Any:
         "What fails may be a field that the model does not take."
         try:
             return collate(samples)
-        except Exception:
-            for fewer in self.fields.fewer(samples):
-                with suppress(Exception):
-                    return collate(fewer)
-            raise
+        except Exception as first:
+            error = first
+        for fewer in self.fields.fewer(samples):
+            try:
+                return collate(fewer)
+            except Exception as later:
+                error = later if reports_last else error
+        raise error
 
     def _collated(self, samples: list[Any]) -> Any:
         return self._tried(self._own, samples)
