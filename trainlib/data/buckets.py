@@ -82,6 +82,8 @@ class BucketOrder(Order):
         steps, at = [], 0
         while at < len(pool):
             size = self.max_tokens // max(int(self.lengths[pool[at]]), 1) if self.max_tokens else self.bs
+            if self.max_tokens and size > 2 and at + size == len(pool) - 1:
+                size -= 1  # or else a lone sample is left over, which BatchNorm cannot train on
             steps.append(pool[at : at + size])
             at += size
         return [steps[i] for i in permutation(len(steps), seed)] + short

@@ -246,6 +246,11 @@ def open_feed(
     buckets = data if isinstance(data, Buckets) else None
     data = data if buckets is None else buckets.dataset
     data = _usable(data, name, model or torch.nn.Identity())
+    if keeps_batches(data, settings.rules) and (isinstance(data, Mix) or not is_stream(data)):
+        raise ValueError(
+            f"{name} has keep_batches, which a {type(data).__name__} cannot honour. Yield the batches from an "
+            "IterableDataset that has it, or choose their samples with a DataLoader's batch_sampler."
+        )
     seed = settings.seed if training else derive(settings.seed, "validation")
     epochs = Epochs(data, name, seed, settings.rules, is_stream(data))  # before len(), which may depend on it
     if not is_stream(data) and len(data) == 0:

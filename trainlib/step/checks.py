@@ -178,9 +178,10 @@ def try_single_sample(engine: Engine, batch: Batch, plan: Plan) -> None:
             engine.output(map_tensors(Tensor.clone, engine.backend.move(one)), 1)
     except Exception as error:
         if "more than 1 value per channel" in str(error):
+            remedy = "Choose the steps' sizes" if batch.feed.is_uneven else "Pass drop_last=True, or choose bs"
             raise ValueError(
-                "a step will give the model a single sample, which its BatchNorm cannot train on. Pass "
-                "drop_last=True, or choose bs (and micro_bs and devices) so that no lone sample is left over."
+                "a step will give the model a single sample, which its BatchNorm cannot train on. "
+                f"{remedy} (and micro_bs and devices) so that no lone sample is left over."
             ) from error
 
 

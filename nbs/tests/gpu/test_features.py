@@ -92,11 +92,12 @@ def test_task(name, micro_bs):
     assert 0 < abs(half.history.val_loss.iloc[-1] - full.history.val_loss.iloc[-1]) < 0.1
 
 
-@pytest.mark.parametrize("name", batches_kit.CASES)
+@pytest.mark.parametrize("name", ["tokens", "kept", "blend"])
 def test_own_batches(name):
     def call(**more):
         make = batches_kit.CASES[name]
-        return quickly(fit, None, batches_kit.Bag(), make(), make(), collate_fn=batches_kit.pad, micro_bs=6, **more)
+        options = dict(collate_fn=batches_kit.pad, micro_bs=6, epochs=1, run_valid_every_iters=1000)
+        return quickly(fit, None, batches_kit.Bag(), make(), make(), **options, **more)
 
     run = as_on_cpu(call)
     found = trainlib.predict(run.model, batches_kit.CASES[name](), collate_fn=batches_kit.pad, precision="fp32")
