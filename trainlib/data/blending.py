@@ -90,7 +90,7 @@ class _Members(Collating):
                 name, seed = f"dataset {k} of {loading.name}", derive(loading.seed, "mix", k)
                 self.members[k] = Member(dataset, replace(loading, name=name, seed=seed, workers=workers), self.changes)
         self.streams = [member.stream for member in self.members.values()]
-        self.datasets = [() if k in self.members else dataset for k, dataset in enumerate(mix.datasets)]
+        self.datasets: list[Any] = [() if k in self.members else dataset for k, dataset in enumerate(mix.datasets)]
         self.epochs = Epochs(ConcatDataset(self.datasets), loading.name, loading.seed)
         self.lengths = [
             self.members[k].stream.length if k in self.members else len(d) for k, d in enumerate(self.datasets)

@@ -211,6 +211,20 @@ def _choose_workers(dataset: Any, collate: Any, device: torch.device, bs: int) -
     return count
 
 # %% ../../nbs/data/opening.ipynb #8dd73df9
+def _check_lengths(loading: Loading, is_batched: bool) -> None:
+    if loading.lengths is None:
+        return
+    if loading.rules == 1:
+        raise ValueError("this run began in a release without lengths=. Leave it out, or start anew with init_from=.")
+    if is_batched:
+        raise ValueError(f"lengths= sorts samples, but {loading.name} gives finished batches. Leave it out.")
+    if loading.collate_fn is None:
+        raise ValueError(
+            f"lengths= saves the padding that a collate_fn would add, and {loading.name} has no collate_fn. "
+            "Leave the samples unpadded, and pass one that pads them to their longest."
+        )
+
+
 def open_feed(
     data: Any,
     name: str,
@@ -261,6 +275,7 @@ def open_feed(
         seed,
         drop_last=settings.drop_last,
         collate_fn=collate,
+        lengths=settings.lengths,
         skip_bad=settings.on_error == "skip",
         workers=_choose_workers(data, collate, device, bs) if workers is None else workers,
         workers_optional=workers is None or (workers > 0 and not init and _holds_device_tensors(data, collate)),
@@ -273,6 +288,7 @@ def open_feed(
         keeps_order=keeps_order,
         stopping=stopping,
     )
+    _check_lengths(loading, loader is not None or keeps_batches(data, settings.rules))
     if loader is not None:
         return LoaderFeed(loader, loading, epochs)
     feed: Feed

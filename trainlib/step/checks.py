@@ -129,7 +129,11 @@ def try_training_batch(engine: Engine, batch: Batch, facts: dict[str, Any] | Non
 
 def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
     settings = engine.settings
-    if isinstance(error, TypeError) and "argument" in str(error) and not settings.loss_fn and not settings.task:
+    fields = batch.data.values() if isinstance(batch.data, dict) else ()
+    if any(isinstance(field[0], Tensor) for field in fields if type(field) is list and field):
+        remedy = 'For a Hugging Face Dataset, use with_format("torch").'
+        add_note(error, f"A list in a sample is stacked item by item. {remedy}")
+    elif isinstance(error, TypeError) and "argument" in str(error) and not settings.loss_fn and not settings.task:
         raise LossError(
             f"the model could not be called on the {len(leaves(batch.data))} items of a batch, {outline(batch.data)}: "
             f"{error}. A model that returns no loss needs loss_fn=. Otherwise forward() must take the whole batch, "
@@ -137,12 +141,6 @@ def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
         ) from error
     if "Double" in str(error):
         add_note(error, "The batch or the model has float64. Convert the data with astype('float32'), or pass (X, y).")
-    if isinstance(batch.data, dict) and any(
-        isinstance(v[0], Tensor) for v in batch.data.values() if type(v) is list and v
-    ):
-        add_note(
-            error, 'A list in a sample is stacked item by item. For a Hugging Face Dataset, use with_format("torch").'
-        )
     if not isinstance(error, LossError):
         cut = f", in pieces of micro_bs={settings.micro_bs}" if isinstance(settings.micro_bs, int) else ""
         add_note(error, f"This came from a trial of the first training batch, {outline(batch.data)}{cut}.")
