@@ -214,7 +214,8 @@ class Shards(OrderedDataset):
 
     `source` is a brace pattern, a glob, a folder, a list or a `.json` manifest: local, a URL, or a `pipe:` command.
     With `fields`, such as `("jpg;png", "cls")`, a sample is a tuple; without, a dict with `__key__`.
-    `transform` takes that sample and returns the one to use. `decoders` maps extensions to functions of bytes.
+    `transform` takes that sample and returns the one to use. `decoders` maps extensions to functions of bytes,
+    to image modes, or to `"audio"`, which gives `(waveform, rate)`.
     `counts` (samples in each shard) spares reading every shard first. `window` shards are mixed at a time.
     Remote and compressed shards go through `cache_dir`, which holds up to `cache_size` bytes of them.
     """

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .audio import AudioDecoder
 from .images import IMAGES, MODES, ImageDecoder
 
 # %% ../../nbs/shards/decoding.ipynb #92087d08
@@ -118,15 +119,20 @@ class Decoders:
 
     def __init__(self, own: Mapping[str, Any] | None, largest: int):
         if not isinstance(own, (Mapping, type(None))):
-            raise TypeError("decoders must be a dict from an extension to a function of bytes, like {'wav': load_wav}.")
+            raise TypeError("decoders must be a dict from an extension to a function of bytes, like {'mp4': load_mp4}.")
         self.own: dict[str, Callable[[bytes], Any]] = {}
         self.largest, self.chosen = largest, dict[str, Callable[[bytes], Any]]()
         self.users = any(map(callable, (own or {}).values()))
         for names, decoder in (own or {}).items():
-            if not callable(decoder) and decoder not in MODES:
-                raise ValueError(f"the decoder of {names!r} must be a function of bytes, or an image mode of {MODES}.")
             for name in alternatives(names):
-                self.own[name] = decoder if callable(decoder) else ImageDecoder(name, decoder, largest)
+                self.own[name] = decoder if callable(decoder) else self.named(name, decoder)
+
+    def named(self, field: str, decoder: Any) -> Callable[[bytes], Any]:
+        if decoder == "audio":
+            return AudioDecoder(self.largest)
+        if decoder in MODES:
+            return ImageDecoder(field, decoder, self.largest)
+        raise ValueError(f"the decoder of {field!r} must be a function of bytes, 'audio', or an image mode of {MODES}.")
 
     def __getitem__(self, field: str) -> Callable[[bytes], Any]:
         if field not in self.chosen:

@@ -25,6 +25,7 @@ from torch.utils.data import IterableDataset
 
 from ..base.files import partial_name, sync_folder
 from ..base.settings import whole
+from .audio import SOUNDS, encode_audio
 from .dataset import Shards, field_names
 from .decoding import BUILT_IN, alternatives, decode_int, decode_json, decode_text
 from .images import IMAGES, encode_image, plain
@@ -52,6 +53,8 @@ def encode(value: Any, field: str) -> bytes:
         return json.dumps(value, default=listed).encode()
     if extension in IMAGES:
         return encode_image(value, extension)
+    if extension in SOUNDS and not isinstance(value, str):
+        return encode_audio(value, extension)
     if extension == "npy":
         np.save(file, plain(value), allow_pickle=False)
     elif extension == "npz":
