@@ -22,7 +22,7 @@ from ..base.plan import StepSizes
 from ..base.rng import SEEDERS, derive, preserved, seed_all
 from .batches import Batch
 from .changes import Changes, as_of
-from .datasets import OrderedDataset, whole_batch
+from .datasets import OrderedDataset, loader_of, whole_batch
 from .epochs import Epochs
 from .fallback import OptionalWorkers
 from .feed import Feed, Loading
@@ -132,11 +132,12 @@ class Fetch:
         samples = []
         bad = {}
         drawn = set()
-        for j, row in enumerate(rows):
+        load = loader_of(dataset, rows)
+        for j in range(len(rows)):
             for seeder in seeders:
                 seeder(seed + j * _GOLDEN)
             try:
-                samples.append(dataset[row])
+                samples.append(load(j))
             except SampleError as error:
                 if not (error.skip or self.loading.skip_bad):
                     raise

@@ -117,11 +117,12 @@ def gunzipped(decode: Callable[[bytes], Any], largest: int, data: bytes) -> Any:
 class Decoders:
     "The decoder of each field."
 
-    def __init__(self, own: Mapping[str, Any] | None, largest: int):
+    def __init__(self, own: Mapping[str, Any] | None, largest: int, draft: tuple[int, int] | None = None):
         if not isinstance(own, (Mapping, type(None))):
             raise TypeError("decoders must be a dict from an extension to a function of bytes, like {'mp4': load_mp4}.")
         self.own: dict[str, Callable[[bytes], Any]] = {}
         self.largest, self.chosen = largest, dict[str, Callable[[bytes], Any]]()
+        self.draft = draft
         self.users = any(map(callable, (own or {}).values()))
         for names, decoder in (own or {}).items():
             for name in alternatives(names):
@@ -131,7 +132,7 @@ class Decoders:
         if decoder == "audio":
             return AudioDecoder(self.largest)
         if decoder in MODES:
-            return ImageDecoder(field, decoder, self.largest)
+            return ImageDecoder(field, decoder, self.largest, self.draft)
         raise ValueError(f"the decoder of {field!r} must be a function of bytes, 'audio', or an image mode of {MODES}.")
 
     def __getitem__(self, field: str) -> Callable[[bytes], Any]:
@@ -149,7 +150,7 @@ class Decoders:
         if extension == "gz":
             return partial(gunzipped, self[inner], self.largest)
         if extension in IMAGES:
-            return ImageDecoder(field, None, self.largest)
+            return ImageDecoder(field, None, self.largest, self.draft)
         if extension == "npz":
             return partial(decode_npz, largest=self.largest)
         if extension in ("ten", "tb", "mp", "msg", "cbor"):

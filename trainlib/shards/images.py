@@ -58,6 +58,7 @@ def _unread_channels(image: Any) -> int:
 
 # %% ../../nbs/shards/images.ipynb #ee75bc86
 _TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # from an orientation to Pillow's `Transpose`
+_SIDEWAYS = (2, 4, 5, 6)  # the turns that swap height and width
 
 
 def _turn(image: Any) -> int | None:
@@ -70,6 +71,12 @@ def _turn(image: Any) -> int | None:
 def _upright(image: Any) -> Any:
     image.load()
     return image if (turn := _turn(image)) is None else image.transpose(turn)
+
+
+def _reduce(image: Any, height: int, width: int) -> None:
+    "Have a JPEG decoded at the smallest scale that is this large once it is upright. `image` is not loaded yet."
+    if image.format in ("JPEG", "MPO"):
+        image.draft(None, (height, width) if _turn(image) in _SIDEWAYS else (width, height))
 
 
 def _pixels(image: Any) -> np.ndarray:
@@ -133,15 +140,16 @@ def _is_see_through(image: Any) -> bool:
 
 
 class ImageDecoder:
-    "Decodes the images of `field`, in `mode` or else as RGB, to at most `largest` bytes."
+    "Decodes the images of `field`, in `mode` or else as RGB, to at most `largest` bytes. A JPEG may shrink to `draft`."
 
-    def __init__(self, field: str, mode: str | None, largest: int):
+    def __init__(self, field: str, mode: str | None, largest: int, draft: tuple[int, int] | None = None):
         self.field, self.mode, self.largest = field, mode, largest
+        self.draft = None if mode == "keep" else draft
         self.said: set[str] = set()
 
     def __call__(self, data: bytes) -> torch.Tensor:
         image = _opened(data)
-        if rules_in_force.get() == 1:
+        if rules_in_force.get() == 1 and self.draft is None:
             return torch.from_numpy(_pixels(self._converted(image)))
         # A phone's JPEG has its previews as further frames.
         frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
@@ -174,6 +182,8 @@ class ImageDecoder:
             self._say("has over 8 bits a channel, and only the top 8 are used", "keep")
         if _unread_channels(image):
             self._say("has more channels than Pillow reads", None)
+        if self.draft:
+            _reduce(image, *self.draft)
         upright = _upright(image)
         if self.mode is None and upright is not image:
             other = " to confirm that, or a function if your labels refer to the pixels as they are stored"
