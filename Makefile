@@ -1,11 +1,12 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt
+export UV_COMPILE_BYTECODE ?= 1
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow lab lint guides bench cuda browser wheel docs readme
+.PHONY: demo test slow lab lint guides bench cuda browser wheel simulator docs readme
 
 demo: .venv/dev.stamp
 	@$(BIN)/python .ci/demo.py
@@ -50,21 +51,26 @@ browser: .venv/test.stamp
 wheel: .venv/test.stamp
 	bash .ci/install_check wheel
 
+# The tests compile the simulated GPU when they need it. This does it ahead.
+simulator: .venv/test.stamp
+	cd nbs/tests/gpu && $(BIN)/python -c 'import simulated_cuda as s; s.obstacle() or s.built()'
+
 # Without quarto, nbdev would start an installer of its own.
 docs readme: .venv/dev.stamp
 	@command -v quarto >/dev/null || { echo "This needs quarto on the PATH: https://quarto.org"; exit 1; }
 	$(BIN)/nbdev_$@
 	sed -i.old -E 's#\(guides/([a-z_]+)\.(html|ipynb)#(nbs/guides/\1.ipynb#g; s#"plot.png"#"nbs/plot.png"#' README.md && rm README.md.old
 
+# pip takes torch, so that pip's configuration picks the build. uv installs the rest several times faster.
 .venv/dev.stamp: settings.ini constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) torch==2.13.0
-	$(PIP) -e ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps -c constraints.txt torch==2.13.0 uv
+	$(INSTALL) -e ".[dev]"
 	touch $@
 
 .venv/%.stamp: .venv/dev.stamp
-	$(PIP) -e ".[$*]"
-	$(if $(NO_DEPS_$*),$(PIP) --no-deps $(NO_DEPS_$*))
+	$(INSTALL) -e ".[$*]"
+	$(if $(NO_DEPS_$*),$(INSTALL) --no-deps $(NO_DEPS_$*))
 	touch $@
 
 # fastai asks for torchvision and spaCy, which its training loop does not need.

@@ -5,7 +5,11 @@ import re
 import subprocess
 import sys
 
-command = ["nbdev_test", "--do_print", "--timing", *sys.argv[1:]]
+from fastcore.basics import num_cpus
+
+# One worker more than there are cores, since many tests wait for a process, a server or the disk.
+workers = min(num_cpus() + 1, 8)
+command = ["nbdev_test", "--do_print", "--timing", f"--n_workers={workers}", *sys.argv[1:]]
 # Notebooks run side by side, so each gets one thread.
 env = {**os.environ, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
 started = failed = 0

@@ -13,7 +13,7 @@ import time
 import traceback
 
 import torch
-from kit import Augmented, Net, fit, same_run, shuffled_pipeline, tmp, write_tars
+from kit import Augmented, Net, fit_with_pictures, same_run, shuffled_pipeline, tmp, write_tars
 
 from trainlib import EMA, Run, write_shards
 from trainlib.base.files import PARTIAL
@@ -24,7 +24,7 @@ def attempt(path, data, seed, workers):
     model.register_buffer("ballast", torch.zeros(300_000))  # so that a write lasts long enough to be hit
     if seed and list(path.glob("*/state/*.pt")):  # a resume must not need the model's first weights
         model.head.weight.data.normal_()
-    return fit(path, model, data, epochs=3, resume=True, dl_workers=workers, callbacks=[EMA(0.9)])
+    return fit_with_pictures(path, model, data, epochs=3, resume=True, dl_workers=workers, callbacks=[EMA(0.9)])
 
 
 def start(*arguments):

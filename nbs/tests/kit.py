@@ -123,13 +123,29 @@ def muon_and_adamw(groups):
     return [torch.optim.Muon(matrices), torch.optim.AdamW(rest)]
 
 
-def fit(path=None, model=None, data=None, val=tensors(30, seed=1), **settings):  # noqa: B008
+def fit_with_pictures(path=None, model=None, data=None, val=tensors(30, seed=1), **settings):  # noqa: B008
     "A short, quiet run on the CPU. The model is kept on the run, as `run.model`."
     model, data = Net() if model is None else model, tensors() if data is None else data
     defaults = dict(bs=8, lr=0.02, epochs=2, seed=0, quiet=True, device="cpu", run_valid_every_iters=80)
     run = train(path or tmp(), model, data, val, **{**defaults, **settings})
     run.model = model
     return run
+
+
+@contextlib.contextmanager
+def no_picture_files():
+    "Runs in the block leave out `progress.png` and `curves/`, which take longer to draw than a short run to train."
+    with (
+        mock.patch("trainlib.views.live.Live._file", lambda *_: None),
+        mock.patch("trainlib.views.charts.save_charts", lambda *_: None),
+    ):
+        yield
+
+
+def fit(*args, **settings):
+    "`fit_with_pictures`, without the pictures unless `quiet=False` asks for a display."
+    with no_picture_files() if settings.get("quiet", True) else contextlib.nullcontext():
+        return fit_with_pictures(*args, **settings)
 
 
 def quickly(f, *args, **kwargs):

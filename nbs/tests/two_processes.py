@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
 import webdataset as wds
-from kit import At, Augmented, Net, Spy, Stream, by_rank, fit, jitter, raises, same, same_run, tensors
+from kit import At, Augmented, Net, Spy, Stream, by_rank, fit, jitter, no_picture_files, raises, same, same_run, tensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -166,6 +166,7 @@ def check_fsdp_keeps_no_half_weights(path):
     assert held == [[0, 0, 0]] * 2, held
 
 
+@no_picture_files()
 def main(root, one_shard, three_shards, *servers):
     root, rank = Path(root), int(os.environ["RANK"])
     for strategy in ("ddp", "fsdp"):
@@ -227,8 +228,8 @@ def main(root, one_shard, three_shards, *servers):
     samples = list(tensors())
     with raises(ValueError, "different samples.*remove the stream's own split"):
         fit(root / "never", data=Stream(lambda: samples[dist.get_rank() :: 2], total_samples=100))
-    fit(root / "shown", quiet=False)
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    fit(Path(sys.argv[1]) / "shown", quiet=False)
