@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt -c .venv/torch.txt
 export UV_COMPILE_BYTECODE ?= 1
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
@@ -61,10 +61,12 @@ docs readme: .venv/dev.stamp
 	$(BIN)/nbdev_$@
 	sed -i.old -E 's#\(guides/([a-z_]+)\.(html|ipynb)#(nbs/guides/\1.ipynb#g; s#"plot.png"#"nbs/plot.png"#' README.md && rm README.md.old
 
-# pip takes torch, so that pip's configuration picks the build. uv installs the rest several times faster.
+# pip takes torch, so that pip's configuration picks the build. uv installs the rest several times faster,
+# and torch.txt holds it to that very build.
 .venv/dev.stamp: settings.ini constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps -c constraints.txt torch==2.13.0 uv
+	$(BIN)/python -m pip list --format=freeze | grep '^torch==' >.venv/torch.txt
 	$(INSTALL) -e ".[dev]"
 	touch $@
 
