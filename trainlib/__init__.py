@@ -13,6 +13,7 @@ from .callbacks.wandb import WandB
 from .callbacks.worst_cases import WorstCases
 from .data.curriculum import Curriculum
 from .data.mix import Mix
+from .data.packing import Packed
 from .run import Run
 from .loop.callback import Callback
 from .shards.dataset import Shards
@@ -38,6 +39,7 @@ __all__ = [
     "SimpleVisual",
     "Output",
     "Padded",
+    "Packed",
     "Phases",
     "NextToken",
     "CompoundTokens",

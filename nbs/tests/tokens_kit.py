@@ -1,6 +1,7 @@
 "Token models and data that the test notebooks share."
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -60,3 +61,21 @@ class Heads(Lm):
         hidden = self.hidden(ids.sum(-1) % VOCABULARY)
         hidden = hidden.transpose(0, 1) if self.time_first else hidden
         return {name: head(hidden) for name, head in zip(FEATURES, self.head)}
+
+
+def speeches(n=30, longest=9, seed=0):
+    "Lists of 1 to `longest` tokens."
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(1, longest + 1, (n,), generator=generator).tolist()
+    return [torch.randint(VOCABULARY, (length,), generator=generator).tolist() for length in lengths]
+
+
+class Attending(Lm):
+    "Keeps sequences apart only if it is given a mask of (rows, 1, time, time)."
+
+    def forward(self, ids, position_ids=None, mask=None):
+        places = torch.arange(ids.shape[1], device=ids.device) if position_ids is None else position_ids
+        x = (self.embed(ids) + self.places(places))[:, None]
+        mask = mask if mask is not None and mask.ndim == 4 else None
+        mixed = F.scaled_dot_product_attention(x / 3, x, x, mask, is_causal=mask is None)
+        return self.head(self.drop(x + mixed)[:, 0])

@@ -15,11 +15,12 @@ import torch.nn.functional as F
 import torchmetrics
 import webdataset as wds
 from kit import At, Augmented, Net, Spy, Stream, by_rank, fit, jitter, no_picture_files, raises, same, same_run, tensors
+from tokens_kit import Attending, speeches
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from trainlib import EMA, Callback, EarlyStopping, Output, Run, Shards
+from trainlib import EMA, Callback, EarlyStopping, NextToken, Output, Packed, Run, Shards
 from trainlib.errors import PeerError
 from trainlib.metrics import accuracy
 
@@ -63,6 +64,11 @@ def tokens(path, model=None, **more):
     "22 samples at bs 7: shares of 4 and 3, and a last batch of one."
     options = dict(task=masked, bs=7, epochs=3, lr=0.003, clip_gradient_norm=0.5, run_valid_every_iters=22)
     return fit(path, model or Tokens(), token_data(22), token_data(15), **{**options, **more})
+
+
+def packed(path, **more):
+    "The model is asked how to keep sequences apart. After a resume with no validation, that is within a step."
+    return fit(path, Attending(), Packed(speeches(), 12), None, task=NextToken(), bs=5, lr=0.003, **more)
 
 
 def plain(path, **more):
@@ -174,6 +180,8 @@ def main(root, one_shard, three_shards, *servers):
         run = tokens(at / "tokens", strategy=strategy)
         same(run.model, run.load(Tokens(seed=1)))  # in every process
         tokens(at / "micro", strategy=strategy, micro_bs=3)
+        packed(at / "packed", strategy=strategy, micro_bs=2, stop_at=2)
+        packed(at / "packed", strategy=strategy, micro_bs=2, resume=True)
         tokens(at / "parts", strategy=strategy, micro_bs=2, task=in_parts)
         plain(at / "plain", strategy=strategy, dl_workers=1)
         stopping(at / "stopping", strategy=strategy)

@@ -22,6 +22,7 @@ from ..base.rng import derive, seed_all
 from ..base.settings import whole
 from ..base.trees import leaves, map_tensors
 from ..data.batches import outline, to_device
+from ..data.packing import is_packed_rows
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..store.exhibits import captioned, encoded
@@ -31,8 +32,11 @@ from ..tasks.tokens import CompoundTokens, Tokens, TokenTask
 # %% ../../nbs/callbacks/generate.ipynb #90d70174
 def _real_tokens(row: Any, task: Any) -> tuple[Tokens, int]:
     "The tokens of a batch of one without their padding, and the longest input that the model is known to take."
-    if isinstance(task, TokenTask):
-        ids, mask, more = task._tokens(row)
+    more: tuple[Any, ...]
+    if is_packed_rows(row):  # its first sequence
+        ids, mask, more = row["input_ids"], (row["position_ids"] == 0).cumsum(1) == 1, ()
+    elif isinstance(task, TokenTask):
+        ids, mask, more, _ = task._tokens(row)
     elif isinstance(row, Mapping) and "input_ids" in row:
         ids, mask, more = row["input_ids"], row.get("attention_mask"), ()
     else:

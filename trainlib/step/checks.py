@@ -27,6 +27,7 @@ from ..base.weights import in_mode
 from ..data.batches import Batch, outline, take
 from ..data.order import share
 from ..errors import add_note
+from .boundaries import check_boundaries
 from .engine import Engine
 from .meters import Meters
 from .pieces import Splitter
@@ -117,6 +118,8 @@ def try_training_batch(engine: Engine, batch: Batch, facts: dict[str, Any] | Non
     finally:
         if engine.settings.on_error == "skip":  # the processes go on together, whichever of them has failed
             (failed,) = engine.world.any(failed)
+    if not failed:
+        check_boundaries(engine, batch)
     if not failed and learn_reading(engine, batch, output, size):
         output, size, in_eval_mode = _tried(engine, batch, {})
     given = engine.settings.training_metrics()

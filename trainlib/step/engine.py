@@ -56,6 +56,7 @@ class Engine:
         self.compiled: Any = None
         self.now: Callable[[], Moment] = afterwards
         self.takes_state = takes_state(self.task)
+        self.saw_packed_rows = False
         self.needs_loss = True  # or else predictions will do
         self.differentiates = False  # whether the task takes gradients of its own, and so cannot run without them
         self.learnt: dict[str, Any] = {}  # by a trial, for the metrics: the `target` field, and fields of the `reading`

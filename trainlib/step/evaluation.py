@@ -24,6 +24,7 @@ from ..data.feed import Feed
 from ..data.opening import open_feed
 from ..device.precision import WIDER
 from ..errors import Interrupted, Restart, add_note, never
+from .boundaries import check_boundaries
 from .checks import trial
 from .engine import Engine
 from .functions import NotRecordable, without_clashes
@@ -105,6 +106,7 @@ class Evaluator:
         for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
             if i == 0:
                 feed.check_shared(batch, self.world)
+                check_boundaries(self.engine, batch)
             if i == 0 and limit:
                 feed.first_batch = batch_digests(batch.data, f"{self.world.size} {feed.most}")
             if not limit and meters.has_loss and check(batch) and i:

@@ -26,6 +26,7 @@ from ..data.tables import as_dataset, as_tensor, is_pandas
 from ..device.precision import widened
 from ..errors import Restart, add_note
 from ..shards.progress import Progress
+from .boundaries import check_boundaries
 from .engine import Engine
 from .evaluation import Evaluator
 from .pieces import Splitter
@@ -82,6 +83,7 @@ def _collected(evaluator: Evaluator, feed: Feed, total: int | None) -> Collectio
                     add_note(error, "For data with no target, give that parameter a default, or pass a task=.")
                 add_note(error, f"This came from batch {i} of {feed.loading.name}, {outline(batch.data)}.")
                 raise
+            check_boundaries(engine, batch)
             for piece in found:
                 collection.add(i, *piece)
             missing += max(batch.of - batch.size, 0)

@@ -20,8 +20,10 @@ from ..base.settings import Settings
 from ..data.batches import outline
 from ..data.datasets import rules_in_force
 from ..data.fields import fields_taken
+from ..data.packing import is_packed_rows
 from ..metrics import _Reading as Reading
 from .probes import labels_reading, scored_labels
+from .separating import Rows, Way, labels_within, way_for
 
 # %% ../../nbs/tasks/base.ipynb #336619ea
 @dataclass
@@ -98,21 +100,44 @@ def as_output(result: Any) -> Output:
     return output
 
 # %% ../../nbs/tasks/base.ipynb #655d9bc2
+def _told(model: Any, rows: Rows, way: Way) -> dict[str, Any]:
+    "Packed rows as keywords that tell `model` of their boundaries."
+    fields = fields_taken(model)
+    labels = {"labels": labels_within(rows)} if "labels" in fields.names or fields.takes_any else {}
+    return {"input_ids": rows["input_ids"], **labels, **way.keywords(model, rows["position_ids"])}
+
+
+def _predictions(model: Any, rows: Rows, way: Way) -> Any:
+    try:
+        return as_output(model(**_told(model, rows, way))).preds
+    except NoLoss as error:
+        return error.preds
+
+
+def _keywords(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    if is_packed_rows(batch):
+        return _told(model, batch, way_for(model, batch["input_ids"], _predictions))
+    return fields_taken(model).keywords(batch)
+
+
 def call(model: Any, batch: Any) -> Any:
     "`model` on the items of `batch`."
     if isinstance(batch, _SEQUENCES):
         return model(*batch)
     if isinstance(batch, Mapping):
-        return model(**fields_taken(model).keywords(batch))
+        return model(**_keywords(model, batch))
     return model(batch)
 
 
 def model_loss(model: Any, batch: Any) -> Output:
     "The default task: the model computes its own loss. A Hugging Face model's counts the labels that it scores."
-    output = as_output(result := call(model, batch))
-    if isinstance(batch, Mapping) and output is not result:
-        output.weight = scored_labels(model, fields_taken(model).keywords(batch), result)
+    if not isinstance(batch, Mapping):
+        return as_output(call(model, batch))
+    output = as_output(result := model(**(keywords := _keywords(model, batch))))
+    if output is not result:
+        output.weight = scored_labels(model, keywords, result)
         output._reading = labels_reading(model, batch.get("labels"), result)
+        output.target = keywords.get("labels") if is_packed_rows(batch) else output.target
     return output
 
 # %% ../../nbs/tasks/base.ipynb #d2294b1f
@@ -151,6 +176,8 @@ class WithLoss:
 
     def __call__(self, model: Any, batch: Any) -> Output:
         if not isinstance(batch, tuple | list) or len(batch) < 2:
+            if is_packed_rows(batch):
+                raise LossError("loss_fn cannot take the rows of Packed. Pass task=NextToken() instead.")
             raise LossError(
                 f"loss_fn needs batches of (inputs..., target), but a batch is {outline(batch)}. "
                 "Make the samples tuples, or pass task=."

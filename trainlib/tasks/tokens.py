@@ -23,8 +23,10 @@ from ..base.settings import amount
 from ..base.trees import leaves
 from ..base.weights import is_sharded, uncompiled
 from ..data.batches import outline, take
+from ..data.packing import is_packed_rows
 from .base import LossError, Output, Reading
 from .probes import tried
+from .separating import Rows, Way, labels_within, way_for
 
 # %% ../../nbs/tasks/tokens.ipynb #b396c84a
 class Tokens(NamedTuple):
@@ -33,6 +35,7 @@ class Tokens(NamedTuple):
     ids: Tensor  # (batch, time), or (batch, time, feature)
     mask: Tensor | None
     more: tuple[Any, ...] = ()
+    positions: Tensor | None = None  # within each sequence, if the rows are packed
 
 
 def _unpacked(batch: Any, shape: tuple[str, ...]) -> Tokens:
@@ -60,8 +63,15 @@ def _mask_parameter(forward: Any) -> tuple[str, float] | None:
     return None
 
 
+def _packed_logits(model: Any, rows: Rows, way: Way) -> Any:
+    return logits_in(model(rows["input_ids"].clamp(min=0), **way.keywords(model, rows["position_ids"])))
+
+
 def forward(model: Any, tokens: Tokens, **options: Any) -> Any:
     "`model` on `tokens`. A negative id, which can only be padding, reaches it as 0."
+    if tokens.positions is not None:
+        rows = {"input_ids": tokens.ids, "position_ids": tokens.positions}
+        return _packed_logits(model, rows, way_for(model, tokens.ids, _packed_logits))
     args, method = [tokens.ids.clamp(min=0), *tokens.more], getattr(type(uncompiled(model)), "forward", None)
     if inspect.isfunction(method) and (wanted := _mask_parameter(method)):
         mask = tokens.ids.new_ones(tokens.ids.shape[:2], dtype=torch.bool) if tokens.mask is None else tokens.mask
@@ -201,9 +211,13 @@ class NextToken(TokenTask):
         return tokens._replace(mask=tokens.ids != self.pad) if tokens.mask is None and self.pad is not None else tokens
 
     def _predict(self, model: Any, batch: Any) -> tuple[Tensor, Tensor]:
-        inputs = self._inputs(tokens := self._tokens(batch))
-        logits = self._batch_first(logits_in(forward(model, inputs)), model, inputs)
-        return logits, _targets(tokens.ids, tokens.mask, self.pad)
+        if is_packed_rows(batch):
+            inputs = Tokens(batch["input_ids"][:, :-1], None, positions=batch["position_ids"][:, :-1])
+            target = _targets(labels_within(batch), None, self.pad)
+        else:
+            inputs = self._inputs(tokens := self._tokens(batch))
+            target = _targets(tokens.ids, tokens.mask, self.pad)
+        return self._batch_first(logits_in(forward(model, inputs)), model, inputs), target
 
     def __call__(self, model: Any, batch: Any) -> Output:
         logits, target = self._predict(model, batch)

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 import torchmetrics
 from gpu_kit import SIMULATED, as_on_cpu, fit, in_order, net, no_tf32
 from kit import At, Augmented, raises, same, same_run, tensors, tmp, weights
-from tokens_kit import FEATURES, Heads, Lm, compounds, seeded, sequences
+from tokens_kit import FEATURES, Attending, Heads, Lm, compounds, seeded, sequences, speeches
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import trainlib
-from trainlib import CompoundTokens, NextToken, Output, Padded, evaluate, lr_find
+from trainlib import CompoundTokens, NextToken, Output, Packed, Padded, evaluate, lr_find
 from trainlib.metrics import accuracy, dice
 
 
@@ -75,6 +75,8 @@ TASKS = {
     "CompoundTokens": lambda: (Heads(), compounds(), {"task": CompoundTokens(list(FEATURES), pad=0)}),
     "Padded": lambda: (small_unet(), pictures(), {"task": Padded(2, nn.BCEWithLogitsLoss()), "metrics": {"d": dice}}),
     "Hugging Face": lambda: (gpt2(), labelled_tokens(), {}),
+    "Packed": lambda: (gpt2(), Packed(speeches(60), 9), {}),
+    "Packed, with a mask": lambda: (Attending(), Packed(speeches(60), 9), {"task": NextToken()}),
 }
 
 
