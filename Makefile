@@ -35,7 +35,7 @@ guides: .venv/test.stamp .venv/examples.stamp
 	$(BIN)/nbdev_clean
 
 # About 75 minutes in all. Pick some with BENCHMARKS=step. Two need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= step footprint memory snapshot kills scaling shards fashion gradient_health forecast
+BENCHMARKS ?= step footprint memory snapshot kills scaling shards packing fashion gradient_health forecast
 bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 
@@ -75,6 +75,6 @@ docs readme: .venv/dev.stamp
 	$(if $(NO_DEPS_$*),$(INSTALL) --no-deps $(NO_DEPS_$*))
 	touch $@
 
-# fastai asks for torchvision and spaCy, which its training loop does not need.
-NO_DEPS_bench := fastai==2.8.7 fasttransform==0.0.2 fastdownload==0.0.7
+# fastai asks for torchvision and spaCy, which its training loop does not need. LitData asks for torchvision too.
+NO_DEPS_bench := fastai==2.8.7 fasttransform==0.0.2 fastdownload==0.0.7 litdata==0.2.76
 .PRECIOUS: .venv/%.stamp

@@ -2965,6 +2965,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': 'http://loc
                                      'trainlib.tasks.base.WithLoss.__init__': ( 'tasks/base.html#withloss.__init__',
                                                                                 'trainlib/tasks/base.py'),
                                      'trainlib.tasks.base.WithLoss._option': ('tasks/base.html#withloss._option', 'trainlib/tasks/base.py'),
+                                     'trainlib.tasks.base._check_causal': ('tasks/base.html#_check_causal', 'trainlib/tasks/base.py'),
                                      'trainlib.tasks.base._is_loss': ('tasks/base.html#_is_loss', 'trainlib/tasks/base.py'),
                                      'trainlib.tasks.base._is_part': ('tasks/base.html#_is_part', 'trainlib/tasks/base.py'),
                                      'trainlib.tasks.base._keywords': ('tasks/base.html#_keywords', 'trainlib/tasks/base.py'),

@@ -1,11 +1,13 @@
 """Shards against webdataset and wids, on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017; MIT licence).
 
-    python nbs/benchmarks/shards.py [speed] [growth] [mixing] [memory] [fetching]
+    python nbs/benchmarks/shards.py [speed] [photos] [growth] [mixing] [memory] [fetching]
 
-With no argument it runs all. It needs Debian's dataset-fashion-mnist, or the four idx files in $FASHION_MNIST.
+With no argument it runs all. `speed`, `growth` and `mixing` need Debian's dataset-fashion-mnist, or the four idx files
+in $FASHION_MNIST. `photos` reads crops of scikit-learn's two photographs instead, and also with LitData.
 """
 
 import gzip
+import io
 import os
 import statistics
 import sys
@@ -18,16 +20,19 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from trainlib import Shards, write_shards
+from trainlib.data.feed import Loading
+from trainlib.data.indexed import Fetch, Job
 from trainlib.data.order import Order, share
 from trainlib.shards.order import ShardOrder
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
-BS = 64
+BS, SIDE = 64, 160
 
 
 def fashion_mnist(split):
@@ -48,13 +53,12 @@ def fashion_shards(folder, extension="npy", maxcount=5000, **options):
     )
 
 
-def shards_epoch(data, one_by_one=False):
+def shards_epoch(data):
     "The batches of a shuffled epoch, loaded as train() loads them."
-    order = data._order(0, BS)
+    order, fetch = data._order(0, BS), Fetch(data, Loading("train", BS, 0))
     for i in range(-(-len(data) // BS)):
         order.prefetch(0, i, 0, 1)
-        indices = order.batch(0, i)
-        yield default_collate([data[k] for k in indices.tolist()]) if one_by_one else data._batch(indices)
+        yield fetch(Job(order.batch(0, i), 0, i * BS)).data
     order.close()
 
 
@@ -94,13 +98,14 @@ def compare(title, contenders, repeats=3):
     for k, name in enumerate(contenders):
         speed, ratio = (statistics.median(r[k] / (r[0] if relative else 1) for r in rounds) for relative in (0, 1))
         print(f"{name:44} {speed:9,.0f} {ratio:7.2f}", flush=True)
+    return [dict(zip(contenders, rates)) for rates in rounds]
 
 
 def speed_of(folder, extension):
     fashion_shards(folder, extension)
 
-    def ours(cache):
-        return Shards(f"{folder}/train-*.tar", (extension, "cls"), cache_dir=cache)
+    def ours(cache, transform=None):
+        return Shards(f"{folder}/train-*.tar", (extension, "cls"), transform, cache_dir=cache)
 
     len(ours(folder))
     contenders = {
@@ -108,7 +113,7 @@ def speed_of(folder, extension):
         "wids": lambda: wids_epoch(folder, extension),
         "Shards, first epoch (indexing included)": lambda: shards_epoch(ours(tempfile.mkdtemp(dir=folder))),
         "Shards, index cached": lambda: shards_epoch(ours(folder)),
-        "Shards, index cached, sample by sample": lambda: shards_epoch(ours(folder), one_by_one=True),
+        "Shards, index cached, with a transform": lambda: shards_epoch(ours(folder, lambda sample: sample)),
     }
     compare(f"{extension} + cls, 60,000 samples in 12 shards", contenders)
 
@@ -116,6 +121,81 @@ def speed_of(folder, extension):
 def speed(folder):
     for extension in ("npy", "jpg"):
         speed_of(folder / extension, extension)
+
+
+def jpegs(count):
+    "Different crops of 500x375, at quality 90."
+    from sklearn.datasets import load_sample_images
+
+    pictures, generator = load_sample_images().images, np.random.default_rng(0)
+    for i in range(count):
+        top, left = generator.integers(427 - 375), generator.integers(640 - 500)
+        crop = PIL.Image.fromarray(pictures[i % 2][top : top + 375, left : left + 500])
+        crop.save(file := io.BytesIO(), "jpeg", quality=90)
+        yield file.getvalue(), i % 2
+
+
+def resized_by_pillow(sample, draft=False):
+    image = PIL.Image.open(io.BytesIO(sample[0]))
+    if draft:
+        image.draft("RGB", (SIDE, SIDE))
+    image = image.convert("RGB").resize((SIDE, SIDE), PIL.Image.BILINEAR)
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1), int(sample[1])
+
+
+def resized_by_torch(sample):
+    image = nn.functional.interpolate(sample[0][None], (SIDE, SIDE), mode="bilinear", antialias=True)
+    return image[0], sample[1]
+
+
+def decoded_for_torch(sample):
+    pixels = np.array(PIL.Image.open(io.BytesIO(sample[0])))
+    return resized_by_torch((torch.from_numpy(pixels).permute(2, 0, 1), int(sample[1])))
+
+
+def photos(folder, count=2000, repeats=5):
+    "The others decode with Pillow, and are timed with both ways to resize."
+    import litdata
+    import webdataset as wds
+    from litdata.streaming.cache import Cache
+
+    samples = list(jpegs(count))
+    write_shards(samples, f"{folder}/photos-%03d.tar", ("jpg", "cls"), maxcount=250)
+    urls = sorted(map(str, folder.glob("photos-*.tar")))
+    (chunks := folder / "litdata").mkdir()
+    writer = Cache(str(chunks), chunk_size=250)
+    for i, sample in enumerate(samples):
+        writer[i] = sample
+    writer.done()
+    writer.merge()
+
+    def webdataset(prepare):
+        return wds.WebDataset(urls, shardshuffle=100).shuffle(1000).to_tuple("jpg", "cls").map(prepare).batched(BS)
+
+    def lit(prepare):
+        data = litdata.StreamingDataset(str(chunks), shuffle=True, transform=prepare)
+        return litdata.StreamingDataLoader(data, batch_size=BS)
+
+    def ours(**options):
+        return shards_epoch(Shards(urls, ("jpg", "cls"), resized_by_torch, cache_dir=folder, **options))
+
+    others = {
+        f"{name}, resized by {by}": partial(reader, prepare)
+        for name, reader in [("webdataset", webdataset), ("LitData", lit)]
+        for by, prepare in [("Pillow", resized_by_pillow), ("torch", decoded_for_torch)]
+    }
+    drafted = f"Shards, draft_size={SIDE}"
+    contenders = others | {
+        "webdataset, calling Pillow's draft yourself": partial(webdataset, partial(resized_by_pillow, draft=True)),
+        "Shards": ours,
+        drafted: partial(ours, draft_size=SIDE),
+    }
+    for epoch in contenders.values():
+        assert next(iter(epoch()))[0].shape == (BS, 3, SIDE, SIDE)
+    rounds = compare(f"{count:,} JPEGs of 500x375 to {SIDE}x{SIDE}", contenders, repeats)
+    fastest = max(others, key=lambda name: statistics.median(rates[name] for rates in rounds))
+    ratio = statistics.median(rates[drafted] / rates[fastest] for rates in rounds)
+    print(f"{drafted} over the fastest of webdataset and LitData ({fastest}): {ratio:.2f}x, target 1.7x")
 
 
 def growth(folder):
@@ -208,7 +288,7 @@ def fetching(folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (speed, growth, mixing, memory, fetching)}
+    parts = {part.__name__: part for part in (speed, photos, growth, mixing, memory, fetching)}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
     for name in sys.argv[1:] or parts:

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..base.settings import Settings
+from ..base.weights import uncompiled
 from ..data.batches import outline
 from ..data.datasets import rules_in_force
 from ..data.fields import fields_taken
@@ -114,6 +115,14 @@ def _predictions(model: Any, rows: Rows, way: Way) -> Any:
         return error.preds
 
 
+def _check_causal(model: Any, reading: Reading) -> None:
+    if reading.dim is not None and not reading.shift:
+        raise LossError(
+            f"Packed is for predicting the next token, but the loss of {type(uncompiled(model)).__name__} does not "
+            "shift its labels. For a causal model, pass task=NextToken(). For any other, pad the sequences instead."
+        )
+
+
 def _keywords(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     if is_packed_rows(batch):
         return _told(model, batch, way_for(model, batch["input_ids"], _predictions))
@@ -137,7 +146,9 @@ def model_loss(model: Any, batch: Any) -> Output:
     if output is not result:
         output.weight = scored_labels(model, keywords, result)
         output._reading = labels_reading(model, batch.get("labels"), result)
-        output.target = keywords.get("labels") if is_packed_rows(batch) else output.target
+        if is_packed_rows(batch):
+            _check_causal(model, output._reading)
+            output.target = keywords.get("labels")
     return output
 
 # %% ../../nbs/tasks/base.ipynb #d2294b1f
