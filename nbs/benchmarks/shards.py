@@ -193,9 +193,10 @@ def photos(folder, count=2000, repeats=5):
     for epoch in contenders.values():
         assert next(iter(epoch()))[0].shape == (BS, 3, SIDE, SIDE)
     rounds = compare(f"{count:,} JPEGs of 500x375 to {SIDE}x{SIDE}", contenders, repeats)
-    fastest = max(others, key=lambda name: statistics.median(rates[name] for rates in rounds))
-    ratio = statistics.median(rates[drafted] / rates[fastest] for rates in rounds)
-    print(f"{drafted} over the fastest of webdataset and LitData ({fastest}): {ratio:.2f}x, target 1.7x")
+    print(f"\n{drafted} over the faster of webdataset and LitData, target 1.7x:")
+    for by in ("Pillow", "torch"):
+        ratios = [rates[drafted] / max(rates[name] for name in others if name.endswith(by)) for rates in rounds]
+        print(f"{statistics.median(ratios):.2f}x when they resize by {by}")
 
 
 def growth(folder):

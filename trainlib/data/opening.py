@@ -206,7 +206,7 @@ def open_feed(
             collate = collate if data.collate_fn is torch_data.default_collate else data.collate_fn
         workers = data.num_workers if workers is None else workers
         data, init = data.dataset, data.worker_init_fn
-    data = _usable(data, name, model or torch.nn.Identity())
+    data = _usable(data, name, torch.nn.Identity() if model is None else model)
     seed = settings.seed if training else derive(settings.seed, "validation")
     epochs = Epochs(data, name, seed, settings.rules, _is_stream(data))  # before len(), which may depend on it
     if not _is_stream(data) and len(data) == 0:

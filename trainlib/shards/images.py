@@ -81,6 +81,9 @@ def _reduce(image: Any, height: int, width: int) -> None:
 
 def _pixels(image: Any) -> np.ndarray:
     "As (channels, height, width), in a type that torch has."
+    if image.mode == "RGB":  # Pillow parts the channels twice as fast as NumPy
+        planes = bytearray().join([image.tobytes("raw", band) for band in "RGB"])
+        return np.frombuffer(planes, np.uint8).reshape(3, image.height, image.width)
     pixels = np.asarray(image)
     pixels = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
     return pixels.astype({"1": np.uint8, "I": np.int32}.get(image.mode[0], pixels.dtype), order="C")

@@ -26,6 +26,7 @@ from ..base.trees import leaves, map_tensors
 from ..base.weights import in_mode
 from ..data.batches import Batch, outline, take
 from ..data.order import share
+from ..data.packing import is_packed_rows
 from ..errors import add_note
 from .boundaries import check_boundaries
 from .engine import Engine
@@ -133,6 +134,8 @@ def try_training_batch(engine: Engine, batch: Batch, facts: dict[str, Any] | Non
 def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
     settings = engine.settings
     if isinstance(error, TypeError) and "argument" in str(error) and not settings.loss_fn and not settings.task:
+        if is_packed_rows(batch.data):
+            raise LossError(f"the model cannot take the rows of Packed: {error}. Pass task=NextToken().") from error
         raise LossError(
             f"the model could not be called on the {len(leaves(batch.data))} items of a batch, {outline(batch.data)}: "
             f"{error}. A model that returns no loss needs loss_fn=. Otherwise forward() must take the whole batch, "
