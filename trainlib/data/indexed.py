@@ -27,6 +27,7 @@ from .epochs import Epochs
 from .fallback import OptionalWorkers
 from .feed import Feed, Loading
 from .order import Order, SamplerOrder, StoredOrder, share
+from .sorting import Cut
 from .workers import Workers, caught
 from ..errors import SampleError
 
@@ -71,7 +72,7 @@ class Job(NamedTuple):
     epoch: int
     place: int  # of the first sample, in the epoch
     counts: bool = True  # or else the sample only stands in
-    most: int | None = None
+    most: Cut = None
     draw: int = 0
 
 
@@ -88,6 +89,8 @@ class Fetch:
 
     def __call__(self, job: Job) -> Batch:
         indices = job.indices
+        if not len(indices):
+            return Batch(None, 0, indices)
         try:
             batch = self._load(job)
             # If every sample was bad, the next good one stands in.
@@ -198,6 +201,15 @@ def _complaint(batch: Batch) -> BaseException | str | None:
 
 class IndexedFeed(Feed):
     def __init__(self, dataset: Any, loading: Loading, order: Order, epochs: Epochs | None = None):
+        self.is_uneven, self.regroups = order.is_uneven, order.regroups
+        if order.is_uneven:
+            if loading.drop_last:
+                raise ValueError(
+                    f"the steps of {loading.name} differ in size, so drop_last=True has no short one to drop. "
+                    "Leave it out."
+                )
+            sizes = order.step_sizes(0)
+            loading = replace(loading, bs=max(sizes.distinct(sizes.steps)))  # which a validation makes room for
         self.dataset, self.loading, self.order = dataset, loading, order
         self.epochs = epochs or Epochs(dataset, loading.name, loading.seed, loading.rules)
         sampler = order.sampler if isinstance(order, SamplerOrder) else None
@@ -245,8 +257,8 @@ class IndexedFeed(Feed):
         self.workers.close()
 
     def is_inert(self) -> bool:
-        roots = self.changes.roots
-        return in_memory(self.dataset) and not (self.loading.workers or roots["collate_fn"] or roots["sampler"])
+        has_code = self.loading.collate_fn or self.changes.roots["sampler"] is not None
+        return in_memory(self.dataset) and not (self.loading.workers or has_code)
 
     def read(self, order: Order, epoch: int, start: int, stop: int) -> Iterator[Batch]:
         "This process's share of some batches of `order`."
@@ -292,7 +304,8 @@ class IndexedFeed(Feed):
 
     def identity(self) -> dict[str, Any]:
         digest = self.dataset._identity() if isinstance(self.dataset, OrderedDataset) else None
-        return {"data length": len(self.dataset), "data order": self.order.stored_as, "data layout": digest}
+        own = {"data length": len(self.dataset), "data order": self.order.stored_as, "data layout": digest}
+        return own | self.order.identity()
 
     def keys(self, indices: Any) -> list[str] | None:
         dataset, rows = unwrapped(self.dataset, np.asarray(indices))

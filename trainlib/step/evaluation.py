@@ -88,10 +88,11 @@ class Evaluator:
         "What each piece of `batch` would add to the meters."
         engine, splitter, entries = self.engine, self.checks[feed].splitter, []
         pieces = splitter.pieces(self.backend.move(splitter.ready(batch)), batch.size)
+        pieces = splitter.evened(pieces) if engine.parallel.in_lockstep else pieces
         restating = Restating(engine, self.checks[feed].rules, batch.size)
         seed_all(seed, self.backend.device)
         for data, size in pieces:
-            output = restating.output(engine.infer, data, size, full=size == splitter.size)
+            output = restating.output(engine.infer, data, size, full=splitter.is_full(size))
             if not engine.learnt and learn_reading(engine, batch, output, size):
                 raise Restart
             entries += [self.meters[feed].measure(output, size)] if size else []
@@ -115,6 +116,8 @@ class Evaluator:
             try:
                 for entry in check.splitter.fitting(self._measured, batch, feed, seed):
                     meters.add(entry, i)
+                if meters.collection and (places := feed.places(batch, i)) is not None:
+                    meters.collection.indices[i] = places
             except Exception as error:
                 where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
                 if limit and not isinstance(error, torch.OutOfMemoryError | NotRecordable):

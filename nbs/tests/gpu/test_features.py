@@ -4,20 +4,22 @@ import math
 import random
 from functools import partial
 
+import batches_kit
 import combinations_kit
+import lengths_kit
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
 from gpu_kit import SIMULATED, as_on_cpu, fit, in_order, net, no_tf32
-from kit import At, Augmented, raises, same, same_run, tensors, tmp, weights
+from kit import At, Augmented, quickly, raises, same, same_run, tensors, tmp, weights
 from tokens_kit import FEATURES, Attending, Heads, Lm, compounds, seeded, sequences, speeches
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import trainlib
-from trainlib import CompoundTokens, NextToken, Output, Packed, Padded, evaluate, lr_find
+from trainlib import CompoundTokens, NextToken, Output, Packed, Padded, evaluate, lr_find, predict
 from trainlib.metrics import accuracy, dice
 
 
@@ -87,10 +89,24 @@ def test_task(name, micro_bs):
         model, data, settings = TASKS[name]()
         return fit(None, model, data, data, lr=0.005, micro_bs=micro_bs, **settings, **more)
 
-    full = as_on_cpu(call, rounding=1e-6 if name == "Hugging Face" else 0)  # attention has a kernel for each device
+    attends = name.startswith(("Hugging Face", "Packed"))  # attention has a kernel for each device
+    full = as_on_cpu(call, rounding=1e-6 if attends else 0)
     half = call()
     assert "not_finite" not in {*half.losses.outcome, *full.losses.outcome}
     assert 0 < abs(half.history.val_loss.iloc[-1] - full.history.val_loss.iloc[-1]) < 0.1
+
+
+@pytest.mark.parametrize("name", batches_kit.CASES)
+def test_own_batches(name):
+    def call(**more):
+        make = batches_kit.CASES[name]
+        return quickly(fit, None, batches_kit.Bag(), make(), make(), collate_fn=batches_kit.pad, micro_bs=6, **more)
+
+    run = as_on_cpu(call)
+    found = trainlib.predict(run.model, batches_kit.CASES[name](), collate_fn=batches_kit.pad, precision="fp32")
+    expected = run.model.cpu()(*batches_kit.pad(batches_kit.texts()))[0]
+    torch.testing.assert_close(found.preds, expected, atol=2e-3, rtol=0)
+    same_run(quickly(call(stop_at=5, deterministic=True).resume), call(deterministic=True))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -222,6 +238,27 @@ def test_lr_find():
 def test_evaluate():
     cpu, gpu = (evaluate(net(), tensors(), device=device, metrics={"acc": accuracy}) for device in ("cpu", None))
     assert gpu == pytest.approx(cpu, abs=0.02) and gpu != cpu
+
+
+def test_arrays_and_predictions():
+    x, y = tensors().tensors
+    schedule = {"torch": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.5)}
+    run = as_on_cpu(lambda **more: fit(None, net(), (x.double().numpy(), y.numpy()), lr_schedule=schedule, **more))
+    preds, target = predict(run.model, (x, y))
+    torch.testing.assert_close((preds, target), (run.load(net()).eval()(x, y)[0].detach(), y), atol=0.02, rtol=0)
+    same(
+        pytest.importorskip("safetensors.torch").load_file(run.export(tmp(), "last") / "model.safetensors"),
+        weights(run),
+    )
+
+
+def test_lengths():
+    call = partial(quickly, lengths_kit.fit, longest=2000, dl_workers=0)
+    with no_tf32():
+        cut, padded = (call(device="cuda", precision="fp32", lengths=f) for f in (lengths_kit.length, None))
+    same(weights(cut), weights(padded), atol=1e-4)
+    assert len(padded.model.shapes) < len(cut.model.shapes) < len(call().model.shapes)
+    same_run(call(device="cuda", deterministic=True, stop_at=3).resume(), call(device="cuda", deterministic=True))
 
 
 @pytest.mark.parametrize("seed", range(combinations_kit.DRAWS))
