@@ -1,11 +1,12 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt -c .venv/torch.txt
+export UV_COMPILE_BYTECODE ?= 1
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow lab lint guides bench cuda browser wheel docs readme
+.PHONY: demo test slow lab lint guides bench cuda browser wheel simulator docs readme
 
 demo: .venv/dev.stamp
 	@$(BIN)/python .ci/demo.py
@@ -33,8 +34,8 @@ guides: .venv/test.stamp .venv/examples.stamp
 	for guide in nbs/guides/*.ipynb; do $(BIN)/jupyter execute --inplace $$guide || exit 1; done
 	$(BIN)/nbdev_clean
 
-# About 100 minutes in all. Pick some with BENCHMARKS=step. Three need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= fine_tune step footprint memory snapshot kills scaling shards fashion gradient_health forecast muon
+# About two hours in all. Pick some with BENCHMARKS=step. Three need Debian's dataset-fashion-mnist.
+BENCHMARKS ?= fine_tune step footprint memory snapshot kills scaling shards packing fashion gradient_health forecast muon
 bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 
@@ -50,23 +51,30 @@ browser: .venv/test.stamp
 wheel: .venv/test.stamp
 	bash .ci/install_check wheel
 
+# The tests compile the simulated GPU when they need it. This does it ahead.
+simulator: .venv/test.stamp
+	cd nbs/tests/gpu && $(BIN)/python -c 'import simulated_cuda as s; s.obstacle() or s.built()'
+
 # Without quarto, nbdev would start an installer of its own.
 docs readme: .venv/dev.stamp
 	@command -v quarto >/dev/null || { echo "This needs quarto on the PATH: https://quarto.org"; exit 1; }
 	$(BIN)/nbdev_$@
 	sed -i.old -E 's#\(guides/([a-z_]+)\.(html|ipynb)#(nbs/guides/\1.ipynb#g; s#"plot.png"#"nbs/plot.png"#' README.md && rm README.md.old
 
+# pip takes torch, so that pip's configuration picks the build. uv installs the rest several times faster,
+# and torch.txt holds it to that very build.
 .venv/dev.stamp: settings.ini constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) torch==2.13.0
-	$(PIP) -e ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps -c constraints.txt torch==2.13.0 uv
+	$(BIN)/python -m pip list --format=freeze | grep '^torch==' >.venv/torch.txt
+	$(INSTALL) -e ".[dev]"
 	touch $@
 
 .venv/%.stamp: .venv/dev.stamp
-	$(PIP) -e ".[$*]"
-	$(if $(NO_DEPS_$*),$(PIP) --no-deps $(NO_DEPS_$*))
+	$(INSTALL) -e ".[$*]"
+	$(if $(NO_DEPS_$*),$(INSTALL) --no-deps $(NO_DEPS_$*))
 	touch $@
 
-# fastai asks for torchvision and spaCy, which its training loop does not need.
-NO_DEPS_bench := fastai==2.8.7 fasttransform==0.0.2 fastdownload==0.0.7
+# fastai asks for torchvision and spaCy, which its training loop does not need. LitData asks for torchvision too.
+NO_DEPS_bench := fastai==2.8.7 fasttransform==0.0.2 fastdownload==0.0.7 litdata==0.2.76
 .PRECIOUS: .venv/%.stamp

@@ -14,6 +14,7 @@ from .callbacks.worst_cases import WorstCases
 from .data.buckets import Buckets
 from .data.curriculum import Curriculum
 from .data.mix import Mix
+from .data.packing import Packed
 from .run import Run
 from .loop.callback import Callback
 from .shards.dataset import Shards
@@ -39,6 +40,7 @@ __all__ = [
     "SimpleVisual",
     "Output",
     "Padded",
+    "Packed",
     "Phases",
     "NextToken",
     "CompoundTokens",

@@ -16,12 +16,28 @@ import torch.nn.functional as F
 import torchmetrics
 import webdataset as wds
 from batches_kit import CASES, Bag, pad, texts
-from kit import At, Augmented, Net, Spy, Stream, by_rank, fit, jitter, quickly, raises, same, same_run, tensors
+from kit import (
+    At,
+    Augmented,
+    Net,
+    Spy,
+    Stream,
+    by_rank,
+    fit,
+    jitter,
+    no_picture_files,
+    quickly,
+    raises,
+    same,
+    same_run,
+    tensors,
+)
+from tokens_kit import Attending, speeches
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from trainlib import EMA, Callback, EarlyStopping, Output, Run, Shards
+from trainlib import EMA, Callback, EarlyStopping, NextToken, Output, Packed, Run, Shards
 from trainlib.errors import PeerError
 from trainlib.metrics import accuracy, whole_set
 
@@ -65,6 +81,11 @@ def tokens(path, model=None, **more):
     "22 samples at bs 7: shares of 4 and 3, and a last batch of one."
     options = dict(task=masked, bs=7, epochs=3, lr=0.003, clip_gradient_norm=0.5, run_valid_every_iters=22)
     return fit(path, model or Tokens(), token_data(22), token_data(15), **{**options, **more})
+
+
+def packed(path, **more):
+    "The model is asked how to keep sequences apart. After a resume with no validation, that is within a step."
+    return fit(path, Attending(), Packed(speeches(), 12), None, task=NextToken(), bs=5, lr=0.003, **more)
 
 
 def plain(path, **more):
@@ -199,6 +220,7 @@ def check_fsdp_keeps_no_half_weights(path):
     assert held == [[0, 0, 0]] * 2, held
 
 
+@no_picture_files()
 def main(root, one_shard, three_shards, *servers):
     root, rank = Path(root), int(os.environ["RANK"])
     for strategy in ("ddp", "fsdp"):
@@ -206,6 +228,8 @@ def main(root, one_shard, three_shards, *servers):
         run = tokens(at / "tokens", strategy=strategy)
         same(run.model, run.load(Tokens(seed=1)))  # in every process
         tokens(at / "micro", strategy=strategy, micro_bs=3)
+        packed(at / "packed", strategy=strategy, micro_bs=2, stop_at=2)
+        packed(at / "packed", strategy=strategy, micro_bs=2, resume=True)
         tokens(at / "parts", strategy=strategy, micro_bs=2, task=in_parts)
         plain(at / "plain", strategy=strategy, dl_workers=1)
         stopping(at / "stopping", strategy=strategy)
@@ -270,8 +294,8 @@ def main(root, one_shard, three_shards, *servers):
     samples = list(tensors())
     with raises(ValueError, "different samples.*remove the stream's own split"):
         fit(root / "never", data=Stream(lambda: samples[dist.get_rank() :: 2], total_samples=100))
-    fit(root / "shown", quiet=False)
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    fit(Path(sys.argv[1]) / "shown", quiet=False)

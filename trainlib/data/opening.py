@@ -259,7 +259,7 @@ def open_feed(
         data, init = data.dataset, data.worker_init_fn
     buckets = data if isinstance(data, Buckets) else None
     data = data if buckets is None else buckets.dataset
-    data = _usable(data, name, model or torch.nn.Identity())
+    data = _usable(data, name, torch.nn.Identity() if model is None else model)
     if keeps_batches(data, settings.rules) and (isinstance(data, Mix) or not is_stream(data)):
         raise ValueError(
             f"{name} has keep_batches, which a {type(data).__name__} cannot honour. Yield the batches from an "

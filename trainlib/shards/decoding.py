@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .audio import AudioDecoder
 from .images import IMAGES, MODES, ImageDecoder
 
 # %% ../../nbs/shards/decoding.ipynb #92087d08
@@ -116,17 +117,23 @@ def gunzipped(decode: Callable[[bytes], Any], largest: int, data: bytes) -> Any:
 class Decoders:
     "The decoder of each field."
 
-    def __init__(self, own: Mapping[str, Any] | None, largest: int):
+    def __init__(self, own: Mapping[str, Any] | None, largest: int, draft: tuple[int, int] | None = None):
         if not isinstance(own, (Mapping, type(None))):
-            raise TypeError("decoders must be a dict from an extension to a function of bytes, like {'wav': load_wav}.")
+            raise TypeError("decoders must be a dict from an extension to a function of bytes, like {'mp4': load_mp4}.")
         self.own: dict[str, Callable[[bytes], Any]] = {}
         self.largest, self.chosen = largest, dict[str, Callable[[bytes], Any]]()
+        self.draft = draft
         self.users = any(map(callable, (own or {}).values()))
         for names, decoder in (own or {}).items():
-            if not callable(decoder) and decoder not in MODES:
-                raise ValueError(f"the decoder of {names!r} must be a function of bytes, or an image mode of {MODES}.")
             for name in alternatives(names):
-                self.own[name] = decoder if callable(decoder) else ImageDecoder(name, decoder, largest)
+                self.own[name] = decoder if callable(decoder) else self.named(name, decoder)
+
+    def named(self, field: str, decoder: Any) -> Callable[[bytes], Any]:
+        if decoder == "audio":
+            return AudioDecoder(self.largest)
+        if decoder in MODES:
+            return ImageDecoder(field, decoder, self.largest, self.draft)
+        raise ValueError(f"the decoder of {field!r} must be a function of bytes, 'audio', or an image mode of {MODES}.")
 
     def __getitem__(self, field: str) -> Callable[[bytes], Any]:
         if field not in self.chosen:
@@ -143,7 +150,7 @@ class Decoders:
         if extension == "gz":
             return partial(gunzipped, self[inner], self.largest)
         if extension in IMAGES:
-            return ImageDecoder(field, None, self.largest)
+            return ImageDecoder(field, None, self.largest, self.draft)
         if extension == "npz":
             return partial(decode_npz, largest=self.largest)
         if extension in ("ten", "tb", "mp", "msg", "cbor"):

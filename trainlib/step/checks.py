@@ -26,7 +26,9 @@ from ..base.trees import leaves, map_tensors
 from ..base.weights import in_mode
 from ..data.batches import Batch, outline, take
 from ..data.order import share
+from ..data.packing import is_packed_rows
 from ..errors import add_note
+from .boundaries import check_boundaries
 from .engine import Engine
 from .meters import Meters
 from .pieces import Splitter
@@ -117,6 +119,8 @@ def try_training_batch(engine: Engine, batch: Batch, facts: dict[str, Any] | Non
     finally:
         if engine.settings.on_error == "skip":  # the processes go on together, whichever of them has failed
             (failed,) = engine.world.any(failed)
+    if not failed:
+        check_boundaries(engine, batch)
     if not failed and learn_reading(engine, batch, output, size):
         output, size, in_eval_mode = _tried(engine, batch, {})
     given = engine.settings.training_metrics()
@@ -134,6 +138,8 @@ def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
         remedy = 'For a Hugging Face Dataset, use with_format("torch").'
         add_note(error, f"A list in a sample is stacked item by item. {remedy}")
     elif isinstance(error, TypeError) and "argument" in str(error) and not settings.loss_fn and not settings.task:
+        if is_packed_rows(batch.data):
+            raise LossError(f"the model cannot take the rows of Packed: {error}. Pass task=NextToken().") from error
         raise LossError(
             f"the model could not be called on the {len(leaves(batch.data))} items of a batch, {outline(batch.data)}: "
             f"{error}. A model that returns no loss needs loss_fn=. Otherwise forward() must take the whole batch, "

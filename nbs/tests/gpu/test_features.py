@@ -14,12 +14,12 @@ import torch.nn.functional as F
 import torchmetrics
 from gpu_kit import SIMULATED, as_on_cpu, fit, in_order, net, no_tf32
 from kit import At, Augmented, quickly, raises, same, same_run, tensors, tmp, weights
-from tokens_kit import FEATURES, Heads, Lm, compounds, seeded, sequences
+from tokens_kit import FEATURES, Attending, Heads, Lm, compounds, seeded, sequences, speeches
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import trainlib
-from trainlib import CompoundTokens, NextToken, Output, Padded, evaluate, lr_find, predict
+from trainlib import CompoundTokens, NextToken, Output, Packed, Padded, evaluate, lr_find, predict
 from trainlib.metrics import accuracy, dice
 
 
@@ -77,6 +77,8 @@ TASKS = {
     "CompoundTokens": lambda: (Heads(), compounds(), {"task": CompoundTokens(list(FEATURES), pad=0)}),
     "Padded": lambda: (small_unet(), pictures(), {"task": Padded(2, nn.BCEWithLogitsLoss()), "metrics": {"d": dice}}),
     "Hugging Face": lambda: (gpt2(), labelled_tokens(), {}),
+    "Packed": lambda: (gpt2(), Packed(speeches(60), 9), {}),
+    "Packed, with a mask": lambda: (Attending(), Packed(speeches(60), 9), {"task": NextToken()}),
 }
 
 
@@ -87,7 +89,8 @@ def test_task(name, micro_bs):
         model, data, settings = TASKS[name]()
         return fit(None, model, data, data, lr=0.005, micro_bs=micro_bs, **settings, **more)
 
-    full = as_on_cpu(call, rounding=1e-6 if name == "Hugging Face" else 0)  # attention has a kernel for each device
+    attends = name.startswith(("Hugging Face", "Packed"))  # attention has a kernel for each device
+    full = as_on_cpu(call, rounding=1e-6 if attends else 0)
     half = call()
     assert "not_finite" not in {*half.losses.outcome, *full.losses.outcome}
     assert 0 < abs(half.history.val_loss.iloc[-1] - full.history.val_loss.iloc[-1]) < 0.1
