@@ -94,7 +94,7 @@ def cnn():
 
     sets = [TensorDataset(*(torch.tensor(a) for a in fashion_mnist(split))) for split in ("train", "test")]
     rates = (2e-3, 5e-3, 1.2e-2, 3e-2)
-    return Work(CNN, sets, dict(bs=100), rates, steps=dict(AdamW=300, Muon=300), best=dict(AdamW=1.2e-2, Muon=1.2e-2))
+    return Work(CNN, sets, dict(bs=100), rates, steps=dict(AdamW=300, Muon=300), best=dict(AdamW=1.2e-2, Muon=5e-3))
 
 
 def fine_tune():
@@ -118,7 +118,7 @@ def fine_tune():
         return AutoModelForSequenceClassification.from_pretrained(name, num_labels=max(labels) + 1).train()
 
     settings = dict(bs=16, freeze=["bert.embeddings", "bert.encoder.layer.[012]"])
-    steps, best = dict(AdamW=30, Muon=30), dict(AdamW=1e-3, Muon=3e-3)
+    steps, best = dict(AdamW=30, Muon=30), dict(AdamW=1e-3, Muon=1e-2)
     return Work(model, (data[:480], data[480:]), settings, (3e-4, 1e-3, 3e-3, 1e-2), steps, best, seeds=(0,))
 
 

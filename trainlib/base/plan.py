@@ -6,6 +6,7 @@
 __all__ = ['VALIDATIONS', 'CHECKPOINTS', 'StepSizes', 'Plan']
 
 # %% ../../nbs/base/plan.ipynb #f3ef237d
+import math
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
@@ -107,18 +108,26 @@ class Plan:
             return -(-self._auto(0) * self.total // self.epoch_steps(0))
         return min(self.total, -(-self.samples(self.total) // every) if every else max(VALIDATIONS, self.epochs))
 
+    def _validated_at(self, step: int) -> int:
+        'The last step up to `step` that validates under "auto", the end of the run aside.'
+        epoch, i = self.locate(step)
+        times, steps = self._auto(epoch), self.epoch_steps(epoch)
+        return step - i + math.ceil(i * times // steps * steps / times)
+
     def validates(self, step: int) -> bool:
         every = self.settings.run_valid_every_iters
         if isinstance(every, str):
-            epoch, i = self.locate(step - 1)
-            times, steps = self._auto(epoch), self.epoch_steps(epoch)
-            return step == self.total or (i + 1) * times // steps > i * times // steps
+            return step in (self.total, self._validated_at(step))
         if every is None and self.epochs > VALIDATIONS:
             return step == self.total or self.ends_epoch(step)
         return self._due(step, every, VALIDATIONS)
 
     def checkpoints(self, step: int) -> bool:
-        return self._due(step, self.settings.chkpt_every_iters or self.settings.table_row_every_iters, CHECKPOINTS)
+        every = self.settings.chkpt_every_iters or self.settings.table_row_every_iters
+        if every is None and self.settings.run_valid_every_iters == "auto":  # so that they share their snapshots
+            before = self._validated_at(step - 1)
+            return self.validates(step) and step * CHECKPOINTS // self.total > before * CHECKPOINTS // self.total
+        return self._due(step, every, CHECKPOINTS)
 
     def _due(self, step: int, every: int | None, times: int) -> bool:
         if every is None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..data.batches import Batch, take
+from ..data.joining import size_of
 from .probing import Prober
 
 # %% ../../nbs/step/agreement.ipynb #4eb910db
@@ -49,6 +50,7 @@ class Comparison:
     stated: list[str]  # the parts whose weight the task gave
     varying: list[str]  # the parts whose count is made to vary, whether or not it does here
     tolerance: float
+    trims: bool = True  # whether the pieces hold less padding than the whole
 
     def agrees(self, cuts_samples: bool, part: str, rule: str) -> bool:
         pieces, whole = self.cuts[cuts_samples].get(part, []), self.whole[part]
@@ -117,7 +119,8 @@ def compare(probe: Prober, batch: Batch, start: int, stop: int, by_rows: bool = 
     varying = [name for name, loss in output.loss.items() if (probe.counting.behind(loss) or (0, False))[1]]
     cuts = dict(_cuts(probe, whole, loaded, min(middle - start, whole.size - 1), by_rows))
     sizes = middle - start, stop - middle
-    return Comparison(sizes, losses, cuts, list(output._stated), varying, probe.tolerance)
+    trims = sum(size_of(piece.data) for piece in loaded if piece) < size_of(whole.data)
+    return Comparison(sizes, losses, cuts, list(output._stated), varying, probe.tolerance, trims)
 
 # %% ../../nbs/step/agreement.ipynb #8a15fbd0
 def _count_varies(groups: list[Comparison], cuts_samples: bool, part: str) -> bool:

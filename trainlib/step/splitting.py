@@ -126,7 +126,7 @@ class _Telling:
         if world.is_main:
             warnings.warn(f"splitting a batch of {self.name} ({', '.join(how)}) {text}", stacklevel=2)
 
-# %% ../../nbs/step/splitting.ipynb #a48aaa09
+# %% ../../nbs/step/splitting.ipynb #8e8efcf8
 class SplitCheck(_Telling):
     "Compares groups from the batches that it is shown, until enough have agreed or one does not."
 
@@ -156,13 +156,20 @@ class SplitCheck(_Telling):
 
     def _compared(self, probe: Prober, batch: Batch, by_rows: bool) -> list[Comparison]:
         found, groups = self.found, []
-        size = max(2, min(self.splitter.size, LARGEST_GROUP))
+        size = max(2, min(self.splitter.size, LARGEST_GROUP if self.must_split else 3))
         for start, stop in probe.groups(batch, size, GROUPS) if batch.of > 1 else ():
             try:
                 groups.append(compare(probe, batch, start, stop, by_rows))
             except Undecided as why:
                 found.doubt = str(why)
+            if not self.must_split and found.groups + self._evidence(groups) >= GROUPS:
+                break
         return self.engine.world.from_main([g for g in groups if found.cuts_samples in g.cuts or False in g.cuts])
+
+    def _evidence(self, groups: list[Comparison]) -> int:
+        "Samples of one length cannot show whether padding is masked."
+        telling = [group for group in groups if group.trims or self.must_split]
+        return sum(GROUPS // 2 if group.is_stated else group.tells for group in telling)
 
     def _look_at(self, batch: Batch) -> None:
         found, probe, sorts = self.found, Prober(self.engine), self.splitter.is_sorting
@@ -202,8 +209,8 @@ class SplitCheck(_Telling):
             )
         found.cuts_samples = cut
         found.rules |= {part: rule for part, rule in tried[cut].items() if rule}
-        found.groups += sum(GROUPS // 2 if group.is_stated else group.tells for group in groups)
-        found.doubt = "" if all(g.is_stated for g in groups) else SAME_LOSS
+        found.groups += self._evidence(groups)
+        found.doubt = "" if all(g.is_stated or g.tells for g in groups) else SAME_LOSS
         found.done = found.groups >= GROUPS
 
     def state_dict(self) -> dict[str, Any]:
