@@ -161,6 +161,10 @@ def _was_drawn_from(generator: int, seed: int) -> bool:
 _CALM = 8  # batches
 
 
+def _complaint(batch: Batch) -> BaseException | str | None:
+    return batch.error or next(iter(batch.dropped), None)
+
+
 class FreshWorkers:
     "`workers` that give what this process would load now."
 
@@ -195,10 +199,6 @@ class FreshWorkers:
             )
 
 # %% ../../nbs/data/indexed.ipynb #5ab63eb9
-def _complaint(batch: Batch) -> BaseException | str | None:
-    return batch.error or next(iter(batch.dropped), None)
-
-
 class IndexedFeed(Feed):
     def __init__(self, dataset: Any, loading: Loading, order: Order, epochs: Epochs | None = None):
         self.is_uneven, self.regroups = order.is_uneven, order.regroups

@@ -83,9 +83,7 @@ class Setup:
                     f"the metric {min(idle)!r} is for validation, but val is None. Pass a set, or leave it out."
                 )
         self.data_watch = DataWatch(self.feed, self.evaluator.feeds, self.engine.parallel.original)
-        sizes = [feed.identity()["data length"] for feed in self.evaluator.feeds.values()]
-        val_samples = None if None in sizes else sum(sizes)
-        self.plan = Plan(self.feed.epoch_sizes(settings.epochs, settings.steps), settings, val_samples)
+        self.plan = Plan(self.feed.epoch_sizes(settings.epochs, settings.steps), settings, self.evaluator.samples())
         self.engine.now = partial(moment_of, self.plan, 0)
         self.feed.most = self.engine.splitter(self.plan.largest_step).most
         self.schedule = schedule_for(settings, self.plan)

@@ -10,6 +10,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -164,15 +165,15 @@ class Function:
     def _tried(self, key: str, value: Tensor, given: tuple[Any, Any, Reading], size: int) -> str | int:
         preds, target, reading = given
 
-        def grows(time_first: bool) -> bool:
-            twice = [joined([each, each], [size, size], time_first) for each in (preds, target)]
-            return self.values(twice[0], twice[1], reading)[key].numel() > value.numel()
+        def grows(doubled: Callable[[Any], Any]) -> bool:
+            return self.values(doubled(preds), doubled(target), reading)[key].numel() > value.numel()
 
         with suppress(Exception), preserved(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if grows(reading.time_first):
+            if grows(lambda each: joined([each, each], [size, size], reading.time_first)):
                 return "items"
-            return "times" if reading.time_first and grows(False) else value.numel()
+            longer = partial(map_tensors, lambda t: torch.cat([t, t]))
+            return "times" if reading.time_first and grows(longer) else value.numel()
         return "items" if len(value) == size else value.numel()
 
     def _check_shift(self, preds: Any, target: Tensor, reading: Reading) -> None:

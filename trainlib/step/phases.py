@@ -140,8 +140,6 @@ class PhasesStepper(Stepper):
         for each in self.phases:
             gradient = each.stepper.gradient
             gradient.splitter = gradient.check.splitter = self.gradient.splitter
-            gradient.check.sharers = self.gradient.check.sharers
-            gradient.check.sharers.append(gradient.check)
 
     def __call__(self, batch: Batch, step: int, before_update: Callable[[], None] = nothing) -> StepResult:
         result = PhasesResult(step, batch, results=dict.fromkeys(self.phases))

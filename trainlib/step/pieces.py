@@ -48,9 +48,17 @@ class Splitter:
         self.world, self.auto = world, micro_bs == "auto"
         self.cuts_samples = cuts_samples  # before a `collate_fn` has them, or else its batch
         self.sorts, self.on_cpu = sorts, on_cpu  # by length, if it cuts samples
+        self.wants_sorting = sorts
+        self.allowed: dict[int, tuple[bool, bool]] = {}
         self.share = -(-bs // world.size)
         self.size = min(micro_bs, self.share) if isinstance(micro_bs, int) else self.share
         self.span: int | None = None  # the largest share of the present batch, where steps differ in size
+
+    def heed(self, check: int, cuts_samples: bool, may_sort: bool) -> None:
+        "Do what every check allows. Each phase of a step has its own."
+        self.allowed[check] = cuts_samples, may_sort
+        self.cuts_samples, may_sort = map(all, zip(*self.allowed.values()))
+        self.sorts = self.wants_sorting and may_sort
 
     @property
     def is_sorting(self) -> bool:

@@ -28,7 +28,7 @@ from ..errors import Restart, add_note
 from ..shards.progress import Progress
 from .boundaries import check_boundaries
 from .engine import Engine
-from .evaluation import Evaluator
+from .evaluation import Pass
 from .pieces import Splitter
 from .reading import learn_reading
 from ..tasks.predicting import NO_TARGET, Predicting
@@ -69,13 +69,13 @@ def _outputs(engine: Engine, splitter: Splitter, batch: Batch, seed: int) -> lis
     return found
 
 
-def _collected(evaluator: Evaluator, feed: Feed, total: int | None) -> Collection:
-    engine, collection = evaluator.engine, Collection("predict", evaluator.world, total)
+def _collected(reading: Pass, feed: Feed, total: int | None) -> Collection:
+    engine, collection = reading.engine, Collection("predict", reading.world, total)
     splitter, missing = engine.splitter(feed.loading.bs), 0
     feed.most = splitter.most
-    with evaluator.mode(), Progress(total, "predicting") as progress:
+    with reading.mode(), Progress(total, "predicting") as progress:
         engine.needs_loss = False
-        for i, batch in enumerate(evaluator.checked(feed.once())):
+        for i, batch in enumerate(reading.checked(feed.once())):
             try:
                 found = splitter.fitting(_outputs, engine, splitter, batch, derive(feed.loading.seed, "batch", i, 0))
             except Exception as error:
@@ -103,5 +103,5 @@ def predictions(engine: Engine, data: Any, name: str) -> Predictions:
     data = _as_samples(data, name, model)
     feed = open_feed(data, name, engine.settings, engine.device, engine.world, model=model, keeps_order=True)
     with closing(feed):
-        collection = _collected(Evaluator(engine, None), feed, feed.identity()["data length"])
+        collection = _collected(Pass(engine), feed, feed.identity()["data length"])
     return Predictions(*collection.whole(engine.learnt.get("reading", {}).get("time_first", False)) or (None, None))

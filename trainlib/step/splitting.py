@@ -72,7 +72,6 @@ class _Telling:
     def __init__(self, engine: Engine, splitter: Splitter, name: str):
         self.engine, self.splitter, self.name = engine, splitter, name
         self.found = Findings(splitter.cuts_samples, done=engine.settings.rules == 1)
-        self.sharers: list[_Telling] = [self]  # the checks that have this splitter, as the phases of a step do
         self.must_split = False  # whether the batch would be in pieces without `lengths` too
 
     def _give_up(self, groups: list[Comparison], cut: bool, rules: dict[str, Any], is_random: Any) -> None:
@@ -218,9 +217,7 @@ class SplitCheck(_Telling):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.found = Findings(**copy.deepcopy(state))
-        self.splitter.cuts_samples = all(check.found.cuts_samples for check in self.sharers)
-        may_sort = all(check.found.may_sort for check in self.sharers)
-        self.splitter.sorts = may_sort and self.engine.settings.lengths is not None
+        self.splitter.heed(id(self), self.found.cuts_samples, self.found.may_sort)
 
 # %% ../../nbs/step/splitting.ipynb #c7a05ada
 class Restating:
