@@ -48,10 +48,12 @@ def _in_order(rows: Any, order: list[int] | None) -> Any:
     return [rows[i] for i in order] if isinstance(rows, list) else rows[order]
 
 
-def joined(parts: list[Any], sizes: list[int], time_first: bool = False, order: list[int] | None = None) -> Any:
+def joined(parts: list[Any], sizes: list[int], time_first: bool | None = False, order: list[int] | None = None) -> Any:
     "`parts`, which are trees for batches of `sizes` samples, as one tree. Its samples are taken in `order`, if given."
     first = parts[0]
-    if _have_samples_at(1, parts, sizes) and (time_first or not _have_samples_at(0, parts, sizes)):
+    if time_first is None:  # a field, such as the state of an LSTM. One of two dimensions may be (tokens, classes)
+        time_first = getattr(first, "ndim", 0) > 2 and not _have_samples_at(0, parts, sizes)
+    if time_first and _have_samples_at(1, parts, sizes):
         whole = joined([part.transpose(0, 1) for part in parts], sizes, order=order)
         return whole.transpose(0, 1) if isinstance(whole, Tensor) else whole
     if isinstance(first, Tensor | np.ndarray):
@@ -67,7 +69,7 @@ def joined(parts: list[Any], sizes: list[int], time_first: bool = False, order: 
         return _in_order([item for part in parts for item in part], order)
     if isinstance(first, Mapping | tuple | list):
         keys = first if isinstance(first, Mapping) else range(len(first))
-        return same_kind(first, {key: joined([part[key] for part in parts], sizes, order=order) for key in keys})
+        return same_kind(first, {key: joined([part[key] for part in parts], sizes, None, order) for key in keys})
     if dataclasses.is_dataclass(first):
         return same_kind(first, joined(list(map(vars, parts)), sizes, order=order))
     return None if first is None else _in_order(parts, order if max(sizes) == 1 else None)
