@@ -174,6 +174,8 @@ def _paired(preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 class WithLoss:
     "The task of `loss_fn=`: the batch's last item is the target, and the model gets the rest."
 
+    is_elementwise = False  # for one that an earlier release pickled
+
     def __init__(self, loss_fn: Callable[..., Any]):
         self.loss_fn, f = loss_fn, getattr(loss_fn, "func", loss_fn)
         stock = f in (F.cross_entropy, F.nll_loss) or type(f) in (nn.CrossEntropyLoss, nn.NLLLoss)
