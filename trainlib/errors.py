@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['RunError', 'ResumeError', 'DivergedError', 'PeerError', 'Interrupted', 'Restart', 'Failure', 'never', 'ShardError',
-           'SampleError', 'add_note']
+           'StoreError', 'SampleError', 'add_note']
 
 # %% ../nbs/errors.ipynb #09401321
 class RunError(RuntimeError):
@@ -47,6 +47,12 @@ def never() -> bool:
 
 class ShardError(OSError):
     "A whole shard cannot be read. That is never skipped, since every later epoch would be short."
+
+
+class StoreError(OSError):
+    "The store behind a URL has failed. The message holds no credentials."
+
+    lasting = False  # whether to try again at once is of no use
 
 
 class SampleError(ValueError):
