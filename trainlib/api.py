@@ -87,6 +87,8 @@ def train(
     devices: int = Settings.devices,
     strategy: str = Settings.strategy,
     background: bool = False,
+    save: str = Settings.save,
+    keep: int | None = None,
     note: str = "",
     config: Mapping[str, Any] | None = None,
     quiet: bool = False,

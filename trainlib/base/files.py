@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['PARTIAL', 'claims', 'shown', 'partial_name', 'check_claim', 'explained', 'atomic', 'sync_folder', 'write_text',
-           'save', 'check_format', 'Damaged', 'check_archive', 'load']
+           'save', 'share', 'check_format', 'Damaged', 'check_archive', 'load']
 
 # %% ../../nbs/base/files.ipynb #e9787958
 import errno
 import os
+import shutil
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from typing import IO, Any
 
 import torch
 
+from . import bins
 from ..errors import RunError
 
 # %% ../../nbs/base/files.ipynb #4344267a
@@ -75,9 +77,9 @@ def atomic(path: Path, sync: bool = True) -> Iterator[IO[bytes]]:
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(partial, path)
+        bins.replace(partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        bins.remove(partial)
     if sync:
         sync_folder(path.parent)
 
@@ -101,6 +103,16 @@ def save(value: Any, path: Path) -> None:
     "`torch.save`, atomic and synced."
     with atomic(path) as file:
         torch.save(value, file)
+
+
+def share(source: Path, path: Path) -> None:
+    "Give `path` the bytes of `source`: as a second name where the file system allows, or else as a copy."
+    path.parent.mkdir(exist_ok=True)
+    try:
+        os.link(source, path)
+    except OSError:
+        with open(source, "rb") as original, atomic(path) as file:
+            shutil.copyfileobj(original, file)
 
 
 def check_format(path: Path, version: Any, newest: int, writer: str = "a newer release") -> None:

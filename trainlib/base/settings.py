@@ -80,7 +80,7 @@ def _check_objects(settings: "Settings") -> None:
 
 # %% ../../nbs/base/settings.ipynb #3d87fcea
 _COUNTS = {"bs": 1, "epochs": 1, "devices": 1}
-_OPTIONAL_COUNTS = {"steps": 1, "stop_at": 1, "dl_workers": 0, "seed": 0}
+_OPTIONAL_COUNTS = {"steps": 1, "stop_at": 1, "dl_workers": 0, "seed": 0, "keep": 0}
 _INTERVALS = ("table_row_every_iters", "chkpt_every_iters")
 _FUNCTIONS = ("loss_fn", "task", "optimizer", "collate_fn", "lengths", "visual_class")
 _OBJECTS = (
@@ -145,6 +145,8 @@ class Settings:
     devices: int = 1
     strategy: str = "ddp"
     background: bool = False
+    save: str = "all"
+    keep: int | None = None
     note: str = ""
     config: Mapping[str, Any] | None = None
     quiet: bool = False
@@ -175,6 +177,7 @@ class Settings:
             put("trainable_params", [self.trainable_params] if single else list(self.trainable_params))
         one_of("precision", self.precision, (None, "fp32", "fp16", "bf16"))
         one_of("on_error", self.on_error, ("raise", "skip"))
+        one_of("save", self.save, ("all", "trainable"))
         one_of("strategy", self.strategy, ("ddp", "fsdp"))
         for name in ("half", "drop_last", "maximize", "deterministic", "background", "quiet", "check_split"):
             one_of(name, getattr(self, name), (True, False))

@@ -25,6 +25,7 @@ from ..step.checks import finite_in_fp32
 from ..step.results import Outcome, StepResult
 from ..step.tracing import all_finite
 from ..store.crashes import write_bundle
+from ..store.frozen import FrozenMissing
 from ..tasks.moments import moment_of
 
 # %% ../../nbs/loop/bad_steps.ipynb #3c810279
@@ -80,8 +81,10 @@ class BadSteps:
         self.record.log(text, notice=self.counts[kind] <= SHOWN)
 
     def _write(self, bundle: dict[str, object]) -> Path | None:
-        with suppress(OSError):  # a full disk must not hide the user's exception
-            return write_bundle(self.record.path, bundle, self.setup.world.rank)
+        with suppress(OSError, FrozenMissing):  # a full disk must not hide the user's exception
+            return write_bundle(
+                self.record.path, self.checkpoints.snapshots.frozen.out_of(bundle), self.setup.world.rank
+            )
         return None
 
     def passes_over(self, step: int, batch: Batch) -> bool:

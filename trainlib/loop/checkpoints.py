@@ -14,12 +14,14 @@ from torch import Tensor
 
 from ..base.weights import is_sharded, load_own_state, not_finite, own_state, placed_like
 from .callback import Callbacks
+from .disk import stored_once
 from .history import History
 from .modes import modes_of, set_modes
 from .progress import Progress
 from .recovery import Recovery
 from .setup import Setup
 from ..step.step import Stepper
+from ..store.frozen import without
 from ..store.info import Best
 from ..store.snapshots import Snapshots
 
@@ -45,7 +47,7 @@ class Checkpoints:
     def __init__(self, setup: Setup, progress: Progress, history: History, callbacks: Callbacks, snapshots: Snapshots):
         self.setup, self.progress, self.history, self.snapshots = setup, progress, history, snapshots
         self.record, self.model = history.record, setup.engine.model
-        self.recovery = Recovery()
+        self.recovery, self.frozen = Recovery(), snapshots.frozen
         self.parts: dict[str, Any] = {
             "stepper": setup.stepper,
             "schedule": setup.schedule,
@@ -53,7 +55,9 @@ class Checkpoints:
             "tally": setup.meters,
             "callbacks": callbacks,
         }
-        self.due: dict[str, Mapping[str, Tensor] | None] = {}  # weight files for the next save, as `weights` takes them
+        self.due: dict[
+            str, Mapping[str, Tensor] | None
+        ] = {}  # weight files for the next save, as `write_weights` takes
         self.saved: Any = None  # where the run stood at the last snapshot
         self.saved_at = 0.0
         self.never_finite = self._not_finite()  # such as a mask of -inf
@@ -69,36 +73,56 @@ class Checkpoints:
     def is_overdue(self) -> bool:
         return self.setup.clock.elapsed() - self.saved_at > SNAPSHOT_SECONDS
 
-    def weights(self, instead: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
-        "What a weight file holds: the model's tensors as they are validated, with `instead` in place of its own."
+    def _weights(self, instead: Mapping[str, Tensor] | None, left_out: set[str]) -> dict[str, Any]:
+        "The model's tensors as they are validated, with `instead` in place of its own."
         with self.setup.optimizers.evaluating() as switched:
-            state = own_state(self.model)
-            state |= {name: value.to(state[name].dtype) for name, value in (instead or {}).items()}
+            state = without(own := own_state(self.model), left_out)
+            state |= {name: value.to(own[name].dtype) for name, value in (instead or {}).items()}
             if switched:  # the block's end puts other values into these tensors
                 state = {name: value.clone() if isinstance(value, Tensor) else value for name, value in state.items()}
         return self.setup.engine.parallel.whole(state)
+
+    def _file(self, instead: Mapping[str, Tensor] | None, unchanged: set[str]) -> dict[str, Any]:
+        "What a weight file holds."
+        if self.setup.settings.save == "trainable":
+            return self._weights(instead, unchanged)
+        if self.frozen.sharded or not unchanged:
+            return self._weights(instead, set())
+        state = self.frozen.kept | self._weights(instead, unchanged)  # so the frozen ones are not copied again
+        return {name: state[name] for name in own_state(self.model)}
 
     def save(self) -> None:
         "Start writing a snapshot, if the run has moved since the last, and the weight files that are due."
         with self.setup.clock("checkpoint"):
             place = self.progress.state_dict() | self.history.state_dict()
-            state = None if place == self.saved else place | self._state()
-            files = {name: self.weights(instead) for name, instead in self.due.items()}
             self.record.info.seconds = self.setup.clock.totals()
-            if state or files:
+            if place != self.saved or self.due:
+                if not self.frozen.is_chosen:
+                    untrained = stored_once(self.setup)
+                    self.frozen.choose(untrained, self.setup.engine.parallel.whole(untrained))
+                unchanged = self.frozen.unchanged(own_state(self.model))
+                state = None if place == self.saved else place | self._state(unchanged)
+                files = {name: self._file(instead, unchanged) for name, instead in self.due.items()}
                 self.snapshots.save(state, files, self.recovery.last_applied if self.recovery.streak else 0)
             self.saved, self.due = place, {}
             self.saved_at = self.setup.clock.elapsed()
 
+    def write_weights(self, files: Mapping[str, Mapping[str, Tensor] | None]) -> None:
+        "Start writing weight files, each with those tensors in place of the model's own."
+        with self.setup.clock("checkpoint"):
+            unchanged = self.frozen.unchanged(own_state(self.model))
+            self.snapshots.save(None, {name: self._file(instead, unchanged) for name, instead in files.items()})
+
     def save_weights(self) -> None:
         "Start writing the weight files that are due, ahead of their snapshot."
-        with self.setup.clock("checkpoint"):
-            self.snapshots.save(None, {name: self.weights(instead) for name, instead in self.due.items()})
-            self.due = {}
+        self.write_weights(self.due)
+        self.due = {}
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, unchanged: set[str]) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self.parts.items()}
-        state["model"] = own_state(self.model)
+        state["model"] = without(own_state(self.model), unchanged)
+        if unchanged:
+            state["frozen"] = self.frozen.name
         state["recovery"] = self.recovery.state_dict()
         state["data changes"] = self.setup.data_watch.state_dict()
         state["best"] = self.record.info.best and vars(self.record.info.best)
@@ -109,7 +133,7 @@ class Checkpoints:
         if not self.progress.reviewed:  # the callbacks that are still to be called may read them
             state["gradients"] = _gradients(self.setup.stepper)
         if self.setup.optimizers.switching:  # so that a killed run still loads the weights to use
-            state["weights"] = self.weights()
+            state["weights"] = self._weights(None, unchanged)
         return state
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -119,6 +143,8 @@ class Checkpoints:
                 self._restore_modes(state["modes"])
             # A buffer that was None then may have been filled since.
             load_own_state(self.model, {**own_state(self.model), **state["model"]})
+            if state.get("frozen"):
+                self.frozen.adopt(state["frozen"], own_state(self.model))
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
             self.setup.data_watch.load_state_dict(state.get("data changes", {}))

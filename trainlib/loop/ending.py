@@ -94,9 +94,11 @@ class Ending:
                 self.loop.hooks.tell_all("on_end")
         with self._quietly():
             if saved:
-                snapshots.save(None, {"last.pt": self.checkpoints.weights()})
+                self.checkpoints.write_weights({"last.pt": None})
                 self.setup.engine.parallel.hand_back()
             snapshots.writer.wait()
+            if saved and status in ("finished", "early_stopped"):
+                snapshots.finish()
         self._write_status(status)
         if saved:
             with self._quietly():

@@ -113,7 +113,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             interrupts.arm()
             record, progress = target.open(undo), Progress()
             engine.now = partial(_now, setup.plan, progress)
-            snapshots = Snapshots(record, world, engine.parallel.mesh)
+            snapshots = Snapshots(record, world, engine.parallel.mesh, target.settings.keep)
             undo.callback(snapshots.close)
             checkpoints = Checkpoints(setup, progress, History(setup, progress, record), callbacks, snapshots)
             _begin(checkpoints, target, description)

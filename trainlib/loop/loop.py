@@ -62,7 +62,7 @@ class Loop:
                 self.hooks.call("on_epoch")
             progress.reviewed = True
             if plan.checkpoints(progress.step):
-                self.save(f"{plan.samples(progress.step):08d}.pt")
+                self.save(*[f"{plan.samples(progress.step):08d}.pt"] * (self.setup.settings.keep != 0))
             elif validates:
                 self.save()
             self.chores.do()

@@ -21,13 +21,16 @@ from ..base.world import World
 from ..data.splits import TRAINING, Fingerprints
 from ..errors import ResumeError
 from .call import Call, default_seed, first_info
+from .disk import disk_facts, warn_of_full_disk
 from .setup import Setup
 from ..step.checks import choose_monitor, warn_of_surprises
 from ..step.summary import data_facts, sizes
 from ..store import folder
+from ..store.frozen import FrozenMissing
 from ..store.identity import check_same, identity
 from ..store.info import FORMAT, Group, RunInfo, read_info
 from ..store.record import Record
+from ..store.weight_files import load_weights
 
 # %% ../../nbs/loop/opening.ipynb #0ad278a8
 class Target:
@@ -93,6 +96,7 @@ def describe(setup: Setup, target: Target, prints: Fingerprints) -> dict[str, An
         monitor, is_recorded = choose_monitor(settings.monitor, setup.train_names, setup.val_names, may_record)
     columns = [f"train_{name}" for name in setup.train_names or ()] + [f"val_{name}" for name in setup.val_names]
     facts = sizes(engine.model, setup.optimizers) | data_facts(setup.feed, [*setup.evaluator.feeds.values()])
+    facts |= disk_facts(setup, facts)
     facts["validations"] = plan.validations()
     facts["was_trained"] = old.summary.get("was_trained", target.call.was_trained and not target.resumes)
     maths = _shapes(engine.model, old), setup.groups, setup.optimizers, setup.schedule.constants, setup.feed.identity()
@@ -174,7 +178,9 @@ def _final_weights(path: Path, world: World) -> Any:
     "None if they are missing or damaged. The run then ends once more, from its last snapshot."
     weights = None
     try:
-        weights = files.load(path / "last.pt") if world.from_main((path / "last.pt").exists()) else None
+        weights = load_weights(path / "last.pt") if world.from_main((path / "last.pt").exists()) else None
+    except FrozenMissing:
+        raise
     except (RuntimeError, pickle.UnpicklingError, EOFError):
         warnings.warn(f"{path / 'last.pt'} is damaged. It is written again from the last snapshot.", stacklevel=2)
     return None if world.any(weights is None)[0] else weights
@@ -196,4 +202,5 @@ def has_ended(target: Target, new: RunInfo, prints: Fingerprints) -> bool:
             warn_of_changes(old, new)
     if world.is_main:
         warn_of_surprises(target.settings, new.monitor, bool(new.sets))
+        warn_of_full_disk(path or target.call.root, new, begun=target.resumes)
     return False

@@ -17,13 +17,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..base import files
 from ..base.settings import Settings
 from ..base.weights import load_own_state
 from .checkpoints import Checkpoints
 from ..step.cases import Case, each_case, first_samples
 from ..store.exhibits import write_exhibit
 from ..store.record import Record
+from ..store.weight_files import load_weights
 from ..tasks.base import Task
 
 T = TypeVar("T")
@@ -181,13 +181,13 @@ class State(_Objects):
 
     def save_weights(self, name: str, weights: Mapping[str, Tensor] | None = None) -> None:
         "Write the model's `state_dict`, with `weights` in place of its own, to a file of the run."
-        self._checkpoints.snapshots.save(None, {name: self._checkpoints.weights(weights)})
+        self._checkpoints.write_weights({name: weights})
 
     def load_weights(self, name: str) -> bool:
         "Load a file of the run, such as `best.pt`, into the model. Returns whether there was one."
         self._checkpoints.snapshots.writer.wait()
         if found := self._setup.world.from_main((self.path / name).exists()):
-            load_own_state(self.model, files.load(self.path / name))
+            load_own_state(self.model, load_weights(self.path / name))
         return found
 
 

@@ -10,8 +10,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from ..base import files
+from ..base import bins, files
 from ..base.trees import map_leaves
+from .frozen import completed
 from .staging import Stage, unstaged
 
 # %% ../../nbs/store/crashes.ipynb #fec943e7
@@ -31,9 +32,9 @@ def write_bundle(run: Path, bundle: dict[str, Any], rank: int = 0) -> Path:
     batch = map_leaves(lambda leaf: vars(leaf) if as_fields(leaf) else leaf, bundle["batch"], as_fields)
     files.save(Stage()({**bundle, "batch": batch}, unknown=repr), path)
     for old in [other for other in bundles(run) if other != path][MOST_BUNDLES - 1 :]:
-        old.unlink(missing_ok=True)
+        bins.remove(old)
     return path
 
 
 def read_bundle(path: Path) -> dict[str, Any]:
-    return unstaged(files.load(path))
+    return completed(unstaged(files.load(path)), path.resolve().parent.parent)

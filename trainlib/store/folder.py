@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['STOP_FILE', 'ERROR_FILE', 'OUTPUT_FILE', 'SIGN_SECONDS', 'STALE_SECONDS', 'is_run', 'snapshot_files', 'find_run',
-           'check_writable', 'make_run', 'link_weights', 'write_error', 'remove_partials', 'is_locked', 'Lock']
+           'check_writable', 'make_run', 'is_newest', 'write_error', 'remove_partials', 'is_locked', 'Lock']
 
 # %% ../../nbs/store/folder.ipynb #ac86ac28
 import errno
@@ -14,14 +14,14 @@ import socket
 import threading
 import time
 import traceback
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from ..base import locks
-from ..base.files import PARTIAL, check_claim, claims, explained, partial_name
+from ..base import bins, locks
+from ..base.files import PARTIAL, check_claim, claims, explained
 from ..base.processes import is_alive
 from ..errors import RunError
+from . import links
 
 # %% ../../nbs/store/folder.ipynb #76eb79f4
 STOP_FILE, ERROR_FILE, OUTPUT_FILE = ".stop", "error.txt", "output.txt"
@@ -36,10 +36,10 @@ def is_run(path: Path) -> bool:
     return (path / "run.json").is_file()
 
 
-def snapshot_files(run: Path) -> list[tuple[int, Path]]:
-    "Each snapshot with its step, newest first."
-    names = (re.fullmatch(r"step-(\d+)\.pt", path.name) for path in (run / "state").glob("*.pt"))
-    return sorted(((int(name[1]), run / "state" / name[0]) for name in names if name), reverse=True)
+def snapshot_files(run: Path, folder: str = "state") -> list[tuple[int, Path]]:
+    "Each snapshot with its step, newest first. The older ones that a run keeps are in `past`."
+    names = (re.fullmatch(r"step-(\d+)\.pt", path.name) for path in (run / folder).glob("*.pt"))
+    return sorted(((int(name[1]), run / folder / name[0]) for name in names if name), reverse=True)
 
 
 def find_run(path: Path, intact: bool = False) -> Path | None:
@@ -76,39 +76,14 @@ def make_run(root: Path) -> Path:
                 break
     except OSError as error:
         raise _unwritable(root, error.strerror or str(error), error.errno) from error
-    for link in root.glob("*.pt"):
-        if _is_link(link):
-            link.unlink(missing_ok=True)
+    links.unlink_all(root)
     return path
 
-# %% ../../nbs/store/folder.ipynb #9e2a3cb2
-def _is_link(path: Path) -> bool:
-    "Whether `link_weights` made `path`."
-    if not re.fullmatch(r"\d{8,}\.pt", path.name):
-        return False
-    if path.is_symlink():
-        return re.fullmatch(rf"run-\d+[/\\]{re.escape(path.name)}", os.readlink(path)) is not None
-    twins = (run / path.name for _, run in _numbered(path.parent))
-    return any(twin.exists() and twin.samefile(path) for twin in twins)
 
+def is_newest(run: Path) -> bool:
+    return [path for _, path in _numbered(run.parent)][-1:] == [run]
 
-def link_weights(file: Path) -> None:
-    run, link = file.parent, file.parent.parent / file.name
-    if [path for _, path in _numbered(run.parent)][-1:] != [run]:
-        return
-    if os.path.lexists(link) and not _is_link(link):
-        warnings.warn(f"{link} is not trainlib's and is left as it is. The new weights are in {file}.", stacklevel=2)
-        return
-    partial = partial_name(link)
-    with suppress(OSError):  # a file system with no links at all
-        try:
-            partial.symlink_to(Path(run.name) / file.name)
-        except OSError:
-            os.link(file, partial)
-        os.replace(partial, link)
-    partial.unlink(missing_ok=True)
-
-
+# %% ../../nbs/store/folder.ipynb #7235f0b0
 def write_error(run: Path, error: BaseException) -> None:
     "Keep the traceback of the first process to fail."
     with suppress(OSError), explained(run), open(run / ERROR_FILE, "x", errors="backslashreplace") as file:
@@ -119,7 +94,8 @@ def remove_partials(run: Path) -> None:
     "Remove what a killed process was writing. Call it with the lock held."
     check_claim(run)
     for path in run.rglob(f".*{PARTIAL}"):
-        path.unlink(missing_ok=True)
+        bins.remove(path)
+    bins.put_back(run)
 
 # %% ../../nbs/store/folder.ipynb #494fc26d
 SIGN_SECONDS, STALE_SECONDS = 5.0, 60.0

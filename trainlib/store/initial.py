@@ -17,9 +17,11 @@ from ..base import files
 from ..base.weights import load_own_state, own_name, own_state, shapes
 from .folder import find_run, snapshot_files
 from .foreign import prefix_of, read_weights
+from .frozen import FrozenMissing
 from .info import read_info
 from .labels import read_label
 from .snapshots import read_snapshot
+from .weight_files import load_weights
 
 # %% ../../nbs/store/initial.ipynb #34141135
 def _last_is_latest(run: Path) -> bool:
@@ -35,11 +37,13 @@ def _last_is_latest(run: Path) -> bool:
 
 def latest_weights(run: Path) -> dict[str, Any]:
     if _last_is_latest(run):
-        return files.load(run / "last.pt")
+        return load_weights(run / "last.pt")
     for _, path in snapshot_files(run):
         try:
             state = read_snapshot(path)
             return state.get("weights") or state["model"]
+        except FrozenMissing:
+            raise
         except Exception as error:  # damaged, or just removed by a run that is still training
             warnings.warn(f"{path} cannot be read ({error}). Trying the one before.", stacklevel=2)
     raise FileNotFoundError(f"{run} has no weights yet.")
@@ -61,10 +65,11 @@ def named_weights(run: Path, name: str | int | None, step: int) -> dict[str, Any
     if not file.exists():
         found = ", ".join(map(_listed, sorted(run.glob("*.pt"))))
         raise FileNotFoundError(f"there is no {file}. A file's number counts samples. The run has: {found}.")
-    if file.stem in ("last", "ema") and (saved := read_label(file).get("step", step)) < step:
+    may_be_old = file.stem == "ema" or (file.stem == "last" and not _last_is_latest(run))
+    if may_be_old and (saved := read_label(file).get("step", step)) < step:
         text = f"{files.shown(file)} is from step {saved}, when an earlier call ended. The run is at step {step}."
         warnings.warn(f"{text} run.load(model) has the latest weights.", stacklevel=3)
-    return files.load(file)
+    return load_weights(file)
 
 
 def _read(source: Any) -> Mapping[str, Any]:
@@ -74,6 +79,11 @@ def _read(source: Any) -> Mapping[str, Any]:
     file = path / "model.safetensors" if path.is_dir() else path
     if not file.is_file():
         raise FileNotFoundError(f"init_from={str(path)!r} is neither a weights file nor a run.")
+    if read_label(file).get("frozen"):
+        try:
+            return load_weights(file)
+        except FrozenMissing as error:
+            warnings.warn(f'{file} was written with save="trainable", so it is only a part: {error}', stacklevel=2)
     return read_weights(file)
 
 # %% ../../nbs/store/initial.ipynb #ecf797be

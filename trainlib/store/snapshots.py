@@ -6,10 +6,9 @@
 __all__ = ['read_snapshot', 'Snapshots']
 
 # %% ../../nbs/store/snapshots.ipynb #53ff1c4c
-import re
-import shutil
 import uuid
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,28 +17,34 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..base import files
+from ..base import bins, files
 from ..base.trees import leaves
 from ..base.world import World, retire
 from ..errors import RunError
 from ..step.step import nothing
-from . import sharded
-from .folder import link_weights, snapshot_files
+from . import links, retention, sharded
+from .folder import is_newest, snapshot_files
+from .frozen import Frozen, FrozenMissing, completed, frozen_file
 from .record import Record
 from .staging import Stage, Writer, unstaged
+from .weight_files import share_with_equal
 
 # %% ../../nbs/store/snapshots.ipynb #3f32f97f
 def read_snapshot(path: Path, mesh: Any = None) -> dict[str, Any]:
-    state = unstaged(files.load(path))
-    return sharded.filled(state, path.parent / state["shards"], mesh) if state.get("shards") else state
+    run, state = path.parent.parent, unstaged(files.load(path))
+    return completed(
+        sharded.filled(state, run / "state" / state["shards"], mesh) if state.get("shards") else state, run
+    )
 
 # %% ../../nbs/store/snapshots.ipynb #f2a37e17
 class Snapshots:
     "The snapshots and weight files of one run. Every process calls its methods, and rank 0 writes."
 
-    def __init__(self, record: Record, world: World, mesh: Any = None):
+    def __init__(self, record: Record, world: World, mesh: Any = None, keep: int | None = None):
         self.record, self.world, self.mesh, self.folder = record, world, mesh, record.path / "state"
         self.stage, self.writer, self.prepared = Stage(), Writer(), False
+        self.frozen, self.keep = Frozen(record.path, world, sharded=mesh is not None), keep
+        self.recent: deque[Path] = deque(maxlen=3)  # the weight files that a new one may be equal to
         self.group = dist.new_group(backend="gloo") if mesh is not None else None  # the writer's own
         self.best = record.info.best  # what `best.pt` holds. The record's may be ahead of the disk
         self.unfinished: Callable[[], None] | None = None
@@ -65,6 +70,7 @@ class Snapshots:
             state, shards_written = sharded.start_saving({**state, "shards": name}, self.folder / name, self.group)
         if not self.record.writes:
             return self.writer.submit(shards_written)
+        self.stage.ready = list(self.frozen.kept.values())
         staged = self.stage({"state": state, "weights": weights}, part=state is None)
         self.record.flush()
         info = self.record.info
@@ -75,14 +81,11 @@ class Snapshots:
 
         def job() -> None:
             self.record.sync()
+            self._write_frozen()
             for name, tensors in staged["weights"].items():
-                if name == "best.pt" and best:
-                    self.writer.save(tensors, self.record.path / name, label | {"best": vars(best)})
-                    self.best = best
-                else:
-                    self.writer.save(tensors, self.record.path / name, label)
-                if re.fullmatch(r"\d{8,}\.pt", name):
-                    link_weights(self.record.path / name)
+                is_best = name == "best.pt" and best is not None
+                self._write_weights(self.record.path / name, tensors, label | ({"best": vars(best)} if is_best else {}))
+                self.best = best if is_best else self.best
             shards_written()
             if state is not None:
                 self.folder.mkdir(exist_ok=True)
@@ -95,24 +98,43 @@ class Snapshots:
         self.unfinished = job
         self.writer.submit(job)
 
+    def _write_frozen(self) -> None:
+        if self.frozen.unwritten:
+            (path := frozen_file(self.record.path, self.frozen.name)).parent.mkdir(exist_ok=True)
+            self.writer.save(self.frozen.unwritten, path)
+            self.frozen.unwritten = {}
+
+    def _write_weights(self, path: Path, tensors: dict[str, Any], label: dict[str, Any]) -> None:
+        if self.frozen.kept.keys() - tensors.keys():
+            label = label | {"frozen": self.frozen.name}
+        if not share_with_equal(path, tensors, label, dict.fromkeys([*self.recent, self.record.path / "best.pt"])):
+            self.writer.save(tensors, path, label)
+        self.recent.append(path)
+        if links.is_numbered(path):
+            if is_newest(self.record.path):
+                links.link(path)
+            retention.prune_numbered(path.parent, self.keep, int(path.stem))
+
     def _prune(self, step: int, shards: str | None, suspect: int) -> None:
-        found = snapshot_files(self.record.path)
-        older = [at for at, _ in found if at < step]
-        kept = [step, *([at for at in older if at < suspect][:1] or older[-1:])]
-        for at, path in found:
-            if at not in kept:
-                path.unlink()
-        for folder in self.folder.glob("step-*-*"):
-            at = int(folder.name.split("-")[1])
-            if at not in kept or (at == step and folder.name != shards):
-                shutil.rmtree(folder, ignore_errors=True)
+        older = [at for at, _ in snapshot_files(self.record.path) if at < step]
+        retention.prune_shards(self.record.path, step, shards)
+        working = [step, *([at for at in older if at < suspect][:1] or older[-1:])]
+        retention.prune_snapshots(self.record.path, working, self.keep)
+
+    def finish(self) -> None:
+        "A run that has ended rolls back no more, so `keep` counts its second snapshot among the past ones."
+        if self.record.writes and self.keep is not None:
+            retention.prune_numbered(self.record.path, self.keep)
+            retention.prune_snapshots(
+                self.record.path, [at for at, _ in snapshot_files(self.record.path)[:1]], self.keep
+            )
 
     def _whole(self, found: list[tuple[int, Path]]) -> Iterator[dict[str, Any]]:
         for _, path in found:
             state, problem = None, None
             try:
                 state = read_snapshot(path, self.mesh)
-            except MemoryError:
+            except (MemoryError, FrozenMissing):  # which the one before needs too
                 raise
             except Exception as error:
                 cause = error.__cause__ if isinstance(error, files.Damaged) else error
@@ -140,12 +162,14 @@ class Snapshots:
         "Remove snapshots of a future that a rollback or a fallback has given up."
         self.world.barrier()  # every process has finished reading
         files.check_claim(self.folder)
-        for at, path in snapshot_files(self.record.path) if self.record.writes else ():
+        run = self.record.path
+        for at, path in snapshot_files(run) + snapshot_files(run, "past") if self.record.writes else ():
             if at > step:
-                path.unlink()
+                bins.remove(path)
 
     def close(self) -> None:
         self.writer.cancel()
         self.stage, self.unfinished = Stage(), None
+        self.frozen.kept = self.frozen.unwritten = {}
         if self.group is not None:
             retire(self.group)

@@ -51,6 +51,10 @@ def summary_lines(info: RunInfo) -> list[str]:
     )
     size = f"about {info.total_samples / info.total_steps:,.0f}" if s.get("uneven") else f"{info.settings['bs']:,}"
     lines.append(f"{length} of {size} samples, on {where} in {info.precision}")
+    if "disk_bytes" in s:
+        can_shrink = s["frozen"] > s["trainable"] and info.settings.get("save") != "trainable"
+        hint = '. Most weights are frozen, so save="trainable" would take less' * can_shrink
+        lines[-1] += f". Disk: up to {scaled(s['disk_bytes'], 'B')}{hint}"
     if s.get("was_trained"):
         lines.append("Begins with the weights that an earlier train() left. To start afresh, make the model again.")
     return lines + ([s["defaults"]] if s.get("defaults") else [])

@@ -47,7 +47,15 @@ def time_advice(record: Record) -> list[str]:
         less_often = f"pass run_valid_every_iters={max(info.total_samples // 4, 1)}, say"
     if share["validation"] > TOO_MUCH and info.summary.get("validations") != 1:
         lines.append(f"Validation takes {share['validation']:.0%} of this run: {less_often}, or use fewer samples.")
-    if share["checkpoint"] > TOO_MUCH:
+    if (
+        share["checkpoint"] > TOO_MUCH
+        and info.summary["frozen"] > info.summary["trainable"]
+        and info.settings.get("save") == "all"
+    ):
+        lines.append(
+            f'Saving takes {share["checkpoint"]:.0%} of this run. Most weights are frozen: pass save="trainable".'
+        )
+    elif share["checkpoint"] > TOO_MUCH:
         lines.append(
             f"Saving takes {share['checkpoint']:.0%} of this run. It follows each validation and each numbered file: "
             f"{less_often}, and raise chkpt_every_iters."
