@@ -9,7 +9,7 @@ __all__ = ['train', 'evaluate', 'validate', 'predict']
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -18,19 +18,23 @@ from typing import Any
 
 from torch import nn
 
-from .base.defaults import with_defaults
-from .base.settings import Settings
+from .base.defaults import refuse_unknown, with_defaults
+from .base.settings import Settings, whole
 from .base.world import local_rank
 from .data.curriculum import Curriculum
 from .data.opening import with_loader
-from .loop.call import Call
+from .errors import never
+from .loop.call import Asked, Call
 from .loop.callback import Callback
 from .loop.fit import fit
 from .loop.provenance import is_as_left, noting_weights
+from .loop.steering import checked
 from .run import Run
 from .step.engine import Engine, check_model
 from .step.evaluation import Evaluator
 from .step.prediction import Predictions, are_sets, predictions
+from .store.changes import STEERABLE
+from .store.past import PastStep
 from .tasks.base import Task
 from .views.live import live
 from .views.visual import SimpleVisual
@@ -89,6 +93,8 @@ def train(
     background: bool = False,
     save: str = Settings.save,
     keep: int | None = None,
+    fork_from: PastStep | Run | None = None,
+    skip: Iterable[int] = (),
     note: str = "",
     config: Mapping[str, Any] | None = None,
     quiet: bool = False,
@@ -100,19 +106,42 @@ def train(
     An interrupt saves and returns, and `resume=True` goes on from there. Arguments that are left out
     come from the project's `trainlib.toml`, if it has one.
     """
-    arguments = dict(locals())
-    call = _checked_call(arguments)
-    with noting_weights(model):
-        if _launches(call.settings):
-            from trainlib.launching import launch
+    return _train(dict(locals()), Asked())
 
-            run = Run(launch.background(call) if background else launch.foreground(call))
+
+def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | None = None) -> Run:
+    "`parents` are the arguments of the run that is forked, where they are known."
+    call, at = replace(_checked_call(arguments), asked=asked), arguments["fork_from"]
+    with noting_weights(call.model):
+        if at is None:
+            run = Run(_execute(call))
         else:
-            run = Run(fit(call, lambda record: live(record, model, visual_class, call.settings.quiet)))
-    arguments |= {"checkpoint_path": call.root, "trainable_params": call.settings.trainable_params}  # not used up
-    run._again, run._model = partial(_again, arguments), model
+            from trainlib.launching.rebuilding import fork
+
+            run = Run(fork(call, _checked_call(parents) if parents else call, _past_step(at), _execute))
+    # A generator is used up by now, and what was steered is in the run.
+    arguments |= {"checkpoint_path": call.root, "trainable_params": call.settings.trainable_params}
+    arguments |= {name: run.settings[name] for name in STEERABLE if at is not None} | {"fork_from": None, "skip": ()}
+    run._again, run._model = partial(_again, arguments), call.model
     run._loss = {name: arguments[name] for name in ("loss_fn", "task") if arguments[name] is not None}
     return run
+
+
+def _execute(call: Call) -> Path:
+    settings = call.settings
+    if _launches(settings):
+        from trainlib.launching import launch
+
+        return launch.background(call) if settings.background else launch.foreground(call)
+    if call.origin and not call.origin.parent:  # a replay shows nothing
+        return fit(call, lambda record: nullcontext(never))
+    return fit(call, lambda record: live(record, call.model, settings.visual_class, settings.quiet))
+
+
+def _past_step(at: Any) -> PastStep:
+    if not isinstance(at, PastStep | Run):
+        raise TypeError(f"fork_from takes a step of a run, as in Run(path).at(500), not a {type(at).__name__}.")
+    return at.at(at.step) if isinstance(at, Run) else at
 
 # %% ../nbs/api.ipynb #3b59bbef
 def _checked_call(arguments: dict[str, Any]) -> Call:
@@ -121,15 +150,37 @@ def _checked_call(arguments: dict[str, Any]) -> Call:
     if not isinstance(root, str | os.PathLike):
         raise TypeError(f"the first argument is checkpoint_path, a folder for the runs, not a {type(root).__name__}.")
     check_model(model)
+    del rest["fork_from"]
     settings = with_loader(Settings(**rest), data)
     was_trained = settings.init_from is None and is_as_left(model)
     return Call(Path(root).expanduser().absolute(), model, data, val, settings, was_trained=was_trained)
 
 
 def _again(arguments: dict[str, Any], **changes: Any) -> Run:
+    "For `run.resume` and `run.fork`."
+    forks, parents = "fork_from" in changes, dict(arguments)
+    refuse_unknown("fork" if forks else "resume", changes, [*arguments, "more_epochs", "more_steps"])
+    more = {name: whole(name, changes.pop(name)) for name in ("more_epochs", "more_steps") if name in changes}
+    if len(given := [*more, *(changes.keys() & {"epochs", "steps"})]) > 1 and more:
+        raise ValueError(f"{given[0]} and {given[1]} both give the run's length. Pass one of them.")
+    values = {name: changes.pop(name) for name in STEERABLE if name in changes}
+    values = values and checked(values, Run(changes["fork_from"].path if forks else changes["resume"])._record.info)
+    asked = Asked(values, given=frozenset(changes if forks else ()), **more)
     if "epochs" in changes:
         changes.setdefault("steps", None)
-    return train(**arguments | changes)
+    if forks and "model" in changes:
+        parents |= {"model": changes["model"], "trainable_params": None}
+        changes.setdefault(
+            "trainable_params", _alike(arguments["trainable_params"], arguments["model"], changes["model"])
+        )
+    return _train(arguments | changes, asked, parents)
+
+
+def _alike(params: list[nn.Parameter] | None, model: nn.Module, other: nn.Module) -> list[nn.Parameter] | None:
+    "The parameters of `other` that stand where `params` do in `model`."
+    check_model(other)
+    chosen = set(map(id, params or ()))
+    return params and [theirs for ours, theirs in zip(model.parameters(), other.parameters()) if id(ours) in chosen]
 
 
 def _launches(settings: Settings) -> bool:

@@ -24,13 +24,16 @@ from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
 from .errors import RunError
 from .loop.replay import replay
+from .loop.steering import checked
 from .step.results import Outcome
 from .step.tracing import Finding
 from .store import crashes, usage
 from .store.export import write_pretrained, write_safetensors
-from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked
+from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked, is_written_here
 from .store.initial import named_weights
+from .store.past import PastStep, past_step
 from .store.record import Record
+from .store.requests import request
 from .store.tails import Printed
 from .views.boards import shown_in_this_cell
 from .views.forecast import Forecast, forecast
@@ -96,6 +99,18 @@ class _Reading:
         columns |= {"lr": steps["factor"] * self._known.info.settings["lr"], "grad_norm": steps["grad_norm"]}
         outcome = pd.Categorical.from_codes(steps["outcome"].astype(int), [each.name.lower() for each in Outcome])
         return pd.DataFrame({**columns, "skipped": steps["outcome"] != Outcome.APPLIED, "outcome": outcome})
+
+    @property
+    def changes(self) -> "pd.DataFrame":
+        "A row per change: the `step` after which it holds, its `name`, what it `was`, its `value`, and `by` what."
+        import pandas as pd
+
+        columns = ["step", "name", "was", "value", "by"]
+        return pd.DataFrame(map(vars, self._record.changes), columns=columns, dtype=object).astype({"step": int})
+
+    def at(self, step: int) -> PastStep:
+        "A past step, to look at or to fork from."
+        return past_step(self._record, step)
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -222,10 +237,47 @@ class Run(_Reading):
         return path
 
     def resume(self, **changes: Any) -> "Run":
-        "Go on with the same model and data. `changes` are arguments of `train()`, such as a larger `epochs`."
+        """Go on with the same model and data.
+
+        `lr`, `weight_decay` and `clip_gradient_norm` steer the run from here on, and `more_epochs` or `more_steps`
+        extend it. Other `changes` are arguments of `train()`.
+        """
         if self._again is None:
             raise RunError(f"this Run has no model. Repeat the call of train() with resume={files.shown(self.path)!r}.")
         return self._again(**{"stop_at": None, "max_time": None, "check_split": True, **changes, "resume": self.path})
+
+    def fork(self, step: int, **changes: Any) -> "Run":
+        """A new run that shares this one's past up to `step`. `changes` are as for `resume`, and may be more.
+
+        Like `train`, it trains the model object that this run was given, unless `model=` names another.
+        """
+        at = self.at(step)
+        if self._again is None:
+            raise RunError(
+                "this Run has no model. Repeat the call of train() with "
+                f"fork_from=Run({files.shown(self.path)!r}).at({step})."
+            )
+        fresh = {"stop_at": None, "max_time": None, "resume": False, "checkpoint_path": self.path.parent}
+        return self._again(**{**fresh, **changes, "fork_from": at})
+
+    def set(self, **values: Any) -> "Run":
+        "Change `lr`, `weight_decay` or `clip_gradient_norm` of a run that is training, and wait until that holds."
+        values, shown = checked(values, self._record.info), files.shown(self.path)
+        if is_written_here(self.path):
+            raise RunError("a run cannot wait for itself. In a callback, call state.set(...).")
+        if self.status == "running":
+            known, asked = len(self._known.changes), request(self.path, values)
+            try:
+                while asked.exists() and is_locked(self.path):
+                    time.sleep(POLL_SECONDS / 2)
+                if not asked.exists() or any(change.by == "set" for change in self._record.changes[known:]):
+                    return self
+            finally:
+                asked.unlink(missing_ok=True)
+        raise RunError(
+            f"{shown} is not training ({self.status}), so nothing was changed. Pass the change to run.resume() or "
+            f"run.fork(). In a new kernel, train(..., resume=True, stop_at={max(self.step, 1)}) gives that run."
+        )
 
     def replay(
         self, model: nn.Module, bundle: str | os.PathLike[str] | None = None, *, device: Any = None, **loss: Any

@@ -8,7 +8,8 @@ __all__ = ['VALIDATIONS', 'CHECKPOINTS', 'StepSizes', 'Plan']
 # %% ../../nbs/base/plan.ipynb #f3ef237d
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, groupby
 
 from .settings import Settings
@@ -62,6 +63,7 @@ class Plan:
 
     def __init__(self, epochs: Sequence[StepSizes], settings: Settings, val_samples: int | None = 0):
         self._epochs, self.settings, self.val_samples = epochs, settings, val_samples
+        self._earlier: dict[int, Plan] = {}
         self.sizes = [epoch.samples for epoch in epochs]
         self._steps = [0, *accumulate(epoch.steps for epoch in epochs)]
         self._samples = [0, *accumulate(self.sizes)]
@@ -71,6 +73,17 @@ class Plan:
         # Every size that a step of this run has.
         self.step_sizes = {n for epoch, first in zip(epochs, self._steps) for n in epoch.distinct(self.total - first)}
         self.largest_step = max(*self.step_sizes, *(epoch.at_most for epoch in epochs))
+
+    def had(self, lengths: Mapping[int, int]) -> None:
+        "The run had these `lengths`, each up to a step."
+        self._earlier = {
+            until: Plan(self._epochs, replace(self.settings, steps=total), self.val_samples)
+            for until, total in lengths.items()
+        }
+
+    def at(self, step: int) -> "Plan":
+        "The plan that `step` was taken under. So an extension changes nothing before it, also when that is done again."
+        return next((plan for until, plan in self._earlier.items() if step <= until), self) if self._earlier else self
 
     def locate(self, step: int) -> tuple[int, int]:
         "The epoch that follows `step` steps, and how many of its batches they have used."

@@ -81,8 +81,8 @@ class TorchSchedule(Schedule):
         for group, own, first in zip(optimizer.param_groups, planned, self.first):
             group["lr"] = float(own["lr"]) * (group["peak_lr"] / first if first else 1)
             group.update({key: own[key] for key in _SET if key in own})
-        self.last = max(float(own["lr"]) for own in planned) / (max(self.first) or 1)
-        return self.last
+        self.last = factor = max(float(own["lr"]) for own in planned) / (max(self.first) or 1)
+        return factor
 
     def peaks(self, optimizer: Any) -> list[float]:
         return [group["lr"] / self.last if self.last else group["peak_lr"] for group in optimizer.param_groups]
@@ -91,10 +91,10 @@ class TorchSchedule(Schedule):
         self.heard.append(value)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"heard": list(self.heard)}
+        return {"heard": list(self.heard), "last": self.last}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.heard = list(state["heard"])
+        self.heard, self.last = list(state["heard"]), state.get("last")
         self._begin()
 
 

@@ -94,7 +94,7 @@ _OBJECTS = (
     "init_from",
 )
 # How one call starts, pauses or shows a run, which says nothing about the run.
-_PER_CALL = ("resume", "check_split", "stop_at", "max_time", "background", "quiet", "rules")
+_PER_CALL = ("resume", "skip", "check_split", "stop_at", "max_time", "background", "quiet", "rules")
 
 # %% ../../nbs/base/settings.ipynb #94d68624
 @dataclass(frozen=True)
@@ -147,6 +147,7 @@ class Settings:
     background: bool = False
     save: str = "all"
     keep: int | None = None
+    skip: Sequence[int] = ()
     note: str = ""
     config: Mapping[str, Any] | None = None
     quiet: bool = False
@@ -168,6 +169,8 @@ class Settings:
         put("clip_gradient_norm", clip and amount("clip_gradient_norm", clip))
         put("freeze", (self.freeze,) if isinstance(self.freeze, str) else tuple(self.freeze or ()))
         put("callbacks", (self.callbacks,) if hasattr(self.callbacks, "on_step") else tuple(self.callbacks or ()))
+        skipped = [self.skip] if isinstance(self.skip, numbers.Real | str) else () if self.skip is None else self.skip
+        put("skip", tuple(sorted({whole("a step in skip", step) for step in skipped})))
         put("compile", checked_compile(self.compile))
         put("max_time", None if self.max_time is None else seconds("max_time", self.max_time))
         put("note", str(self.note))

@@ -19,11 +19,12 @@ from ..data.batches import Batch, Pieces
 from ..device.precision import WIDER
 from ..errors import Failure, Interrupted, PeerError, add_note
 from .checkpoints import Checkpoints
-from .recovery import IN_A_ROW, Rollback, span
+from .recovery import IN_A_ROW, Rollback
 from .setup import Setup
 from ..step.checks import finite_in_fp32
 from ..step.results import Outcome, StepResult
 from ..step.tracing import all_finite
+from ..store.changes import Change, span
 from ..store.crashes import write_bundle
 from ..store.frozen import FrozenMissing
 from ..tasks.moments import moment_of
@@ -142,9 +143,12 @@ class BadSteps:
 
     def roll_back(self, rollback: Rollback) -> None:
         with self.checkpoints.progress.changing():  # the weights are not to be trusted until others are loaded
-            state = self.checkpoints.snapshots.load(before=rollback.suspects[0])
+            state = self.checkpoints.snapshots.load(before=rollback.suspects[0], past=rollback.asked)
         self.checkpoints.restore(state)
         self.recovery.rolled_back(step := state["step"], rollback, state["recovery"])
+        if rollback.asked:  # only now: after a kill before this, the callback must find that it has yet to ask
+            first = rollback.suspects[0]
+            self.record.changes.add(Change(first - 1, "skip", None, rollback.suspects, "callback"), self.record.writes)
         self.record.info.rollbacks = self.recovery.rollbacks
         left_out = sorted(each for each in self.recovery.passed_over if each > step)
         self.record.log(f"Rolled back to step {step}: {rollback.reason}. Passing over {span(left_out)}.", notice=True)

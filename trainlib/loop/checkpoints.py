@@ -20,6 +20,7 @@ from .modes import modes_of, set_modes
 from .progress import Progress
 from .recovery import Recovery
 from .setup import Setup
+from .steering import Steering
 from ..step.step import Stepper
 from ..store.frozen import without
 from ..store.info import Best
@@ -48,6 +49,7 @@ class Checkpoints:
         self.setup, self.progress, self.history, self.snapshots = setup, progress, history, snapshots
         self.record, self.model = history.record, setup.engine.model
         self.recovery, self.frozen = Recovery(), snapshots.frozen
+        self.steering = Steering(setup, progress, self.record)
         self.parts: dict[str, Any] = {
             "stepper": setup.stepper,
             "schedule": setup.schedule,
@@ -123,6 +125,7 @@ class Checkpoints:
         state["model"] = without(own_state(self.model), unchanged)
         if unchanged:
             state["frozen"] = self.frozen.name
+        state["steering"] = self.steering.state_dict()
         state["recovery"] = self.recovery.state_dict()
         state["data changes"] = self.setup.data_watch.state_dict()
         state["best"] = self.record.info.best and vars(self.record.info.best)
@@ -148,6 +151,7 @@ class Checkpoints:
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])
             self.setup.data_watch.load_state_dict(state.get("data changes", {}))
+            self.steering.load_state_dict(state.get("steering", {}))
             self.history.load_state_dict(state)
             _load_gradients(self.setup.stepper, state.get("gradients", {"each": {}, "norms": ()}))
             self.never_finite = set(state["never_finite"])

@@ -19,7 +19,7 @@ CHORE_SECONDS = 0.25
 class Chores:
     def __init__(self, checkpoints: Checkpoints, interrupts: Interrupts, watch: Callable[[], bool]):
         self.setup, self.record, self.snapshots = checkpoints.setup, checkpoints.record, checkpoints.snapshots
-        self.interrupts, self._watch = interrupts, watch
+        self.steering, self.interrupts, self._watch = checkpoints.steering, interrupts, watch
         self.each_step = False
         self.done_at = 0.0
 
@@ -40,6 +40,7 @@ class Chores:
             self.done_at = clock.elapsed()
             self.record.flush()
             self.snapshots.writer.check()
+            self.steering.look()
             self.snapshots.prepare(self.setup.optimizers)
             if self.setup.world.is_main and (self.record.path / STOP_FILE).exists():
                 self.interrupts.requested = True

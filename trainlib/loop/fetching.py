@@ -20,7 +20,7 @@ class Fetcher:
 
     def fetch(self) -> Batch | None:
         "The next batch, or None to stop."
-        progress, world = self.progress, self.setup.world
+        progress, world, steering = self.progress, self.setup.world, self.checkpoints.steering
         if not world.many and (self.interrupts.ends_training() or progress.ending_early):
             return None  # without waiting for a batch
         batch, exhausted = self._load()
@@ -29,8 +29,11 @@ class Fetcher:
             progress.ending_early,
             self.checkpoints.is_overdue(),
             batch.error is not None,
+            steering.is_asked or bool(steering.news),
         )
-        stop, progress.ending_early, overdue, failed, exhausted = world.any(*flags, exhausted)
+        stop, progress.ending_early, overdue, failed, steered, exhausted = world.any(*flags, exhausted)
+        if steered:
+            steering.agree()
         if stop or progress.ending_early:  # the signal may have killed a pipe, so this batch is not to be trusted
             return None
         if overdue:

@@ -8,7 +8,6 @@ __all__ = ['View', 'ignore', 'fit']
 # %% ../../nbs/loop/fit.ipynb #cd214975
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,15 +19,16 @@ from ..base.world import joined, local_rank
 from ..data.splits import Fingerprints
 from ..device.backend import choose_device
 from ..errors import never
+from .beginning import begin, check_skip
 from .call import Call
 from .callback import Callbacks
 from .checkpoints import Checkpoints
 from .ending import Ending
+from .forking import what_differs
 from .history import History
 from .hooks import Hooks
 from .interrupts import Interrupts
 from .loop import Loop
-from .modes import modes_of
 from .opening import Target, describe, has_ended
 from .progress import Progress
 from .setup import Setup
@@ -38,45 +38,11 @@ from ..step.optimizers import Optimizers
 from ..store.info import RunInfo
 from ..store.record import Record
 from ..store.snapshots import Snapshots
-from ..store.summary import summary_lines
 from ..tasks.moments import Moment, moment_of
 
-# %% ../../nbs/loop/fit.ipynb #4f337f58
-def _begin(checkpoints: Checkpoints, target: Target, description: dict[str, Any]) -> None:
-    setup, record, progress = checkpoints.setup, checkpoints.record, checkpoints.progress
-    total, before = setup.plan.total, record.info.total_steps
-    given = modes_of(target.call.model)
-    setup.schedule.keep_warmup(description["first_total_steps"] or total)
-    if target.resumes:
-        state = checkpoints.snapshots.load()
-        checkpoints.restore(state)
-        checkpoints.recovery.load_state_dict(state["recovery"])
-        if total != before:
-            progress.ending_early = False
-            record.log(f"Extended from {before} to {total} steps, on that schedule.", notice=True)
-            if setup.schedule.warms_up_again(progress.step, before):
-                record.log("The longer run's warm-up is not over yet, so the rate warms up again.", notice=True)
-    record.info = replace(record.info, **description, status="running", error=None)
-    record.write_info()
-    if target.old and not target.resumes:
-        record.rewind(0, 0)
-    setup.clock.start(record.info.seconds)
-    checkpoints.saved_at = setup.clock.elapsed()
-    start = f"Resumed at step {progress.step} of" if target.resumes else "Started:"
-    record.log(f"{start} {total} steps on {record.info.device}, seed {record.info.seed}.")
-    for line in filter(None, [*summary_lines(record.info), setup.loaded]):
-        record.log(line)
-    modes = modes_of(target.call.model)
-    if changed := [name for name in modes if modes[name] != given[name]]:
-        text = f"{changed[0]} is back in {'train' if modes[changed[0]] else 'eval'} mode, as it was in this run."
-        record.log(f"{text} A callback's on_start can change that.", notice=not setup.settings.quiet)
-    elif (resting := [name for name in modes if not modes[name]]) and not target.resumes:
-        text = f"{resting[0]} was in eval mode and stays so. Call model.train() first to change that."
-        record.log(text, notice=not setup.settings.quiet)
-
-
+# %% ../../nbs/loop/fit.ipynb #6896edbe
 def _now(plan: Plan, progress: Progress) -> Moment:
-    return moment_of(plan, progress.step)
+    return moment_of(plan.at(progress.step + progress.reviewed), progress.step)
 
 
 def _lend_optimizer(model: nn.Module, optimizers: Optimizers) -> None:
@@ -103,9 +69,14 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
         try:
             target, callbacks = Target(call, world), Callbacks(call.settings.callbacks)
             engine = Engine(undo, call.model, target.settings, world, target.old.precision if target.old else "")
-            setup = Setup(undo, engine, call.train, call.val, target.resumes, interrupts.is_requested)
+            setup = Setup(
+                undo, engine, call.train, call.val, target.resumes, interrupts.is_requested, length=target.length
+            )
             prints = Fingerprints(call.train, call.val, setup.evaluator.feeds, world)
             description = describe(setup, target, prints)
+            differing = what_differs(target, RunInfo(**description), prints) if target.origin else {}
+            if not target.path:
+                check_skip(target, setup.plan.total, target.origin.step if target.origin else 0)
             if has_ended(target, RunInfo(**description), prints):
                 assert target.path
                 return target.path
@@ -116,7 +87,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             snapshots = Snapshots(record, world, engine.parallel.mesh, target.settings.keep)
             undo.callback(snapshots.close)
             checkpoints = Checkpoints(setup, progress, History(setup, progress, record), callbacks, snapshots)
-            _begin(checkpoints, target, description)
+            begin(checkpoints, target, description, differing)
             _lend_optimizer(engine.model, setup.optimizers)
 
             hooks = Hooks(callbacks, State(checkpoints), setup, progress, checkpoints.first_modes)

@@ -14,6 +14,7 @@ from ..errors import Failure, PeerError
 from .callback import HOOKS, Callback, Callbacks
 from .modes import Modes, named_modules
 from .progress import Progress
+from .recovery import Rollback
 from .setup import Setup
 from .state import State
 
@@ -56,6 +57,8 @@ class Hooks:
         try:
             self._tell(hook, name)
             self.progress.done.add(f"{hook} {name}")
+        except Rollback:  # which the callback has asked for
+            raise
         except Exception as raised:
             error = raised
         self.keep_modes()

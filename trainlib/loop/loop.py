@@ -37,6 +37,8 @@ class Loop:
             try:
                 with suppress(Interrupted):
                     self.train()
+                    while self.was_extended_here():
+                        self.train()
                 self.results.check()
                 return self.checkpoints.save()
             except Rollback as rollback:
@@ -54,14 +56,14 @@ class Loop:
                     break
                 self.results.record(self.step(batch))
             self.hooks.call("on_step")
-            validates = plan.validates(progress.step)
+            validates = plan.at(progress.step).validates(progress.step)
             if validates:
                 self.validate()
             if plan.ends_epoch(progress.step):
                 self.results.settle()
                 self.hooks.call("on_epoch")
             progress.reviewed = True
-            if plan.checkpoints(progress.step):
+            if plan.at(progress.step).checkpoints(progress.step):
                 self.save(*[f"{plan.samples(progress.step):08d}.pt"] * (self.setup.settings.keep != 0))
             elif validates:
                 self.save()
@@ -70,6 +72,7 @@ class Loop:
 
     def step(self, batch: Batch) -> StepResult:
         step, outcome = self.progress.step + 1, Outcome.PASSED_OVER
+        self.checkpoints.steering.follow()
         self.results.set_rate(step)
         try:
             if not self.bad_steps.passes_over(step, batch):
@@ -102,6 +105,13 @@ class Loop:
             self.results.check()
         self.checkpoints.due |= dict.fromkeys(weight_files)
         self.checkpoints.save()
+
+    def was_extended_here(self) -> bool:
+        "A callback that ends the run where it once was extended does not end it."
+        extended = any(change.name == "steps" for change in self.checkpoints.record.changes.at(self.progress.step))
+        if goes_on := extended and self.progress.ending_early:
+            self.progress.ending_early = False
+        return goes_on
 
     def validate_early_end(self) -> None:
         "A run that a callback ends early also ends with a validation."

@@ -6,6 +6,7 @@
 __all__ = ['Target', 'describe', 'check_continues', 'check_data', 'warn_of_changes', 'has_ended']
 
 # %% ../../nbs/loop/opening.ipynb #79da4b44
+import math
 import pickle
 import warnings
 from contextlib import ExitStack
@@ -19,35 +20,57 @@ from ..base import files
 from ..base.weights import load_own_state, own_name, shapes
 from ..base.world import World
 from ..data.splits import TRAINING, Fingerprints
-from ..errors import ResumeError
+from ..errors import ResumeError, RunError
 from .call import Call, default_seed, first_info
 from .disk import disk_facts, warn_of_full_disk
+from .length import Length
 from .setup import Setup
+from .steering import mixes_decay
 from ..step.checks import choose_monitor, warn_of_surprises
 from ..step.summary import data_facts, sizes
 from ..store import folder
+from ..store.changes import STEERABLE, Changes
+from ..store.family import copy_past
 from ..store.frozen import FrozenMissing
 from ..store.identity import check_same, identity
 from ..store.info import FORMAT, Group, RunInfo, read_info
 from ..store.record import Record
+from ..store.requests import requests
 from ..store.weight_files import load_weights
 
 # %% ../../nbs/loop/opening.ipynb #0ad278a8
 class Target:
-    "The run that a call will write: its `path` and `old` info if it exists, and whether it `resumes`."
+    """The run that a call will write: its `path` if it exists, and whether it `resumes`.
+
+    A fork has an `origin`, and resumes from there. `old` and `changes` are those of the run that is gone on from.
+    """
 
     def __init__(self, call: Call, world: World):
         self.call, self.world = call, world
         self.path: Path | None = world.from_main(None if call.claimed or not world.is_main else call.run_to_resume())
-        self.old = old = read_info(self.path) if self.path else None
-        if old is None and call.claimed is None and world.is_main:
+        self.origin, source = call.origin, call.origin.run if call.origin else self.path
+        self.old = old = read_info(source) if source else None
+        if self.path is None and call.claimed is None and world.is_main:
             folder.check_writable(call.root)
         seeds = (call.settings.seed, old and old.seed, default_seed(call.model))
         self.settings = replace(call.settings, seed=world.from_main(next(seed for seed in seeds if seed is not None)))
-        begun = self.path and old and (old.saved_step is not None or folder.snapshot_files(self.path))
+        begun = source and old and (old.saved_step is not None or folder.snapshot_files(source))
         self.resumes = bool(world.from_main(begun))
+        self.changes, self.length = Changes(source or call.root), Length()
         if old and self.resumes:
-            self.settings = replace(self.settings, rules=old.rules)
+            self._go_on_from(old)
+        elif old and old.parent:
+            raise RunError(f"{source} is a fork that ended before its first snapshot. Make the fork again.")
+
+    def _go_on_from(self, old: RunInfo) -> None:
+        "A fork keeps its parent's first values among its settings, and its own are changes. A resume may give either."
+        asked, changes = self.call.asked, self.changes
+        changes.become(self.world.from_main(list(changes.refresh())))
+        forked = [each for each in changes if each.by == "fork" and each.name in STEERABLE]
+        own = {each.name for each in forked if each.value == getattr(self.settings, each.name)}
+        self.settings = replace(self.settings, rules=old.rules, **{name: old.settings[name] for name in own})
+        before = 0 if asked.given & {"epochs", "steps"} else old.asked_steps or old.total_steps
+        self.length = Length(before, changes.length(old.total_steps), asked.more_epochs, asked.more_steps)
 
     def open(self, undo: ExitStack) -> Record:
         "Make or lock the folder."
@@ -56,8 +79,10 @@ class Target:
             path = path or folder.make_run(self.call.root)
             undo.callback(folder.Lock(path, inherited).release)
             folder.remove_partials(path)
-            for name in (folder.ERROR_FILE, folder.STOP_FILE) if self.old else ():
-                (path / name).unlink(missing_ok=True)
+            for file in (path / folder.ERROR_FILE, path / folder.STOP_FILE, *requests(path)) if self.path else ():
+                file.unlink(missing_ok=True)
+            if self.origin:
+                copy_past(self.origin.run, path, self.origin.step, first_info(self.settings), self.origin.parent)
         info = None if self.resumes else first_info(self.settings)
         record = Record(self.world.from_main(path), info, writes=self.world.is_main)
         record.notices.clear()
@@ -97,6 +122,7 @@ def describe(setup: Setup, target: Target, prints: Fingerprints) -> dict[str, An
     columns = [f"train_{name}" for name in setup.train_names or ()] + [f"val_{name}" for name in setup.val_names]
     facts = sizes(engine.model, setup.optimizers) | data_facts(setup.feed, [*setup.evaluator.feeds.values()])
     facts |= disk_facts(setup, facts)
+    facts["mixes_decay"] = not settings.weight_decay and mixes_decay(setup)
     facts["validations"] = plan.validations()
     facts["was_trained"] = old.summary.get("was_trained", target.call.was_trained and not target.resumes)
     maths = _shapes(engine.model, old), setup.groups, setup.optimizers, setup.schedule.constants, setup.feed.identity()
@@ -111,6 +137,9 @@ def describe(setup: Setup, target: Target, prints: Fingerprints) -> dict[str, An
         "processes": setup.world.size,
         "total_steps": plan.total,
         "first_total_steps": old.first_total_steps or (plan.total if settings.rules > 1 else 0),
+        "asked_steps": target.length.asked
+        if setup.asked_steps == target.length.has and not target.origin
+        else setup.asked_steps,
         "total_samples": plan.samples(plan.total),
         "epochs": plan.epochs,
         "epoch_sizes": list(plan.sizes),
@@ -120,7 +149,7 @@ def describe(setup: Setup, target: Target, prints: Fingerprints) -> dict[str, An
         "recorded": list(dict.fromkeys([*old.recorded, *([monitor] if is_recorded else [])])),
         "groups": _groups(setup),
         "identity": identity(settings, *maths),
-        "fingerprints": prints.after(old.fingerprints),
+        "fingerprints": prints.after({} if target.origin else old.fingerprints),
         "summary": old.summary | {"defaults": target.call.defaults} | setup.facts | facts,
     }
 
@@ -129,13 +158,13 @@ def _kind(device: str) -> str:
     return device.partition(":")[0]
 
 
-def check_continues(path: Path, old: RunInfo, new: RunInfo) -> None:
+def check_continues(path: Path, old: RunInfo, new: RunInfo, steps: int) -> None:
     same_device = _kind(old.device) == _kind(new.device)
     before, now = (info.identity | ({"precision": info.precision} if same_device else {}) for info in (old, new))
     check_same(path, before, now)
-    if new.total_steps < old.total_steps:
+    if new.total_steps < steps:
         raise ResumeError(
-            f"{files.shown(path)} has {old.total_steps} steps and this call {new.total_steps}. A run "
+            f"{files.shown(path)} has {steps} steps and this call {new.total_steps}. A run "
             "can be extended but not shortened: pass its own epochs or steps, with stop_at= to pause earlier."
         )
 
@@ -186,13 +215,24 @@ def _final_weights(path: Path, world: World) -> Any:
     return None if world.any(weights is None)[0] else weights
 
 
+def _not_in_force(target: Target, old: RunInfo) -> list[str]:
+    now, skipped = target.changes.values(old.settings, math.inf), target.changes.skipped()
+    other = [name for name, value in target.call.asked.values.items() if value != now[name]]
+    return other + ["skip"] * (not skipped.issuperset(target.settings.skip))
+
+
 def has_ended(target: Target, new: RunInfo, prints: Fingerprints) -> bool:
     "Check that the call continues its run, if it has one. If there is nothing left to do, load the final weights."
     path, old, world = target.path, target.old, target.world
     if path and old and target.resumes:
-        check_continues(path, old, new)
+        check_continues(path, old, new, target.length.has)
         check_data(path, old, new, prints, target)
         ended = old.status in ("finished", "early_stopped") and new.total_steps == old.total_steps
+        if ended and (new_values := _not_in_force(target, old)):
+            raise RunError(
+                f"{files.shown(path)} has ended, so its {new_values[0]} cannot change. Add more_epochs= or "
+                f"more_steps=, or go back with run.fork(step, {new_values[0]}=...)."
+            )
         if world.from_main(ended) and (weights := _final_weights(path, world)) is not None:
             load_own_state(target.call.model, weights)
             if world.is_main and not target.settings.quiet:

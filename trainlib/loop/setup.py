@@ -8,6 +8,7 @@ __all__ = ['Setup']
 # %% ../../nbs/loop/setup.ipynb #ca6dbc1b
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -27,6 +28,7 @@ from ..data.opening import open_feed
 from ..data.padding import padding_facts
 from ..data.tables import check_same_columns
 from ..errors import ShardError, never
+from .length import Length
 from .watching import DataWatch
 from ..step.cases import own_losses
 from ..step.checks import try_single_sample, try_training_batch
@@ -54,9 +56,10 @@ class Setup:
         resumes: bool = False,
         stopping: Callable[[], bool] = never,
         rehearses: bool = False,
+        length: Length | None = None,
     ):
         self.engine, self.settings, self.world = engine, engine.settings, engine.world
-        self.clock, self.rehearses = Clock(), rehearses
+        self.clock, self.rehearses, self.length = Clock(), rehearses, length or Length()
         self.loaded = ""  # a line on what init_from loaded
         self.facts: dict[str, Any] = {}  # what the trial found, for the summary
         self.train_names: list[str] | None = None  # what a training batch measures, if one was tried
@@ -83,10 +86,15 @@ class Setup:
                     f"the metric {min(idle)!r} is for validation, but val is None. Pass a set, or leave it out."
                 )
         self.data_watch = DataWatch(self.feed, self.evaluator.feeds, self.engine.parallel.original)
-        self.plan = Plan(self.feed.epoch_sizes(settings.epochs, settings.steps), settings, self.evaluator.samples())
+        own = self._plan(settings.epochs, settings.steps)
+        self.plan, self.asked_steps = self.length.plan(own, self._plan), own.total
         self.engine.now = partial(moment_of, self.plan, 0)
         self.feed.most = self.engine.splitter(self.plan.largest_step).most
         self.schedule = schedule_for(settings, self.plan)
+
+    def _plan(self, epochs: int, steps: int | None) -> Plan:
+        settings = replace(self.settings, epochs=epochs, steps=steps)
+        return Plan(self.feed.epoch_sizes(epochs, steps), settings, self.evaluator.samples())
 
     def _prepare_model(self, undo: ExitStack, resumes: bool) -> None:
         model = self.engine.parallel.original

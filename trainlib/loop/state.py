@@ -7,7 +7,7 @@ __all__ = ['T', 'State']
 
 # %% ../../nbs/loop/state.ipynb #ca37599a
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from ..base.settings import Settings
 from ..base.weights import load_own_state
 from .checkpoints import Checkpoints
+from .recovery import Rollback
+from .steering import checked
 from ..step.cases import Case, each_case, first_samples
 from ..store.exhibits import write_exhibit
 from ..store.record import Record
@@ -46,7 +48,7 @@ class _Values:
 
     @property
     def total_steps(self) -> int:
-        return self._setup.plan.total
+        return self._setup.plan.at(self.step + self._progress.reviewed).total
 
     @property
     def samples(self) -> int:
@@ -101,8 +103,8 @@ class _Values:
 class _Objects(_Values):
     @property
     def settings(self) -> Settings:
-        "The arguments of `train()`, as attributes."
-        return self._setup.settings
+        "The arguments of `train()`, as attributes, with any changes that were made to them."
+        return self._setup.engine.settings
 
     @property
     def model(self) -> nn.Module:
@@ -135,6 +137,21 @@ class State(_Objects):
     def stop(self) -> None:
         "End the run after this step, as `early_stopped`."
         self._progress.ending_early = True
+
+    def set(self, **values: Any) -> None:
+        "Change `lr` (the peak), `weight_decay` or `clip_gradient_norm`, from the next step on."
+        self._checkpoints.steering.set(checked(values, self._record.info), "callback")
+
+    def go_back(self, skip: Iterable[int], why: str = "a callback asked for it") -> None:
+        """Go back to before the steps in `skip`, and pass over their batches. Call it in every process.
+
+        The hook ends here, and every callback gets its earlier state. It returns only if no snapshot is that old.
+        """
+        steps = list(Settings(skip=skip).skip)  # type: ignore[arg-type]
+        if not steps or steps[0] > self.step or self.status != "running" or not self._progress.is_whole:
+            raise ValueError("go_back takes steps from one that has been taken, in on_step, on_validation or on_epoch.")
+        if any(at < steps[0] for at, _ in self._checkpoints.snapshots.found(past=True)):
+            raise Rollback(why, steps, asked=True)
 
     def record(self, /, **values: Any) -> None:
         "Add columns to this step's validation, or else to the next. They are plotted, and can be the `monitor`."

@@ -49,6 +49,8 @@ class RunInfo:
     seed: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the arguments that are plain values
 
+    parent: dict[str, Any] | None = None  # of a fork: the run's `path` from this one, its `id`, and the `step`
+    id: str = ""
     # How it is going.
     status: str = "running"
     error: str | None = None
@@ -64,6 +66,7 @@ class RunInfo:
     # What it was set up as.
     total_steps: int = 0
     first_total_steps: int = 0  # before any extension
+    asked_steps: int = 0  # what the call's `epochs` or `steps` came to, which leaves `more_steps` out
     total_samples: int = 0
     epochs: int = 0
     epoch_sizes: list[int] = field(default_factory=list)

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from ..base.files import explained, write_text
+from .changes import Changes
 from .folder import is_locked, snapshot_files
 from .info import RunInfo, read_info
 from .rates import Rates
@@ -40,7 +41,7 @@ class Record:
             Table(path / "metrics.csv", original=path / "metrics.orig"),
             Table(path / "usage.csv"),
         )
-        self.rates = Rates(path)
+        self.rates, self.changes = Rates(path), Changes(path)
         self.notices: list[str] = []  # lines of the log that the user should see
         self._steps, self._log = Steps(path / "steps.bin"), Tail(path / "log.txt")
         if info is None:
@@ -88,6 +89,7 @@ class Record:
         self._steps.refresh()
         for table in (self.history, self.usage, self.rates):
             table.refresh(anew=rewound, growing=info.status in ("running", "failed"))
+        self.changes.refresh(anew=rewound)
         text = self._log.read().decode(errors="replace")
         self.notices += [notice.replace("\n    ", "\n") for notice in _NOTICE.findall(text)]
 
@@ -112,7 +114,7 @@ class Record:
 
     def sync(self) -> None:
         "Make what was flushed durable."
-        for path in (self._steps.path, *self.history.paths, *self.rates.paths):
+        for path in (self._steps.path, *self.history.paths, *self.rates.paths, self.changes.tail.path):
             if path.exists():
                 with explained(path), open(path, "ab") as file:
                     os.fsync(file.fileno())

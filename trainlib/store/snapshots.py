@@ -6,6 +6,7 @@
 __all__ = ['read_snapshot', 'Snapshots']
 
 # %% ../../nbs/store/snapshots.ipynb #53ff1c4c
+import os
 import uuid
 import warnings
 from collections import deque
@@ -23,7 +24,7 @@ from ..base.world import World, retire
 from ..errors import RunError
 from ..step.step import nothing
 from . import links, retention, sharded
-from .folder import is_newest, snapshot_files
+from .folder import all_snapshots, is_newest, snapshot_files
 from .frozen import Frozen, FrozenMissing, completed, frozen_file
 from .record import Record
 from .staging import Stage, Writer, unstaged
@@ -145,10 +146,14 @@ class Snapshots:
             elif state is not None:
                 yield state
 
-    def load(self, before: int | None = None) -> dict[str, Any]:
-        "The newest state that is whole. With `before`, the newest from before that step, or else the oldest."
+    def found(self, past: bool = False) -> list[tuple[int, Path]]:
+        "The snapshots, newest first, and with `past` the older ones too."
         self.writer.wait()
-        found = self.world.from_main(snapshot_files(self.record.path) if self.world.is_main else None)
+        return self.world.from_main(all_snapshots(self.record.path) if past else snapshot_files(self.record.path))
+
+    def load(self, before: int | None = None, past: bool = False) -> dict[str, Any]:
+        "The newest state that is whole. With `before`, the newest from before that step, or else the oldest."
+        found = self.found(past)
         if before is not None:
             found = [f for f in found if f[0] < before] + [f for f in found if f[0] >= before][::-1]
         for state in self._whole(found):
@@ -163,9 +168,11 @@ class Snapshots:
         self.world.barrier()  # every process has finished reading
         files.check_claim(self.folder)
         run = self.record.path
-        for at, path in snapshot_files(run) + snapshot_files(run, "past") if self.record.writes else ():
-            if at > step:
-                bins.remove(path)
+        found = all_snapshots(run) if self.record.writes else []
+        for path in (path for at, path in found if at == step and path.parent != self.folder):
+            os.replace(path, self.folder / path.name)  # first, so that there is always one to resume from
+        for path in (path for at, path in found if at > step):
+            bins.remove(path)
 
     def close(self) -> None:
         self.writer.cancel()

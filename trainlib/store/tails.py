@@ -8,6 +8,7 @@ __all__ = ['Tail', 'Printed', 'Table']
 # %% ../../nbs/store/tails.ipynb #b1bf2952
 import csv
 import io
+import os
 from pathlib import Path
 
 from ..base.files import explained, write_text
@@ -24,6 +25,11 @@ class Tail:
         with explained(self.path), open(self.path, "ab") as file:
             file.write(data)
         self.offset += len(data)
+
+    def end_at_line(self) -> None:
+        "Cut off what follows the lines that were read: part of one, which a kill has left."
+        if self.path.exists() and self.path.stat().st_size > self.offset:
+            os.truncate(self.path, self.offset)
 
     def read(self) -> bytes:
         "What is new, in whole lines."
