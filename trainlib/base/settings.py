@@ -80,7 +80,7 @@ def _check_objects(settings: "Settings") -> None:
 
 # %% ../../nbs/base/settings.ipynb #3d87fcea
 _COUNTS = {"bs": 1, "epochs": 1, "devices": 1}
-_OPTIONAL_COUNTS = {"steps": 1, "stop_at": 1, "dl_workers": 0, "seed": 0}
+_OPTIONAL_COUNTS = {"steps": 1, "stop_at": 1, "dl_workers": 0, "seed": 0, "keep": 0}
 _INTERVALS = ("table_row_every_iters", "chkpt_every_iters")
 _FUNCTIONS = ("loss_fn", "task", "optimizer", "collate_fn", "lengths", "visual_class")
 _OBJECTS = (
@@ -94,7 +94,7 @@ _OBJECTS = (
     "init_from",
 )
 # How one call starts, pauses or shows a run, which says nothing about the run.
-_PER_CALL = ("resume", "check_split", "stop_at", "max_time", "background", "quiet", "rules")
+_PER_CALL = ("resume", "skip", "check_split", "stop_at", "max_time", "background", "quiet", "rules")
 
 # %% ../../nbs/base/settings.ipynb #94d68624
 @dataclass(frozen=True)
@@ -145,6 +145,9 @@ class Settings:
     devices: int = 1
     strategy: str = "ddp"
     background: bool = False
+    save: str = "all"
+    keep: int | None = None
+    skip: Sequence[int] = ()
     note: str = ""
     config: Mapping[str, Any] | None = None
     quiet: bool = False
@@ -166,6 +169,8 @@ class Settings:
         put("clip_gradient_norm", clip and amount("clip_gradient_norm", clip))
         put("freeze", (self.freeze,) if isinstance(self.freeze, str) else tuple(self.freeze or ()))
         put("callbacks", (self.callbacks,) if hasattr(self.callbacks, "on_step") else tuple(self.callbacks or ()))
+        skipped = [self.skip] if isinstance(self.skip, numbers.Real | str) else () if self.skip is None else self.skip
+        put("skip", tuple(sorted({whole("a step in skip", step) for step in skipped})))
         put("compile", checked_compile(self.compile))
         put("max_time", None if self.max_time is None else seconds("max_time", self.max_time))
         put("note", str(self.note))
@@ -175,6 +180,7 @@ class Settings:
             put("trainable_params", [self.trainable_params] if single else list(self.trainable_params))
         one_of("precision", self.precision, (None, "fp32", "fp16", "bf16"))
         one_of("on_error", self.on_error, ("raise", "skip"))
+        one_of("save", self.save, ("all", "trainable"))
         one_of("strategy", self.strategy, ("ddp", "fsdp"))
         for name in ("half", "drop_last", "maximize", "deterministic", "background", "quiet", "check_split"):
             one_of(name, getattr(self, name), (True, False))
