@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from torch import nn
@@ -35,6 +35,7 @@ from .step.evaluation import Evaluator
 from .step.prediction import Predictions, are_sets, predictions
 from .store.changes import STEERABLE
 from .store.past import PastStep
+from .store.remote import localized, without_credentials
 from .tasks.base import Task
 from .views.live import live
 from .views.visual import SimpleVisual
@@ -151,9 +152,12 @@ def _checked_call(arguments: dict[str, Any]) -> Call:
         raise TypeError(f"the first argument is checkpoint_path, a folder for the runs, not a {type(root).__name__}.")
     check_model(model)
     del rest["fork_from"]
-    settings = with_loader(Settings(**rest), data)
+    for name in (name for name in ("init_from", "resume") if isinstance(rest[name], str | PurePath)):
+        rest[name] = localized(rest[name], name)
+    root, settings = localized(root, "checkpoint_path").absolute(), with_loader(Settings(**rest), data)
+    settings = replace(settings, note=without_credentials(settings.note), config=without_credentials(settings.config))
     was_trained = settings.init_from is None and is_as_left(model)
-    return Call(Path(root).expanduser().absolute(), model, data, val, settings, was_trained=was_trained)
+    return Call(root, model, data, val, settings, was_trained=was_trained)
 
 
 def _again(arguments: dict[str, Any], **changes: Any) -> Run:

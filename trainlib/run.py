@@ -25,15 +25,19 @@ from .callbacks.worst_cases import read_cases
 from .errors import RunError
 from .loop.replay import replay
 from .loop.steering import checked
+from .shards.urls import local_path, url_of
 from .step.results import Outcome
 from .step.tracing import Finding
-from .store import crashes, usage
+from .store import copies, usage
 from .store.export import write_pretrained, write_safetensors
-from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked, is_written_here
+from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written_here
 from .store.initial import named_weights
+from .store.mirror import warn_unless_whole
 from .store.past import PastStep, past_step
 from .store.record import Record
+from .store.remote import localized
 from .store.requests import request
+from .store.sources import obtained
 from .store.tails import Printed
 from .views.boards import shown_in_this_cell
 from .views.forecast import Forecast, forecast
@@ -135,7 +139,7 @@ class _Reading:
     @property
     def crashes(self) -> list[Path]:
         "The crash bundles, oldest first."
-        return crashes.bundles(self.path)
+        return [copies.fetch(self.path, path) for path in copies.listed(self._record.path, "crashes/step-*.pt")]
 
     @property
     def usage(self) -> "pd.DataFrame":
@@ -145,17 +149,21 @@ class _Reading:
         return pd.DataFrame(self._record.usage.rows, columns=list(usage.COLUMNS))
 
     @property
+    def _cases(self) -> dict[str, Any]:
+        return read_cases(self._record.path)
+
+    @property
     def cases(self) -> "pd.DataFrame":
         "From `WorstCases`: a row per validation sample, by its index and worst first, at the best validation."
         import pandas as pd
 
-        table = read_cases(self.path)["table"]
+        table = self._cases["table"]
         return pd.DataFrame({name: np.asarray(column) for name, column in table.items()}).set_index("index")
 
     @property
     def worst_cases(self) -> list[dict[str, Any]]:
         "From `WorstCases`: the `index`, `key`, `score`, `inputs`, `target` and `preds` of each of the worst."
-        return read_cases(self.path)["worst"]
+        return self._cases["worst"]
 
     @property
     def gradients(self) -> "pd.DataFrame":
@@ -163,7 +171,7 @@ class _Reading:
         import pandas as pd
 
         columns = ["epoch", "parameter", "steps", "norm", *KINDS]
-        return pd.DataFrame(read_gradients(self.path), columns=columns).astype({"norm": float})
+        return pd.DataFrame(read_gradients(self._record.path), columns=columns).astype({"norm": float})
 
 # %% ../nbs/run.ipynb #f0aae97c
 POLL_SECONDS = 0.1
@@ -188,10 +196,12 @@ class Run(_Reading):
     "The run in the folder `path`, or the newest run under it."
 
     def __init__(self, path: "str | os.PathLike[str] | Run"):
-        given = Path(path).expanduser().absolute()
-        found = find_run(given)
+        given = localized(path, "path").absolute()
+        found = given if is_run(given) and not url_of(path, "path") else copies.find_run(given)
         if found is None:
-            raise FileNotFoundError(f"there is no run in {given}. Pass a run's folder, or its checkpoint_path.")
+            raise FileNotFoundError(
+                f"there is no run in {files.shown(given)}. Pass a run's folder, or its checkpoint_path."
+            )
         super().__init__(found)
         self._again: Callable[..., Run] | None = None
         self._model: nn.Module | None = None
@@ -221,10 +231,9 @@ class Run(_Reading):
         self, folder: str | os.PathLike[str], name: str | int | None = "best", *, model: nn.Module | None = None
     ) -> Path:
         "Write those weights by the model's `save_pretrained`, or else as safetensors. A reopened run has no `model`."
-        if "://" in str(folder):
-            raise ValueError("export writes to a local folder. Pass one, and upload that.")
+        path = local_path(folder, "export's folder", "Pass a local folder, and upload that.")
         model = self._model if model is None else model
-        weights, path = named_weights(self.path, name, self.step), Path(folder).expanduser()
+        weights = named_weights(self.path, name, self.step)
         path.mkdir(parents=True, exist_ok=True)
         if model is not None and hasattr(model, "save_pretrained"):
             write_pretrained(model, weights, path)
@@ -268,12 +277,14 @@ class Run(_Reading):
         if self.status == "running":
             known, asked = len(self._known.changes), request(self.path, values)
             try:
-                while asked.exists() and is_locked(self.path):
+                while copies.is_unanswered(asked) and copies.is_running(self.path):
                     time.sleep(POLL_SECONDS / 2)
-                if not asked.exists() or any(change.by == "set" for change in self._record.changes[known:]):
+                if not copies.is_unanswered(asked) or any(
+                    change.by == "set" for change in self._record.changes[known:]
+                ):
                     return self
             finally:
-                asked.unlink(missing_ok=True)
+                copies.take_back(asked)
         raise RunError(
             f"{shown} is not training ({self.status}), so nothing was changed. Pass the change to run.resume() or "
             f"run.fork(). In a new kernel, train(..., resume=True, stop_at={max(self.step, 1)}) gives that run."
@@ -289,21 +300,23 @@ class Run(_Reading):
         needed = {"loss_fn", "task"} & set(self._record.info.objects)
         if set(loss) - {"loss_fn", "task"} or (needed and not loss):
             raise TypeError(f"replay() takes loss_fn= or task=, as the run did: it had {needed or 'neither'}.")
-        return replay(Path(bundle or self.crashes[-1]), model, Settings(device=device, **loss))
+        with obtained(bundle or self.crashes[-1], "bundle") as path:
+            return replay(path, model, Settings(device=device, **loss))
 
     def stop(self) -> "Run":
         "Ask the run's process to save and stop, and wait until it has."
         if self.status == "running":
-            (self.path / STOP_FILE).touch()
+            copies.ask(self.path / STOP_FILE)
             self._wait(None)
         return self
 
     def _wait(self, timeout: float | None) -> None:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while is_locked(self.path):
+        while copies.is_running(self.path):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{files.shown(self.path)} is still running after {timeout} s.")
             time.sleep(POLL_SECONDS)
+        warn_unless_whole(self.path)
 
     def _raise_failure(self) -> None:
         if self.status == "failed":
@@ -324,7 +337,7 @@ class Run(_Reading):
             while self.status == "running" and not self._known.info.total_steps:
                 time.sleep(POLL_SECONDS)
             if self._known.info.total_steps:
-                follow(Record(self.path), None, visual_class, False, output, lambda: is_locked(self.path))
+                follow(Record(self.path), None, visual_class, False, output, lambda: copies.is_running(self.path))
         except KeyboardInterrupt:
             return
         self._raise_failure()

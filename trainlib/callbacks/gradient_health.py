@@ -23,6 +23,7 @@ from ..errors import RunError
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..step.results import Outcome
+from ..store.copies import fetch
 from ..store.tails import Tail
 
 # %% ../../nbs/callbacks/gradient_health.ipynb #d75343f3
@@ -115,7 +116,7 @@ def epoch_line(epoch: int, names: list[str], counts: np.ndarray) -> bytes:
 
 def read_gradients(run: Path) -> list[dict[str, Any]]:
     "A row per epoch and parameter, from the folder `run`."
-    if not (run / FILE).exists():
+    if not fetch(run, FILE).exists():
         raise RunError(f"{files.shown(run)} has no record of gradients. That comes from callbacks=[GradientHealth()].")
     rows = []
     for epoch in map(json.loads, Tail(run / FILE).read().splitlines()):

@@ -10,10 +10,10 @@ import json
 import os
 import re
 import time
-from pathlib import Path
 from typing import Any
 
 from .tracking import Report, Tracker, description, final_status, require
+from ..shards.urls import local_path
 from ..store.exhibits import Item
 from ..store.record import Record
 from ..views.text import status_line
@@ -47,9 +47,8 @@ class TensorBoard(Tracker):
     def __init__(self, log_dir: str | os.PathLike[str] | None = None, *, every: int = 50):
         super().__init__(every)
         require("tensorboard")
-        if "://" in str(log_dir):
-            raise ValueError(f"log_dir must be a local folder, not {log_dir!r}. Write there, and copy it.")
-        self.log_dir = None if log_dir is None else Path(log_dir).expanduser().absolute()
+        advice = "Leave it out: the run's own tensorboard/ is mirrored with the run."
+        self.log_dir = None if log_dir is None else local_path(log_dir, "log_dir", advice).absolute()
         self._writer: Any = None
 
     def _event(self, step: int, **content: Any) -> None:

@@ -26,6 +26,7 @@ from ..loop.state import State
 from ..step.cases import Case
 from ..step.checks import more_is_better
 from ..step.meters import Meters
+from ..store.copies import fetch
 from ..tasks.base import Output
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #c96bcd6b
@@ -95,7 +96,7 @@ def _save(state: State, by: str, rows: list[dict[str, Any]], worst: list[dict[st
 
 def read_cases(run: Path) -> dict[str, Any]:
     "What `WorstCases` has saved in the folder `run`."
-    if not (run / FILE).exists():
+    if not fetch(run, FILE).exists():
         raise RunError(f"{files.shown(run)} has no cases. They come from callbacks=[WorstCases()], at a validation.")
     saved = files.load(run / FILE)
     files.check_format(run / FILE, saved["format"], FORMAT)

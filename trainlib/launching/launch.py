@@ -30,19 +30,27 @@ from ..base.trees import leaves
 from ..device.backend import choose_device
 from ..errors import RunError
 from .parcel import pack
-from ..loop.call import Call, default_seed, first_info
+from ..loop.call import Call, default_seed
 from ..loop.callback import Callback, Callbacks
 from ..loop.interrupts import Interrupts
 from ..run import POLL_SECONDS, Run, follow
 from ..step.pieces import check_micro_bs
-from ..store import folder
+from ..store import claims, folder
+from ..store.ledger import read_standing
+from ..store.mirror import warn_unless_whole
 from ..store.record import Record
+from ..store.remote import handed_over
 from ..store.snapshots import read_snapshot
 from ..store.tails import Printed
 
 # %% ../../nbs/launching/launch.ipynb #186ecf34
+def _urls(call: Call) -> dict[str, str]:
+    return handed_over(call.root, call.settings.resume, call.settings.init_from, call.origin and call.origin.run)
+
+
 def _check(call: Call) -> None:
     settings = call.settings
+    _urls(call)
     if settings.profiler is not None:
         raise ValueError("a profiler cannot follow a run into other processes. Leave out devices= and background=.")
     if settings.background and not hasattr(os, "fork"):
@@ -134,7 +142,7 @@ def _start(
     mode, paths = "detach" if call.settings.background else "attach", json.dumps([str(p) for p in sys.path])
     processes = []
     for rank in range(count):
-        env = {**os.environ, "TRAINLIB_RANK": str(rank), "MPLBACKEND": "agg"}
+        env = {**os.environ, "TRAINLIB_RANK": str(rank), "MPLBACKEND": "agg", **_urls(call)}
         if count > 1:
             env |= {
                 "RANK": str(rank),
@@ -191,7 +199,8 @@ class _Foreground:
         if failed and self.first_failure is None:
             self.first_failure = time.monotonic(), min(failed, key=lambda rank: self.processes[rank].returncode)
         if self.first_failure and time.monotonic() - self.first_failure[0] > GRACE_SECONDS:
-            _kill(self.processes)
+            if not (self.path and read_standing(self.path).closing):  # rank 0 is not stuck, but uploading
+                _kill(self.processes)
         return any(process.poll() is None for process in self.processes)
 
     def train(self) -> Path:
@@ -238,6 +247,11 @@ def foreground(call: Call) -> Path:
             return launched.train()
         finally:
             _kill(launched.processes)
+            if launched.path and launched.processes[0].returncode < 0 and not interrupts.insisted:
+                with suppress(OSError, RunError):  # process 0 was killed before its mirror was whole
+                    claims.catch_up(launched.path, call.settings.keep)
+            if launched.path:
+                warn_unless_whole(launched.path)
 
 
 def _seeded(call: Call) -> Call:
@@ -255,12 +269,12 @@ def background(call: Call) -> Path:
     with ExitStack() as on_error, ExitStack() as stack:
         on_error.callback(shutil.rmtree, exchange, ignore_errors=True)
         if not (resumes := path is not None):
-            folder.check_writable(call.root)
+            claims.check_writable(call.root)
         parcel = stack.enter_context(_packed(call, exchange, waits=resumes))
         if not resumes:
-            lock = folder.Lock(path := folder.make_run(call.root))
+            lock = folder.Lock(path := claims.make_run(call.root, first := call.first_record(call.settings)))
             stack.callback(lock.release)
-            Record(path, first_info(call.settings), writes=True).write_info()
+            Record(path, first, writes=True).write_info()
             (exchange / "claimed").write_text(f"{lock.descriptor}\n{path}")
             call = replace(call, claimed=(path, lock.descriptor))
         assert path

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -22,11 +23,14 @@ import torch
 from ..base.files import write_text
 from ..base.processes import is_alive
 from ..data.workers import dumps, portable
-from ..errors import PeerError, add_note
+from ..errors import PeerError, RunError, add_note
 from .parcel import unpack
 from ..loop.fit import fit
+from ..store.claims import mirror_of
 from ..store.folder import Lock, write_error
+from ..store.mirror import NOT_WHOLE, mirrors
 from ..store.record import Record
+from ..store.remote import take_over
 from ..views.live import Live
 
 # %% ../../nbs/launching/launched.ipynb #5eaa1b4e
@@ -43,6 +47,8 @@ def _watch_others(exchange: Path, parent: int | None) -> None:
             parent = None
         time.sleep(0.5)
     time.sleep(GRACE_SECONDS)
+    while any(mirror.closing.is_set() for mirror in [*mirrors.values()]):  # the others end before the last upload
+        time.sleep(GRACE_SECONDS)
     os._exit(1)
 
 # %% ../../nbs/launching/launched.ipynb #351da67e
@@ -81,6 +87,9 @@ class _Process:
             live.close()
 
     def train(self) -> None:
+        take_over()
+        if self.claimed and self.lock:  # and its store must hear how setting up has failed
+            mirror_of(self.claimed[0], None)
         device = torch.device((self.exchange / "devices").read_text().split()[self.rank])
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -89,6 +98,8 @@ class _Process:
             os.dup2(nothing.fileno(), 0)
         torch.set_num_threads(state[1]["threads"])
         torch.set_default_dtype(state[1]["dtype"])
+        if state[1]["parent"]:  # which says so itself
+            warnings.filterwarnings("ignore", NOT_WHOLE)
         threading.Thread(target=_watch_others, args=(self.exchange, state[1]["parent"]), daemon=True).start()
         path = fit(replace(call, claimed=self.claimed), self.view, self.failed)
         if self.rank == 0 and not (self.exchange / "ready").exists():  # it had already finished
@@ -112,6 +123,9 @@ def main(exchange: str) -> None:
     except BaseException as error:
         process.failed(error)
         code = 1
+    for mirror in [*mirrors.values()]:
+        with suppress(RunError):
+            mirror.close()
     if process.lock:
         process.lock.release()
     process.tidy()

@@ -26,7 +26,7 @@ from ..errors import RunError
 from ..loop.call import Asked, Call, Origin
 from ..loop.steering import checked
 from ..step.results import Outcome
-from ..store import folder
+from ..store import claims, copies, folder
 from ..store.changes import STEERABLE
 from ..store.family import id_of, parent_of
 from ..store.info import read_info
@@ -114,15 +114,15 @@ def _checksum(call: Call) -> int:
 
 
 def _made_before(root: Path, wanted: dict[str, object]) -> Path | None:
-    for run in folder.runs_under(root):
+    for run in copies.runs_at(root):
         known = read_info(run).parent or {}
-        if all(known.get(key) == wanted[key] for key in ("id", "step", "call")) and folder.snapshot_files(run):
+        if all(known.get(key) == wanted[key] for key in ("id", "step", "call")) and copies.snapshots(run):
             return run
     return None
 
 
 def _nearest(parent: Record, step: int) -> int:
-    steps, shown = [at for at, _ in folder.all_snapshots(parent.path)], files.shown(parent.path)
+    steps, shown = [at for at, _ in copies.all_snapshots(parent.path)], files.shown(parent.path)
     if (start := next((at for at in steps if at <= step), None)) is not None:
         return start
     if parent.info.parent and step < parent.info.parent["step"]:
@@ -153,7 +153,8 @@ def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -
         return execute(replace(call, settings=replace(call.settings, resume=made), asked=Asked()))
     passed_over = (np.flatnonzero(parent.steps()["outcome"] == Outcome.PASSED_OVER) + 1).tolist()
     origin = Origin(at.path, _nearest(parent, at.step), passed_over)
-    folder.check_writable(call.root)
+    claims.check_writable(call.root)
+    copies.fetch(at.path, dict(copies.all_snapshots(at.path))[origin.step])
     try:
         if origin.step < at.step:
             rebuilt = _rebuild(

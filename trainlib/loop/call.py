@@ -10,7 +10,7 @@ import platform
 import time
 import uuid
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,13 @@ import torch
 from torch import nn
 
 import trainlib
+from ..base import files
 from ..base.defaults import in_use
 from ..base.rng import derive
 from ..base.settings import Settings
-from ..store import folder
+from ..store import copies
 from ..store.info import RunInfo, read_info
+from ..store.remote import remote_of
 
 # %% ../../nbs/loop/call.ipynb #f80a8716
 @dataclass(frozen=True)
@@ -65,20 +67,37 @@ class Call:
     origin: Origin | None = None
     began: float = field(default_factory=time.monotonic)  # `max_time` counts from here, also in launched processes
 
+    def first_record(self, settings: Settings) -> RunInfo:
+        "What a store is told of a new run at once. A fork must never be taken for a run of its own."
+        parent = self.origin and self.origin.parent
+        return replace(first_info(settings), parent=parent | {"path": ""} if parent else None)
+
     def run_to_resume(self) -> Path | None:
         resume = self.settings.resume
         if isinstance(resume, bool) or resume is None:
-            newest = folder.find_run(self.root, intact=True) if resume else None
-            return newest and (newest if newest == self.root else _newest_original(self.root) or newest)
+            found = _newest_original(self.root) if resume else None
+            return found and copies.to_resume(found)
         named = Path(getattr(resume, "path", resume)).expanduser()  # type: ignore[arg-type]
-        if found := folder.find_run(self.root / named) or folder.find_run(named.absolute()):
-            return found
-        raise FileNotFoundError(f"resume={str(named)!r} is not a run folder. Pass resume=True for the newest run.")
+        if not (found := copies.find_run(self.root / named) or copies.find_run(named.absolute())):
+            raise FileNotFoundError(
+                f"resume={files.shown(named)!r} is not a run folder. Pass resume=True for the newest run."
+            )
+        if remote_of(self.root) and not remote_of(found):
+            raise ValueError(
+                f"{files.shown(found)} is a local run, and would go on there with no mirror. Upload its folder to "
+                f"{files.shown(self.root)} first, or pass a local checkpoint_path."
+            )
+        return copies.to_resume(found)
 
 
 def _newest_original(root: Path) -> Path | None:
     "The cell that made a run continues that run, and not a later fork of it."
-    return next((run for run in folder.runs_under(root) if not read_info(run).parent), None)
+    newest = None
+    for run in copies.runs_at(root, intact=True):
+        if run == root or not read_info(run).parent:
+            return run
+        newest = newest or run
+    return newest
 
 
 def first_info(settings: Settings) -> RunInfo:

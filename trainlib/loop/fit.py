@@ -82,7 +82,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
                 return target.path
 
             interrupts.arm()
-            record, progress = target.open(undo), Progress()
+            record, progress = target.open(undo, interrupts), Progress()
             engine.now = partial(_now, setup.plan, progress)
             snapshots = Snapshots(record, world, engine.parallel.mesh, target.settings.keep)
             undo.callback(snapshots.close)

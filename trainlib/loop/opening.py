@@ -11,6 +11,7 @@ import pickle
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,15 @@ from ..data.splits import TRAINING, Fingerprints
 from ..errors import ResumeError, RunError
 from .call import Call, default_seed, first_info
 from .disk import disk_facts, warn_of_full_disk
+from .interrupts import Interrupts
 from .length import Length
 from .setup import Setup
 from .steering import mixes_decay
 from ..step.checks import choose_monitor, warn_of_surprises
 from ..step.summary import data_facts, sizes
-from ..store import folder
+from ..store import claims, folder
 from ..store.changes import STEERABLE, Changes
+from ..store.copies import fetch
 from ..store.family import copy_past
 from ..store.frozen import FrozenMissing
 from ..store.identity import check_same, identity
@@ -49,9 +52,10 @@ class Target:
         self.call, self.world = call, world
         self.path: Path | None = world.from_main(None if call.claimed or not world.is_main else call.run_to_resume())
         self.origin, source = call.origin, call.origin.run if call.origin else self.path
+        claims.check_shared(self.path or call.root, world)
         self.old = old = read_info(source) if source else None
         if self.path is None and call.claimed is None and world.is_main:
-            folder.check_writable(call.root)
+            claims.check_writable(call.root)
         seeds = (call.settings.seed, old and old.seed, default_seed(call.model))
         self.settings = replace(call.settings, seed=world.from_main(next(seed for seed in seeds if seed is not None)))
         begun = source and old and (old.saved_step is not None or folder.snapshot_files(source))
@@ -72,11 +76,11 @@ class Target:
         before = 0 if asked.given & {"epochs", "steps"} else old.asked_steps or old.total_steps
         self.length = Length(before, changes.length(old.total_steps), asked.more_epochs, asked.more_steps)
 
-    def open(self, undo: ExitStack) -> Record:
-        "Make or lock the folder."
+    def open(self, undo: ExitStack, interrupts: Interrupts) -> Record:
+        "Make or lock the folder, and start any mirror."
         path, inherited = self.call.claimed or (self.path, None)
         if self.world.is_main:
-            path = path or folder.make_run(self.call.root)
+            path = path or claims.make_run(self.call.root, self.call.first_record(self.settings))
             undo.callback(folder.Lock(path, inherited).release)
             folder.remove_partials(path)
             for file in (path / folder.ERROR_FILE, path / folder.STOP_FILE, *requests(path)) if self.path else ():
@@ -86,6 +90,9 @@ class Target:
         info = None if self.resumes else first_info(self.settings)
         record = Record(self.world.from_main(path), info, writes=self.world.is_main)
         record.notices.clear()
+        if self.world.is_main and (mirror := claims.mirror_of(record.path, self.settings.keep)):
+            mirror.log = partial(record.log, notice=True)
+            undo.callback(lambda: mirror.close(interrupts.insisted, lambda: interrupts.terminated))
         return record
 
 # %% ../../nbs/loop/opening.ipynb #690adfe3
@@ -207,7 +214,7 @@ def _final_weights(path: Path, world: World) -> Any:
     "None if they are missing or damaged. The run then ends once more, from its last snapshot."
     weights = None
     try:
-        weights = load_weights(path / "last.pt") if world.from_main((path / "last.pt").exists()) else None
+        weights = load_weights(path / "last.pt") if world.from_main(fetch(path, "last.pt").exists()) else None
     except FrozenMissing:
         raise
     except (RuntimeError, pickle.UnpicklingError, EOFError):
@@ -235,6 +242,8 @@ def has_ended(target: Target, new: RunInfo, prints: Fingerprints) -> bool:
             )
         if world.from_main(ended) and (weights := _final_weights(path, world)) is not None:
             load_own_state(target.call.model, weights)
+            if world.is_main:
+                claims.catch_up(path, target.settings.keep)
             if world.is_main and not target.settings.quiet:
                 print(f"{files.shown(path)} has already ended. Its weights are loaded, and nothing was trained.")
             return True

@@ -23,6 +23,7 @@ from .checkpoints import Checkpoints
 from .recovery import Rollback
 from .steering import checked
 from ..step.cases import Case, each_case, first_samples
+from ..store.copies import fetch
 from ..store.exhibits import write_exhibit
 from ..store.record import Record
 from ..store.weight_files import load_weights
@@ -203,7 +204,7 @@ class State(_Objects):
     def load_weights(self, name: str) -> bool:
         "Load a file of the run, such as `best.pt`, into the model. Returns whether there was one."
         self._checkpoints.snapshots.writer.wait()
-        if found := self._setup.world.from_main((self.path / name).exists()):
+        if found := self._setup.world.from_main(fetch(self.path, name).exists()):
             load_own_state(self.model, load_weights(self.path / name))
         return found
 

@@ -19,6 +19,7 @@ from typing import IO, Any
 from ..base import locks
 from ..errors import ShardError
 from .transfer import CHUNK, Stopped
+from .urls import local_path
 
 # %% ../../nbs/shards/cache.ipynb #af10e732
 OURS = re.compile(r"[0-9a-f]{32}\.(tar|part|npz)")
@@ -28,9 +29,12 @@ def digest(*parts: object) -> str:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
 
 
+_ADVICE = "A cache keeps remote files on this machine."
+
+
 def default_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("TRAINLIB_CACHE") or f"{home}/trainlib")
+    return local_path(os.environ.get("TRAINLIB_CACHE") or f"{home}/trainlib", "TRAINLIB_CACHE", _ADVICE)
 
 
 @contextmanager
@@ -61,7 +65,7 @@ class Cache:
     "The folder, and the most bytes of shards that it may hold."
 
     def __init__(self, folder: str | os.PathLike | None, limit: int):
-        self.folder = Path(os.path.abspath(os.path.expanduser(folder or default_folder()))) / "shards-v1"
+        self.folder = Path(os.path.abspath(local_path(folder or default_folder(), "cache_dir", _ADVICE))) / "shards-v1"
         self.limit = limit
 
     def index(self, url: str) -> Path:

@@ -31,6 +31,7 @@ from .sources import Shard, expand, is_local, is_manifest, parse_manifest, shown
 from .store import Store
 from .tars import Limits
 from .transfer import check_scheme, read_all
+from .urls import local_path
 
 # %% ../../nbs/shards/dataset.ipynb #48135470
 def field_names(fields: str | Sequence[str]) -> tuple[str, ...]:
@@ -180,10 +181,11 @@ class Shards(OrderedDataset):
 
     def write_manifest(self, path: str | os.PathLike) -> None:
         "Save the shards' addresses and counts, so that `Shards(path)` need not read every shard first."
+        path = local_path(path, "a manifest's path", "Write it there, and upload it beside the shards.")
         if not is_manifest(os.fspath(path)):
             raise ValueError(f"a manifest's name must end in .json, unlike {os.fspath(path)!r}.")
         shards = [shard._replace(samples=count) for shard, count in zip(self._store.shards, self.counts)]
-        write_manifest(Path(path).expanduser(), shards)
+        write_manifest(path, shards)
 
     def __len__(self) -> int:
         return self._numbering.bounds[-1]

@@ -30,8 +30,9 @@ from .dataset import Shards, field_names
 from .decoding import BUILT_IN, alternatives, decode_int, decode_json, decode_text
 from .images import IMAGES, encode_image, plain
 from .progress import Progress
-from .sources import Shard, is_local, shown, write_manifest
+from .sources import Shard, write_manifest
 from .tars import NOTICE, PROSE, split_name
+from .urls import local_path
 
 # %% ../../nbs/shards/writing.ipynb #4834f32b
 def listed(value: Any) -> Any:
@@ -129,11 +130,8 @@ NUMBER = re.compile(r"%(0\d+)?d|\{(?::(0\d+)d?)?\}")
 
 def naming_of(pattern: str) -> tuple[Callable[[int], Path], Path]:
     "The path of each shard, and of the manifest."
-    if not is_local(pattern):
-        raise ValueError(
-            f"shards are written to a local folder, not to {shown(pattern)}. Upload the folder afterwards."
-        )
-    path = Path(os.path.abspath(os.path.expanduser(pattern)))
+    advice = "Shards are written to a local folder. Upload the folder afterwards."
+    path = Path(os.path.abspath(local_path(pattern, "pattern", advice)))
     found, ending = list(NUMBER.finditer(path.name)), re.search(r"\.(tar|tar\.gz|tgz)$", path.name)
     if len(found) != 1 or not ending:
         raise ValueError(f"pattern needs a number and a .tar, .tar.gz or .tgz, like 'train-%06d.tar', not {pattern!r}.")

@@ -62,7 +62,8 @@ def read_beat(remote: Remote, run: Path) -> Beat | None:
             try:
                 stored = json.loads(data)
                 files.check_format(Path(FOLDER) / name, stored["format"], FORMAT)
-                return Beat(**{each.name: stored[each.name] for each in fields(Beat)} | {"lag": Lag(**stored["lag"])})
+                stored["lag"] = Lag(**stored["lag"])
+                return Beat(**{each.name: stored[each.name] for each in fields(Beat)})
             except (ValueError, KeyError, TypeError):
                 raise RunError(f"{files.shown(run / FOLDER / name)} is damaged. Delete it.") from None
     return None

@@ -92,10 +92,11 @@ class _Uploads:
             self.remote.put(path, source, self.check, progress)
         self.entries[name], self.lag.behind = Entry(stamp), max(behind - stamp.size, 0)
 
-    def send_now(self, name: str) -> None:
-        "Send a file as it is now, if it is still there."
+    def send_now(self, name: str) -> bool:
+        "Send a file as it is now. Returns False if it is gone, or changing."
         if stamp := hold(self.run / name, held := self.held / "file"):
             self.send(name, stamp, held)
+        return stamp is not None
 
     def remove(self, name: str) -> None:
         self.check()
@@ -135,6 +136,7 @@ class _Recording(_Uploads):
                     self.send(name, held[name], self.base / name)
                 for name in sorted(later):
                     self.remove(name)
+                self.save_entries()
         with self.rewinding:
             if rewinds == self.rewinds:
                 self.taken_back = rewinds
@@ -179,7 +181,7 @@ def can_wait(name: str) -> bool:
 class Carrier(_Recording):
     def __init__(self, owner: Owner, check: Callable[[], None], progress: Callable[[str, int, int], None]):
         super().__init__(owner, check, progress)
-        self.keep: int | None = None
+        self.keep: int | None = None  # as in `train`
         self.seen: set[str] = set()  # the files that have been here
         self.took, self.is_hurried = 0.0, False
         self.taken: Stamp | None = None  # the snapshot of the latest round
@@ -214,7 +216,8 @@ class Carrier(_Recording):
         for name in (name for name in names if name.startswith("frozen/")):
             self.send_now(name)
         if "best.pt" in names:
-            self.send_now("best.pt")
+            if not self.send_now("best.pt"):
+                raise Stopped  # it is being replaced, and the snapshot must not go without it
             self.best = read_label(self.held / "file").get("best")
         others = [name for name in names if step_of(name) is None and not name.startswith(("frozen/", "best.pt"))]
         try:
@@ -273,4 +276,5 @@ class Carrier(_Recording):
         if self.has_news():
             return False
         self.prune(caught_up=True)
-        return not self.unsent()
+        self.lag.behind = 0
+        return True

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..base import files
 from .changes import Changes
+from .copies import fetch
 from .frozen import frozen_file
 from .info import RunInfo, read_info
 from .labels import read_label
@@ -41,7 +42,7 @@ _RECORD = ("steps.bin", "metrics.orig", "metrics.csv", "usage.csv", "rates.csv")
 
 def share_frozen(source: Path, run: Path, name: str | None) -> None:
     if name and not frozen_file(run, name).exists():
-        files.share(frozen_file(source, name), frozen_file(run, name))
+        files.share(fetch(source, frozen_file(source, name)), frozen_file(run, name))
 
 
 def copy_past(source: Path, run: Path, step: int, new: RunInfo, parent: dict[str, Any] | None) -> None:
@@ -51,7 +52,7 @@ def copy_past(source: Path, run: Path, step: int, new: RunInfo, parent: dict[str
     Changes(run).become(Changes(source).refresh(), writes=True)
     record = Record(source)
     old, best = record.info, record.info.best
-    if best and best.step <= step and (source / "best.pt").exists():
+    if best and best.step <= step and fetch(source, "best.pt").exists():
         files.share(source / "best.pt", run / "best.pt")
         share_frozen(source, run, (label := read_label(run / "best.pt")).get("frozen"))
         if label.get("step", 0) > step:  # the parent is still training, and has just found a better one

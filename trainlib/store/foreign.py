@@ -58,7 +58,7 @@ _HOLDERS = ("state_dict", "model", "model_state_dict", "module", "net")
 def read_weights(path: Path) -> Mapping[str, Any]:
     "The `state_dict` that the file is, or holds."
     refusal = ValueError(
-        f"init_from={str(path)!r} is damaged, or holds objects that need code, and trainlib unpickles no code. "
+        f"init_from={files.shown(path)!r} is damaged, or holds objects that need code, and trainlib unpickles no code. "
         "Save it with torch.save(model.state_dict(), path)."
     )
     try:
@@ -71,7 +71,7 @@ def read_weights(path: Path) -> Mapping[str, Any]:
     if isinstance(state, _Unread) or state == {}:
         raise refusal
     if not isinstance(state, Mapping):
-        raise ValueError(f"init_from={str(path)!r} holds a {type(state).__name__}, not a state_dict.")
+        raise ValueError(f"init_from={files.shown(path)!r} holds a {type(state).__name__}, not a state_dict.")
     return {key: value for key, value in state.items() if not isinstance(value, _Unread)}
 
 # %% ../../nbs/store/foreign.ipynb #179d9291

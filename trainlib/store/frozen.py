@@ -18,6 +18,7 @@ from ..base import files
 from ..base.weights import is_dense, local, placed_like, same_bits
 from ..base.world import World
 from ..errors import RunError
+from .copies import fetch
 from .staging import Stage
 
 # %% ../../nbs/store/frozen.ipynb #a5d59b87
@@ -33,10 +34,12 @@ def frozen_file(run: Path, name: str) -> Path:
 
 def read_frozen(run: Path, name: str) -> dict[str, Tensor]:
     try:
-        return files.load(path := frozen_file(run, name))
+        return files.load(path := fetch(run, frozen_file(run, name)))
     except (FileNotFoundError, files.Damaged) as error:
         how = "missing" if isinstance(error, FileNotFoundError) else "damaged"
-        raise FrozenMissing(f"{path}, which has the run's frozen weights, is {how}. Put a copy of it back.") from error
+        raise FrozenMissing(
+            f"{files.shown(path)}, which has the run's frozen weights, is {how}. Put a copy of it back."
+        ) from error
 
 
 def completed(state: dict[str, Any], run: Path) -> dict[str, Any]:

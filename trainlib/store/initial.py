@@ -15,38 +15,41 @@ from torch import Tensor, nn
 
 from ..base import files
 from ..base.weights import load_own_state, own_name, own_state, shapes
-from .folder import find_run, snapshot_files
+from ..errors import StoreError
+from .copies import fetch, listed, snapshots
+from .folder import find_run
 from .foreign import prefix_of, read_weights
 from .frozen import FrozenMissing
 from .info import read_info
 from .labels import read_label
 from .snapshots import read_snapshot
+from .sources import obtained
 from .weight_files import load_weights
 
 # %% ../../nbs/store/initial.ipynb #34141135
 def _last_is_latest(run: Path) -> bool:
-    info, last, newest = read_info(run), run / "last.pt", snapshot_files(run)[:1]
-    if info.status in ("running", "failed") or not last.exists():
+    info, last, newest = read_info(run), run / "last.pt", snapshots(run)[:1]
+    if info.status in ("running", "failed") or not fetch(run, last).exists():
         return False
     if info.status != "stopped" or not newest:
         return True
     if label := read_label(last):
         return label["rewinds"] == info.rewinds
-    return info.format == 1 and last.stat().st_mtime >= newest[0][1].stat().st_mtime
+    return info.format == 1 and last.stat().st_mtime >= fetch(run, newest[0][1]).stat().st_mtime
 
 
 def latest_weights(run: Path) -> dict[str, Any]:
     if _last_is_latest(run):
         return load_weights(run / "last.pt")
-    for _, path in snapshot_files(run):
+    for _, path in snapshots(run):
         try:
-            state = read_snapshot(path)
+            state = read_snapshot(fetch(run, path))
             return state.get("weights") or state["model"]
-        except FrozenMissing:
+        except (FrozenMissing, StoreError):
             raise
         except Exception as error:  # damaged, or just removed by a run that is still training
             warnings.warn(f"{path} cannot be read ({error}). Trying the one before.", stacklevel=2)
-    raise FileNotFoundError(f"{run} has no weights yet.")
+    raise FileNotFoundError(f"{files.shown(run)} has no weights yet.")
 
 
 def _listed(file: Path) -> str:
@@ -60,11 +63,13 @@ def named_weights(run: Path, name: str | int | None, step: int) -> dict[str, Any
         return latest_weights(run)
     stem = str(name).removesuffix(".pt")
     file = run / f"{stem}.pt"
-    if stem.isdigit() and not file.exists():
+    if stem.isdigit() and not fetch(run, file).exists():
         file = run / f"{stem.zfill(8)}.pt"
-    if not file.exists():
-        found = ", ".join(map(_listed, sorted(run.glob("*.pt"))))
-        raise FileNotFoundError(f"there is no {file}. A file's number counts samples. The run has: {found}.")
+    if not fetch(run, file).exists():
+        found = ", ".join(map(_listed, listed(run, "*.pt")))
+        raise FileNotFoundError(
+            f"there is no {files.shown(file)}. A file's number counts samples. The run has: {found}."
+        )
     may_be_old = file.stem == "ema" or (file.stem == "last" and not _last_is_latest(run))
     if may_be_old and (saved := read_label(file).get("step", step)) < step:
         text = f"{files.shown(file)} is from step {saved}, when an earlier call ended. The run is at step {step}."
@@ -72,13 +77,12 @@ def named_weights(run: Path, name: str | int | None, step: int) -> dict[str, Any
     return load_weights(file)
 
 
-def _read(source: Any) -> Mapping[str, Any]:
-    path = Path(getattr(source, "path", source)).expanduser()
+def _read(path: Path) -> Mapping[str, Any]:
     if run := find_run(path):
         return latest_weights(run)
     file = path / "model.safetensors" if path.is_dir() else path
     if not file.is_file():
-        raise FileNotFoundError(f"init_from={str(path)!r} is neither a weights file nor a run.")
+        raise FileNotFoundError(f"init_from={files.shown(path)!r} is neither a weights file nor a run.")
     if read_label(file).get("frozen"):
         try:
             return load_weights(file)
@@ -98,7 +102,8 @@ def _ties(state: Mapping[str, Any]) -> list[list[str]]:
 
 def init_from(model: nn.Module, source: Any) -> str:
     "Load what fits of `source` into `model`. Returns a line for the log."
-    theirs, ours = {own_name(k): v for k, v in _read(source).items()}, own_state(model)
+    with obtained(getattr(source, "path", source), "init_from") as path:
+        theirs, ours = {own_name(k): v for k, v in _read(path).items()}, own_state(model)
     prefix = "" if theirs.keys() & ours.keys() else prefix_of(theirs, ours)
     theirs = {name.removeprefix(prefix): value for name, value in theirs.items() if name.startswith(prefix)}
     mine, given = shapes(ours), shapes(theirs)

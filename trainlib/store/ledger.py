@@ -22,7 +22,7 @@ from .remote import Stored
 # %% ../../nbs/store/ledger.ipynb #7cda9d7a
 FOLDER = ".mirror"
 RECORD = (
-    *("metrics.orig", "metrics.csv", "usage.csv", "rates.csv", "steps.bin"),
+    *("metrics.orig", "metrics.csv", "usage.csv", "rates.csv", "changes.jsonl", "steps.bin"),
     *("log.txt", "output.txt", "error.txt", "run.json"),
 )
 SNAPSHOT, SHARD = re.compile(r"(state|past)/step-(\d+)\.pt"), re.compile(r"(state/step-(\d+)-\w+)/.+")
@@ -104,7 +104,8 @@ class Standing:
 def read_standing(run: Path) -> Standing:
     with suppress(OSError, ValueError, TypeError, KeyError):
         stored = json.loads((run / FOLDER / "standing.json").read_bytes())
-        return Standing(**{each.name: stored[each.name] for each in fields(Standing)} | {"lag": Lag(**stored["lag"])})
+        stored["lag"] = Lag(**stored["lag"])
+        return Standing(**{each.name: stored[each.name] for each in fields(Standing)})
     return Standing()
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NOT_WHOLE', 'LOOK_SECONDS', 'RECORD_SECONDS', 'ROUND_SECONDS', 'LONGEST_PAUSE', 'PATIENCE_SECONDS', 'TELL_SECONDS',
-           'mirrors', 'lag_text', 'not_whole', 'warn_unless_whole', 'Mirror', 'rewinding']
+           'mirrors', 'lag_text', 'mirror_text', 'not_whole', 'warn_unless_whole', 'Mirror', 'rewinding']
 
 # %% ../../nbs/store/mirror.ipynb #b474ad51
 import math
@@ -14,6 +14,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ..base import files
@@ -24,7 +25,7 @@ from .beats import REQUEST, Owner, Taken
 from .carrier import Carrier, can_wait
 from .copies import versions
 from .ledger import FOLDER, RECORD, Lag, read_standing, write_standing
-from .remote import patiently, remote_of, said
+from .remote import Missing, patiently, remote_of, said
 
 # %% ../../nbs/store/mirror.ipynb #d0daa902
 def lag_text(lag: Lag) -> str:
@@ -32,6 +33,11 @@ def lag_text(lag: Lag) -> str:
     parts += [f"{math.ceil(lag.behind / 1e6):,} MB to go"] * bool(lag.behind)
     parts += [f"the store has failed for {time.time() - lag.failing:,.0f} s"] * bool(lag.failing)
     return ", ".join(parts)
+
+
+def mirror_text(run: Path) -> str:
+    "How far behind the store of a running run is. Empty for a local run."
+    return lag_text(read_standing(run).lag) if remote_of(run) else ""
 
 
 NOT_WHOLE = "the mirror is not whole"
@@ -61,11 +67,13 @@ class _Threads:
         self.owner, self.run, self.standing = owner, owner.run, owner.standing
         self.carrier = Carrier(owner, self._check, self._progress)
         self.log: Callable[[str], None] = lambda text: None
-        self.closing, self.over, self.wake = threading.Event(), threading.Event(), threading.Event()
+        self.closing, self.over = threading.Event(), threading.Event()
+        self.delivered, self.answered = set[str](), set[str]()  # requests
         self.lock, self.failures, self.taken, self.why = threading.Lock(), dict[str, float](), "", ""
         self.published_at = self.round_at = self.moved_at = 0.0
         self.is_idle = self.is_whole = False
         jobs = {"beat": self._beat, "record": self._record, "files": self._files}
+        self.wake = {name: threading.Event() for name in jobs}
         self.threads = [
             threading.Thread(target=self._repeat, args=job, name=f"trainlib-mirror-{job[0]}", daemon=True)
             for job in jobs.items()
@@ -112,11 +120,10 @@ class _Threads:
     def _repeat(self, name: str, job: Callable[[], float]) -> None:
         pause, failures = {"beat": self.owner.beat.every, "record": RECORD_SECONDS}.get(name, 0.0), 0
         while True:
-            (self.wake if name == "files" else self.over).wait(pause)
+            self.wake[name].wait(pause)
+            self.wake[name].clear()
             if self.over.is_set():
                 return
-            if name == "files":
-                self.wake.clear()
             try:
                 pause, failures = job(), 0
                 self._note(name, None)
@@ -136,20 +143,31 @@ class _Threads:
 
     def end(self) -> None:
         self.over.set()
-        self.wake.set()
+        for event in self.wake.values():
+            event.set()
 
     def _beat(self) -> float:
         for name in self.owner.renew():
-            path = self.run / FOLDER / f"{REQUEST}{name}"
-            with files.atomic(self.run / name, sync=False) as file:
-                file.write(self.owner.remote.read(path))
-            self.owner.remote.remove(path)
+            if name not in self.delivered:
+                with suppress(Missing), files.atomic(self.run / name, sync=False) as file:
+                    file.write(self.owner.remote.read(self.run / FOLDER / f"{REQUEST}{name}"))
+                self.delivered.add(name)
+            elif not (self.run / name).exists():
+                self.answered.add(name)
+                self.wake["record"].set()
         return self.owner.beat.every
+
+    def _acknowledge(self, requests: set[str]) -> None:
+        "A request leaves the store once the record there says what came of it."
+        for name in requests:
+            self.owner.remote.remove(self.run / FOLDER / f"{REQUEST}{name}")
+            self.answered.discard(name)
 
     def _record(self) -> float:
         began = time.monotonic()
         if not self.closing.is_set():
-            self.carrier.send_record()
+            answered = set(self.answered)
+            self._acknowledge(answered if self.carrier.send_record() else set())
         size = sum(entry.stamp.size for name, entry in dict(self.carrier.entries).items() if name in RECORD)
         return max(RECORD_SECONDS, 10 * (time.monotonic() - began), size / 1e5)
 
@@ -159,7 +177,8 @@ class _Threads:
             with carrier.recording:
                 carrier.take_stock()
             self.owner.was_removed = self.is_idle = False
-        if is_last or not self.is_idle or carrier.has_news() or time.monotonic() - self.round_at > ROUND_SECONDS:
+        is_due = not self.is_idle or carrier.has_news() or time.monotonic() - self.round_at > ROUND_SECONDS
+        if is_last or (is_due and folder.snapshot_files(self.run)):  # until there is one, a fork is not settled
             self.is_idle, self.round_at = False, time.monotonic()
             self.is_idle = carrier.carry()
             self._publish()
@@ -171,6 +190,7 @@ class _Threads:
         "The mirror is whole once the store's own listing says so."
         carrier = self.carrier
         carrier.send_record(last=True)
+        self._acknowledge({name for name in set(self.delivered) if not (self.run / name).exists()})
         with carrier.recording:
             sent = dict(carrier.entries)
             listing = carrier.take_stock()
@@ -192,12 +212,12 @@ mirrors: dict[Path, "Mirror"] = {}  # of this process
 class Mirror(_Threads):
     "Mirrors the run that `owner` has, whose local lock this process holds."
 
-    def __init__(self, owner: Owner):
+    def __init__(self, owner: Owner, keep: int | None):
         super().__init__(owner)
-        for name in (folder.ERROR_FILE, f"{FOLDER}/{REQUEST}{folder.STOP_FILE}"):  # of an earlier call
-            if not (self.run / name).exists():
-                patiently(lambda: owner.remote.remove(self.run / name))  # noqa: B023
-        patiently(self.carrier.take_stock)
+        self.carrier.keep = keep
+        for name in patiently(self.carrier.take_stock):  # what is left of an earlier call
+            if name.startswith(f"{FOLDER}/{REQUEST}") or (name == folder.ERROR_FILE and not (self.run / name).exists()):
+                patiently(partial(self.carrier.remove, name))
         self.carrier.save_entries()
         for path in (self.run / FOLDER).glob("*.fetching"):
             if time.time() - path.stat().st_ctime > PATIENCE_SECONDS:  # a process was killed in a download
@@ -219,7 +239,7 @@ class Mirror(_Threads):
         self.standing.closing = True
         self._publish()
         self.closing.set()
-        self.wake.set()
+        self.wake["files"].set()
         while not self.over.wait(0.05) and not self._is_hopeless(began):
             self.carrier.is_hurried = hurried()
             files.check_claim(self.run)

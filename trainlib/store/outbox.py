@@ -10,6 +10,7 @@ import math
 import os
 import shutil
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from .crashes import MOST_BUNDLES
@@ -38,16 +39,16 @@ def hold(source: Path, held: Path) -> Stamp | None:
     "The version of `source` that `held` now has. None if it is gone."
     held.parent.mkdir(parents=True, exist_ok=True)
     held.unlink(missing_ok=True)
-    stamp = stamp_of(source)
+    stamp = stamp_of(source := source.resolve())
     try:
-        try:
-            os.link(source, held)
-            return stamp_of(held)
-        except OSError:
-            shutil.copyfile(source, held)
+        if source.suffix in (".pt", ".distcp"):  # others may be written to in place
+            with suppress(OSError):
+                os.link(source, held)
+                return stamp_of(held)
+        shutil.copyfile(source, held)
     except FileNotFoundError:
         return None
-    return stamp if stamp and held.stat().st_size >= stamp.size else None
+    return stamp if stamp and stamp_of(source) in (stamp, None) and held.stat().st_size == stamp.size else None
 
 
 def hold_snapshot(run: Path, name: str, folder: Path) -> dict[str, Stamp]:
@@ -58,7 +59,7 @@ def hold_snapshot(run: Path, name: str, folder: Path) -> dict[str, Stamp]:
     held = {part: hold(run / part, folder / part) for shard in shards for part in scan(run, shard)}
     if shards and stamp not in [stamp_of(run / within / Path(name).name) for within in ("state", "past")]:
         return {}  # its shards go after it, so only now are they known to be all there
-    return {part: each for part, each in held.items() if each} | {name: stamp}
+    return {part: each for part, each in held.items() if each} | {name: stamp} if all(held.values()) else {}
 
 # %% ../../nbs/store/outbox.ipynb #80435339
 def _of(names: Collection[str], within: str) -> list[str]:

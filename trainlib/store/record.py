@@ -15,7 +15,7 @@ import numpy as np
 
 from ..base.files import explained, write_text
 from .changes import Changes
-from .folder import is_locked, snapshot_files
+from .copies import is_running, snapshots
 from .info import RunInfo, read_info
 from .rates import Rates
 from .steps import StepRow, Steps
@@ -56,7 +56,7 @@ class Record:
         "The step that the run stands at. If it was cut short, that is its newest snapshot's, where a resume goes on."
         if self.info.status not in ("stopped", "failed"):
             return self.step
-        return next((at for at, _ in snapshot_files(self.path)), 0 if self.info.saved_step is None else self.step)
+        return next((at for at, _ in snapshots(self.path)), 0 if self.info.saved_step is None else self.step)
 
     @property
     def rows(self) -> list[dict[str, float]]:
@@ -76,9 +76,9 @@ class Record:
 
     def refresh(self) -> None:
         "Read what the writing process has added."
-        running = is_locked(self.path)  # first, since the last status is written before the lock goes
+        running = is_running(self.path)  # first, since the last status is written before the lock goes
         info = read_info(self.path)
-        if info.status == "running" and not running and not is_locked(self.path):
+        if info.status == "running" and not running and not is_running(self.path):
             info.status, info.error = "failed", info.error or "The process was killed, or its machine went down."
         if is_another := (info.created, info.seed) != (self.info.created, self.info.seed):  # the folder was made again
             self._log, self.notices = Tail(self._log.path), []

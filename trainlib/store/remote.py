@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['T', 'VARIABLE', 'folder_for', 'said', 'Stored', 'Missing', 'patiently', 'Remote', 'localized', 'remote_of',
-           'can_list', 'handed_over', 'take_over']
+           'can_list', 'without_credentials', 'handed_over', 'take_over']
 
 # %% ../../nbs/store/remote.ipynb #1af17cf2
 import hashlib
@@ -35,7 +35,7 @@ def folder_for(url: str) -> Path:
     user = re.match(r"\w+://([^/:@]*)[^/]*@", link)  # on Azure, that is the container
     digest = hashlib.sha256(repr([before, user and user[1], shown(after[2:])]).encode()).hexdigest()[:8]
     parts = posixpath.normpath(f"/{rest}").replace(":", "_").replace("\\", "_").split("/")
-    return default_folder().expanduser().absolute().joinpath("runs", f"{scheme}-{digest}", *parts)
+    return default_folder().absolute().joinpath("runs", f"{scheme}-{digest}", *parts)
 
 # %% ../../nbs/store/remote.ipynb #60c0b91d
 _SECRET = re.compile("secret|token|passw|key|credential|connection_string", re.IGNORECASE)
@@ -133,8 +133,8 @@ class _Reading:
 
     def files(self, path: Path) -> dict[str, Stored]:
         "Every file under the folder `path`."
-        found, listing = {}, self._listing(path, deep=self.has_objects)
-        for name, info in listing.items():
+        found: dict[str, Stored] = {}
+        for name, info in self._listing(path, deep=self.has_objects).items():
             if info["type"] == "directory" and not self.has_objects:
                 found |= {f"{name}/{inner}": stored for inner, stored in self.files(path / name).items()}
             elif info["type"] == "file":
@@ -243,20 +243,32 @@ def localized(given: str | os.PathLike[str], argument: str) -> Path:
     if cache := _CACHES.search(url):
         raise ValueError(f"{argument} may not go through {cache[0]}, which hides changes. trainlib keeps its own copy.")
     remote = Remote(url)
-    _remotes.pop(remote.folder, None)  # the latest counts
+    for known in (_remotes, files.aliases):
+        known.pop(remote.folder, None)  # the latest counts
     _remotes[remote.folder], files.aliases[remote.folder] = remote, shown(url).rstrip("/")
     return remote.folder
 
 
 def remote_of(path: Path) -> Remote | None:
     "The URL, of those that this process was given, that `path` stands for a part of."
-    return next((remote for remote in [*_remotes.values()][::-1] if path.is_relative_to(remote.folder)), None)
+    for remote in [*_remotes.values()][::-1]:
+        if path.is_relative_to(remote.folder):
+            return None if files.is_private(path.relative_to(remote.folder)) else remote
+    return None
 
 
 def can_list(remote: Remote) -> Remote:
     if is_http(remote.url):
         raise ValueError(f"{shown(remote.url)}: HTTP cannot list a run's files. Use the store's own URL, like s3://...")
     return remote
+
+
+def without_credentials(value: T) -> T:
+    "A note or a config, which may repeat a URL that this process was given."
+    text = json.dumps(value)
+    for url in sorted((remote.url for remote in _remotes.values()), key=len, reverse=True):
+        text = text.replace(json.dumps(url)[1:-1], json.dumps(shown(url))[1:-1])
+    return json.loads(text)
 
 
 VARIABLE = "TRAINLIB_URLS"

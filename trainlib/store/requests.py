@@ -12,11 +12,11 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from ..base.files import write_text
+from .copies import ask
 
 # %% ../../nbs/store/requests.ipynb #85e39841
 def request(run: Path, values: dict[str, Any]) -> Path:
-    write_text(path := run / f".set-{time.time_ns()}-{uuid.uuid4().hex[:8]}", json.dumps(values), sync=False)
+    ask(path := run / f".set-{time.time_ns()}-{uuid.uuid4().hex[:8]}", json.dumps(values))
     return path
 
 

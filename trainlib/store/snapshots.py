@@ -23,7 +23,7 @@ from ..base.trees import leaves
 from ..base.world import World, retire
 from ..errors import RunError
 from ..step.step import nothing
-from . import links, retention, sharded
+from . import copies, links, mirror, retention, sharded
 from .folder import all_snapshots, is_newest, snapshot_files
 from .frozen import Frozen, FrozenMissing, completed, frozen_file
 from .record import Record
@@ -134,7 +134,7 @@ class Snapshots:
         for _, path in found:
             state, problem = None, None
             try:
-                state = read_snapshot(path, self.mesh)
+                state = read_snapshot(copies.fetch(self.record.path, path), self.mesh)
             except (MemoryError, FrozenMissing):  # which the one before needs too
                 raise
             except Exception as error:
@@ -142,14 +142,18 @@ class Snapshots:
                 problem = f"{type(cause).__name__}: {str(cause)[:200]}"
             if problem := next(filter(None, self.world.gather(problem)), None):
                 if self.world.is_main:
-                    warnings.warn(f"the snapshot {path} is damaged ({problem}). Trying the one before.", stacklevel=2)
+                    warnings.warn(
+                        f"the snapshot {files.shown(path)} is damaged ({problem}). Trying the one before.", stacklevel=2
+                    )
             elif state is not None:
                 yield state
 
     def found(self, past: bool = False) -> list[tuple[int, Path]]:
         "The snapshots, newest first, and with `past` the older ones too."
         self.writer.wait()
-        return self.world.from_main(all_snapshots(self.record.path) if past else snapshot_files(self.record.path))
+        return self.world.from_main(
+            copies.all_snapshots(self.record.path) if past else snapshot_files(self.record.path)
+        )
 
     def load(self, before: int | None = None, past: bool = False) -> dict[str, Any]:
         "The newest state that is whole. With `before`, the newest from before that step, or else the oldest."
@@ -159,7 +163,7 @@ class Snapshots:
         for state in self._whole(found):
             return state
         raise RunError(
-            f"{self.record.path} has no snapshot that can be read, so it cannot go on. "
+            f"{files.shown(self.record.path)} has no snapshot that can be read, so it cannot go on. "
             "Start a new run from one of its weight files with init_from=."
         )
 
@@ -173,6 +177,7 @@ class Snapshots:
             os.replace(path, self.folder / path.name)  # first, so that there is always one to resume from
         for path in (path for at, path in found if at > step):
             bins.remove(path)
+        mirror.rewinding(run, step)
 
     def close(self) -> None:
         self.writer.cancel()

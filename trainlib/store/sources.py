@@ -66,7 +66,7 @@ def obtained(given: str | os.PathLike[str], argument: str) -> Iterator[Path]:
     before, link, after = links(remote.url)
     link += "".join(f"/{part}" for part in path.relative_to(remote.folder).parts)
     name = "model.safetensors" if is_listable and not is_file and "model.safetensors" in remote.names(path) else ""
-    (cache := default_folder().expanduser()).mkdir(parents=True, exist_ok=True)
+    (cache := default_folder()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="fetching-", dir=cache) as scratch:
         file = Path(scratch) / (name or path.name)
         _download(before + (f"{link.rstrip('/')}/{name}" if name else link) + after, file)

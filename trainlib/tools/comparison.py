@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..base.config import flat
 from ..run import Run
-from ..store.folder import is_run
+from ..store.copies import runs_at
 from ..store.record import Record
+from ..store.remote import localized
 from ..views.layout import first_few
 from ..views.markup import html_figure, html_table, text_table
 from ..views.text import duration, number
@@ -28,9 +29,8 @@ if TYPE_CHECKING:
 # %% ../../nbs/tools/comparison.ipynb #7fc50f7b
 def _paths(given: Any) -> Iterator[Path]:
     if isinstance(given, str | os.PathLike):
-        newest, folder = Run(given).path, Path(given).expanduser().absolute()
-        runs = [path for path in folder.glob("run-*") if is_run(path)] if newest != folder else [newest]
-        yield from sorted(runs, key=lambda path: (len(path.name), path.name))
+        newest, folder = Run(given).path, localized(given, "a run").absolute()
+        yield from [newest] if newest == folder else [*runs_at(folder)][::-1]
     elif isinstance(given, Iterable) and not isinstance(given, bytes | Mapping):
         for each in given:
             yield from _paths(each)

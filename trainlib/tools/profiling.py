@@ -18,6 +18,7 @@ from torch import nn
 from ..base.defaults import with_defaults
 from ..base.settings import Settings, whole
 from ..data.opening import with_loader
+from ..shards.urls import local_path
 from ..step.engine import check_model
 from .rehearsal import rehearsal, steps_of
 
@@ -75,6 +76,7 @@ def profile(
         raise TypeError(f"profile() takes the keywords of train(), and {unknown[0]!r} is not one.")
     if options.get("devices", 1) != 1:
         raise ValueError("profile() runs in this process alone. Leave out devices=, and pass one device's share as bs.")
+    path = None if trace is None else str(local_path(trace, "trace"))
     steps, top = whole("steps", steps), whole("top", top)
     settings = with_defaults(lambda train, **given: with_loader(Settings(**given), train))(data, **options)
     model, settings = _copied(model, replace(settings, seed=settings.seed or 0, steps=WARMUP + steps))
@@ -90,8 +92,8 @@ def profile(
         with torch.profiler.profile(activities=kinds) as profiler:
             for _ in range(steps):
                 next(taken)
-    if trace is not None:
-        with open(path := os.path.expanduser(trace), "wb"):  # torch would only log that it cannot write there
+    if path is not None:
+        with open(path, "wb"):  # torch would only log that it cannot write there
             pass
         profiler.export_chrome_trace(path)
     return _table(profiler, steps, top)

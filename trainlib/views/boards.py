@@ -22,6 +22,7 @@ from typing import Any
 
 from ..base.console import in_terminal
 from ..store.exhibits import Exhibits
+from ..store.mirror import mirror_text
 from ..store.record import Record, printable
 from .exhibits import html_of
 from .markup import FAINT, html_finding, html_table, html_text
@@ -95,7 +96,9 @@ class Board:
     def progress(self) -> str:
         "The time so far and the time left."
         steps = f"{self.child.value:,}/{self.child.total:,} steps"
-        return ", ".join(filter(None, [steps, duration(self.seconds), finish_text(self.record)]))
+        return ", ".join(
+            filter(None, [steps, duration(self.seconds), finish_text(self.record), mirror_text(self.record.path)])
+        )
 
 
 def _cells(line: Any) -> list[str]:

@@ -8,9 +8,12 @@ __all__ = ['BUDGET', 'MOST_ITEMS', 'MOST_CHARACTERS', 'html_of']
 # %% ../../nbs/views/exhibits.ipynb #696101d6
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from html import escape
 from itertools import groupby
 
+from ..errors import StoreError
+from ..store.copies import fetch
 from ..store.exhibits import Exhibit, Item
 from ..store.record import printable
 from .markup import FAINT, PLAIN, data_uri, html_image
@@ -67,6 +70,9 @@ def _item(item: Item, room: int) -> str:
 
 def _items(items: list[Item], budget: int) -> dict[Item, str]:
     "Small items go first, and leave what they do not need to the others."
+    with suppress(StoreError):
+        for item in items:
+            fetch(item.path.parents[2], item.path)
     sizes = {item: item.path.stat().st_size for item in items if item.path.is_file() and not item.path.is_symlink()}
     html: dict[Item, str] = {}
     for item in sorted(sizes, key=sizes.__getitem__):

@@ -11,7 +11,9 @@ from html import escape
 
 from ..base.config import flat
 from ..base.settings import Settings
+from ..store.copies import is_running
 from ..store.exhibits import read_exhibits
+from ..store.mirror import mirror_text, not_whole
 from ..store.record import Record, printable
 from ..store.summary import summary_lines
 from .exhibits import html_of
@@ -66,7 +68,10 @@ class Report:
         self._record.refresh()
         info = self._record.info
         left = finish_text(self._record) if info.status == "running" and info.total_steps else ""
-        return status_line(self._record) + (f" {left}." if left else "")
+        path = self._record.path
+        mirror = mirror_text(path) if is_running(path) else not_whole(path).rstrip(".")
+        mirror = mirror[:1].upper() + mirror[1:]
+        return status_line(self._record) + "".join(f" {text}." for text in (left, mirror) if text)
 
     def _notices(self) -> list[str]:
         notices = self._record.notices
