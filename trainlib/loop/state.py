@@ -151,7 +151,7 @@ class State(_Objects):
         steps = list(Settings(skip=skip).skip)  # type: ignore[arg-type]
         if not steps or steps[0] > self.step or self.status != "running" or not self._progress.is_whole:
             raise ValueError("go_back takes steps from one that has been taken, in on_step, on_validation or on_epoch.")
-        if any(at < steps[0] for at, _ in self._checkpoints.snapshots.found(past=True)):
+        if self._checkpoints.snapshots.has_one_before(steps[0]):
             raise Rollback(why, steps, asked=True)
 
     def record(self, /, **values: Any) -> None:

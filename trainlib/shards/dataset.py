@@ -31,7 +31,7 @@ from .sources import Shard, expand, is_local, is_manifest, parse_manifest, shown
 from .store import Store
 from .tars import Limits
 from .transfer import check_scheme, read_all
-from .urls import local_path
+from .urls import local_path, url_of
 
 # %% ../../nbs/shards/dataset.ipynb #48135470
 def field_names(fields: str | Sequence[str]) -> tuple[str, ...]:
@@ -160,6 +160,8 @@ class Shards(OrderedDataset):
             raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of one sample, not {transform!r}. Pass fields as one tuple.")
+        if isinstance(source, os.PathLike):
+            url_of(source, "source")  # which refuses a URL that has been through Path()
         limits = Limits(whole("max_member_size", max_member_size), whole("max_shard_size", max_shard_size))
         cache = Cache(cache_dir, whole("cache_size", cache_size))
         retries = whole("retries", retries, 0)

@@ -64,7 +64,9 @@ def scrubbed(text: str, url: str) -> str:
     "Another program's message about `url`, without the parts that `shown` leaves out."
     text = re.sub(r"\w+://\S+", lambda m: shown(m[0]), text)
     parts = re.split(r"[\s'\"?&=:@]+", url)
-    hidden = {form for part in parts if len(part) > 3 and part not in shown(url) for form in (part, unquote(part))}
+    hidden = {
+        form for part in parts if len(part.lstrip("/")) > 3 and part not in shown(url) for form in (part, unquote(part))
+    }
     for part in sorted(hidden, key=len, reverse=True):
         text = text.replace(part.lstrip("/") or part, "...")
     return text

@@ -46,8 +46,8 @@ class Beat:
     def version(self) -> str:
         return f"{self.name} {self.count}"
 
-    def is_alive(self, silent: int = SILENT_TO_READ) -> bool:
-        return not self.closed and time.time() - self.time < silent * self.every
+    def is_alive(self, silent: int = 0) -> bool:
+        return not self.closed and time.time() - self.time < (silent or SILENT_TO_READ) * self.every
 
 
 def _writers(names: list[str]) -> list[str]:

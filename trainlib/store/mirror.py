@@ -113,7 +113,7 @@ class _Threads:
                 self.failures.setdefault(job, time.time())
                 self.why = str(error) if isinstance(error, StoreError) else said(error, self.owner.remote.url)
             self.standing.lag.failing = min(self.failures.values(), default=0.0)
-            if before != bool(self.failures) and not self.over.is_set():
+            if before != bool(self.failures) and not self.closing.is_set():  # which says so itself
                 fails = f"The mirror is failing, and is tried again while training goes on. {self.why}"
                 self.log("The mirror works again." if before else fails)
 
@@ -246,7 +246,8 @@ class Mirror(_Threads):
             if time.monotonic() > tell_at:
                 tell_at += 60
                 text = f"Waiting for {files.shown(self.run)}: {lag_text(self.standing.lag)}."
-                print(f"{text} To leave without it, interrupt twice.", file=sys.stderr)
+                why = f" {self.why}." * bool(self.failures)
+                print(f"{text}{why} To leave without it, interrupt twice.", file=sys.stderr)
 
     def close(self, at_once: bool = False, hurried: Callable[[], bool] = never) -> None:
         "Return once the mirror is whole, or warn that it is not. If `hurried`, the snapshot goes before all else."
@@ -258,9 +259,6 @@ class Mirror(_Threads):
                     self._wait(hurried)
         finally:
             self.end()
-            deadline = time.monotonic() + (5 if self.is_whole else 0.5)
-            for thread in self.threads:
-                thread.join(max(0, deadline - time.monotonic()))
             del mirrors[self.run]
             self.standing.unsent, self.standing.closing, self.standing.checked = not self.is_whole, False, time.time()
             self.standing.lag.failing = 0.0
@@ -268,6 +266,9 @@ class Mirror(_Threads):
                 write_standing(self.run, self.standing)
             if not self.taken and (text := not_whole(self.run)):
                 warnings.warn(f"{text} The last failure: {self.why}" if self.failures else text, stacklevel=2)
+            deadline = time.monotonic() + (5 if self.is_whole else 0.5)
+            for thread in self.threads:
+                thread.join(max(0, deadline - time.monotonic()))
         if self.taken:
             (self.run / folder.STOP_FILE).unlink(missing_ok=True)
             raise RunError(

@@ -155,6 +155,11 @@ class Snapshots:
             copies.all_snapshots(self.record.path) if past else snapshot_files(self.record.path)
         )
 
+    def has_one_before(self, step: int) -> bool:
+        "One that only a store has counts if it can be fetched now."
+        older = [path for at, path in self.found(past=True) if at < step]
+        return self.world.from_main(self.world.is_main and any(copies.is_at_hand(self.record.path, p) for p in older))
+
     def load(self, before: int | None = None, past: bool = False) -> dict[str, Any]:
         "The newest state that is whole. With `before`, the newest from before that step, or else the oldest."
         found = self.found(past)

@@ -1,0 +1,186 @@
+"A store that fails at will, machines with disks of their own, and the run that the mirror's tests share."
+
+import contextlib
+import datetime
+import io
+import os
+import re
+import threading
+import time
+from pathlib import Path
+from unittest import mock
+
+import fsspec
+import torch
+from kit import Augmented, Net, fit, same, same_run, tmp
+
+from trainlib import EMA, Callback, Run
+from trainlib.store import copies
+
+
+class Shelf(fsspec.AbstractFileSystem):
+    """`shelf://user:password@host/tmp/x` is the folder /tmp/x.
+
+    As over SFTP, a file is seen while it is written, its time has whole seconds, and it has no checksum.
+    `before(what, path)` may wait or raise, and `after(what, path)` is called while nothing else can change.
+    """
+
+    protocol, root_marker, blocksize = "shelf", "/", 2**16
+    before = after = staticmethod(lambda what, path: None)
+    lock = threading.RLock()
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return "/" + path.partition("://")[2].partition("/")[2].rstrip("/") if "://" in path else path
+
+    @contextlib.contextmanager
+    def _change(self, what, path):
+        Shelf.before(what, path)
+        with self.lock:
+            yield
+            Shelf.after(what, path)
+
+    def info(self, path, **_):
+        status = os.stat(path := self._strip_protocol(path))
+        kind, changed = "directory" if os.path.isdir(path) else "file", int(status.st_mtime)
+        return {"name": path, "size": status.st_size, "type": kind, "mtime": datetime.datetime.fromtimestamp(changed)}
+
+    def ls(self, path, detail=True, **_):
+        Shelf.before("list", path)
+        with self.lock:
+            return [self.info(f"{path}/{name}") for name in os.listdir(path)]
+
+    def makedirs(self, path, exist_ok=False):
+        os.makedirs(path, exist_ok=exist_ok)
+
+    def _open(self, path, mode="rb", **_):
+        Shelf.before("read" if mode == "rb" else "write", path)
+        return open(path, mode)
+
+    def cat_file(self, path, **_):
+        with self._open(path) as file:
+            return file.read()
+
+    def mv(self, old, new, **_):
+        with self._change("arrive", new):
+            os.replace(old, new)
+
+    def cp_file(self, old, new, **_):
+        Shelf.before("copy", old)
+        Path(new).write_bytes(Path(old).read_bytes())
+
+    def rm_file(self, path):
+        with self._change("remove", path):
+            os.unlink(path)
+
+
+fsspec.register_implementation("shelf", Shelf, clobber=True)
+PASSWORD = "hunter2-opensesame"
+
+
+def shelf():
+    "A new store's URL, and the folder behind it."
+    return f"shelf://me:{PASSWORD}@host{(folder := tmp())}", folder
+
+
+def hooked(**hooks):
+    return mock.patch.multiple(Shelf, **{name: staticmethod(hook) for name, hook in hooks.items()})
+
+
+def down(what, path):
+    raise ConnectionError(f"no route to shelf://me:{PASSWORD}@host, as {PASSWORD}")
+
+
+@contextlib.contextmanager
+def machine(disk=None, beat=0.05, patience=30):
+    "In the block, the cache is `disk` or an empty folder, and the mirror's clocks run fast."
+    with (
+        mock.patch.dict(os.environ, TRAINLIB_CACHE=str(disk := disk or tmp())),
+        mock.patch("os.fsync", bool),
+        mock.patch.multiple("trainlib.store.beats", BEAT_SECONDS=beat, SILENT_TO_READ=int(30 / beat)),
+        mock.patch.multiple("trainlib.store.copies", POLL_SECONDS=beat),
+        mock.patch.multiple("trainlib.store.remote", FIRST_PAUSE=0.001),
+        mock.patch.multiple(
+            "trainlib.store.mirror", LOOK_SECONDS=0.005, RECORD_SECONDS=2 * beat, PATIENCE_SECONDS=patience
+        ),
+    ):
+        yield disk
+
+
+def names_in(folder):
+    "The files of a run that are not hidden."
+    found = (path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
+    return sorted(name for name in found if not re.search(r"(^|/)\.(?!metadata)", name))
+
+
+def same_files(run, folder):
+    "Assert that `folder` has the bytes of each of the run's local files, and no others."
+    assert names_in(run.path) == names_in(folder), set(names_in(run.path)) ^ set(names_in(folder))
+    assert not [name for name in names_in(folder) if (run.path / name).read_bytes() != (folder / name).read_bytes()]
+
+
+def same_remote_run(run, reference, numbered=True):
+    "`same_run`, for a run whose files may have to be fetched."
+    names = [path.name for path in reference.path.glob("*.pt") if numbered or not path.stem.isdigit()]
+    for name in names:
+        same(torch.load(copies.fetch(run.path, name)), torch.load(reference.path / name))
+    same_run(run, reference)
+    assert {**run.best, "seconds": 0} == {**reference.best, "seconds": 0}
+
+
+def ballasted(size=0):
+    "A model with `size` frozen numbers more."
+    model = Net()
+    model.ballast = torch.nn.Parameter(torch.arange(float(size)), requires_grad=False)
+    return model
+
+
+class Witness(Callback):
+    "Keeps the losses that led to each snapshot in that snapshot."
+
+    def __init__(self):
+        self.losses = []
+
+    def on_step(self, state):
+        self.losses = [*self.losses[: state.step - 1], state.loss]
+
+    def state_dict(self):
+        return {"losses": self.losses}
+
+    def load_state_dict(self, state):
+        self.losses = state["losses"]
+
+
+class Each(Callback):
+    def __init__(self, f):
+        self.on_step = f
+
+
+def printed(f, *args, **kwargs):
+    with contextlib.redirect_stdout(text := io.StringIO()), contextlib.redirect_stderr(text):
+        f(*args, **kwargs)
+    return text.getvalue()
+
+
+def go(path, model=None, callbacks=(), **more):
+    "39 steps, with a snapshot every 4, a schedule that follows the validations, and a best one before the last."
+    settings = dict(epochs=3, run_valid_every_iters=32, lr=0.3, lr_schedule={"name": "plateau", "patience": 1})
+    return fit(path, model, Augmented(), callbacks=[Witness(), EMA(0.5), *callbacks], **settings | more)
+
+
+def mirrored(state):
+    "Wait until the store has the newest snapshot."
+    from trainlib.store.mirror import mirrors
+
+    state._checkpoints.snapshots.writer.wait()
+    if mirror := mirrors.get(state.path):
+        deadline = time.monotonic() + 60
+        while not mirror.is_idle or mirror.carrier.has_news():
+            assert time.monotonic() < deadline, "timed out"
+            time.sleep(0.002)
+
+
+def reopened(url):
+    "The run as a machine with an empty disk sees it."
+    with machine():
+        return Run(url)

@@ -1,0 +1,164 @@
+"""Kills a run at an S3 URL at seeded moments, wipes its disk, resumes it, and checks that it ends on the same bits.
+
+Usage: python s3_killing.py KILLS [SEED]. Each attempt is a fork of this process, which saves importing torch again.
+"""
+
+import gc
+import itertools
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import urllib.request
+import warnings
+from unittest import mock
+
+import torch
+from kit import HERE, At, Net, tmp
+from mirror_kit import Each, ballasted, go, machine, same_remote_run
+
+from trainlib import Run
+
+SECRET = "dummy-secret-of-the-tests"
+
+
+class Server:
+    "An S3 server with the bucket `runs`. In the block, s3fs knows of no other, and has dummy keys."
+
+    def __enter__(self):
+        self.uploading, self.cut, nowhere = tmp(), tmp(), str(tmp())
+        self.cut.touch()
+        command = [sys.executable, HERE / "s3_server.py", self.uploading, self.cut]
+        keys = dict(AWS_ACCESS_KEY_ID="dummy-key", AWS_SECRET_ACCESS_KEY=SECRET, AWS_EC2_METADATA_DISABLED="true")
+        keys |= dict(AWS_CONFIG_FILE=nowhere, AWS_SHARED_CREDENTIALS_FILE=nowhere, BOTO_CONFIG=nowhere)
+        others = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "FSSPEC_"))}
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=others | keys
+        )
+        address = f"http://127.0.0.1:{int(self.process.stdout.readline())}"
+        self.variables = keys | dict(AWS_ENDPOINT_URL=address, AWS_DEFAULT_REGION="us-east-1", NO_PROXY="127.0.0.1")
+        self.patch = mock.patch.dict(os.environ, others | self.variables, clear=True)
+        self.patch.start()
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        direct.open(urllib.request.Request(f"{address}/runs", method="PUT")).close()
+        return self
+
+    def __exit__(self, *_):
+        self.patch.stop()
+        self.process.kill()
+        self.process.communicate()
+
+    def go(self, where):
+        print(where, file=self.process.stdin, flush=True)
+        assert self.process.stdout.readline() == "done\n"
+
+    def uploads_cut(self):
+        return len(self.cut.read_text().splitlines())
+
+
+def large():
+    "Each of its files is more than a socket's buffers hold, so a kill can cut an upload short."
+    model = Net()
+    model.register_buffer("ballast", torch.zeros(1_500_000))
+    return model
+
+
+KINDS = {
+    "whole": (large, {"keep": 1}),
+    "frozen": (lambda: ballasted(1_500_000), {"save": "trainable"}),
+}
+
+
+def attempt(path, kind, *callbacks):
+    model, settings = KINDS[kind]
+    if str(path).startswith("s3:"):  # so that the mirror has time for some of the snapshots, and not for all
+        callbacks += (Each(lambda state: time.sleep(0.03)),)
+    return go(path, model(), callbacks, resume=True, **settings)
+
+
+def scratch():
+    "A new path, also in a fork."
+    return tmp().with_suffix(f".{os.getpid()}")
+
+
+def forked(f):
+    if pid := os.fork():
+        return pid
+    try:
+        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", "splitting a batch .* the BatchNorm")
+        f()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def kill_one(server, url, kind, rng):
+    "Returns whether the kill came before the end. Half come just as an upload has begun."
+    begun, in_upload, delay = scratch(), rng.random() < 0.5, rng.uniform(0, 0.9)
+    started = At(0, None)
+    started.on_start = lambda state: begun.touch()
+    with machine(scratch(), beat=0.1) as disk:
+        pid, deadline = forked(lambda: attempt(url, kind, started)), None
+    try:
+        while deadline is None or time.monotonic() < deadline or (in_upload and not server.uploading.exists()):
+            if deadline is None and begun.exists():
+                deadline = time.monotonic() + delay * (0.5 if in_upload else 1)
+            if deadline is None or time.monotonic() < deadline:
+                server.uploading.unlink(missing_ok=True)
+            if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                assert ended[1] == 0, "a resume failed"
+                return False
+            time.sleep(0.001)
+        os.kill(pid, signal.SIGKILL)
+        return os.WIFSIGNALED(os.waitpid(pid, 0)[1])
+    finally:
+        shutil.rmtree(disk, ignore_errors=True)
+
+
+def ends_alike(url, kind, reference):
+    "Finish the run on one new machine, and read it on another."
+    with machine(scratch(), beat=0.1):
+        run = attempt(url, kind)
+    with machine(scratch()):
+        same_remote_run(Run(url), reference, numbered=False)
+    assert run.path.name == "run-001"
+
+
+def warm_up():
+    "Import here what each fork would, and keep the collector from copying this process's memory into it."
+    import s3fs
+
+    s3fs.S3FileSystem(skip_instance_cache=True).ls("runs")
+    gc.freeze()
+
+
+def main(server, wanted, seed=0):
+    rng, references = random.Random(seed), {}
+    with machine():
+        references = {kind: attempt(scratch(), kind) for kind in KINDS}
+    warm_up()
+    kills = runs = identical = 0
+    for kind in itertools.cycle(KINDS):
+        if kills >= wanted and server.uploads_cut() and runs >= len(KINDS):
+            break
+        url, runs = f"s3://runs/killed-{seed}-{runs}", runs + 1
+        here = sum(kill_one(server, url, kind, rng) for _ in range(max(1, min(4, wanted // 2, wanted - kills))))
+        kills += here
+        if os.waitpid(forked(lambda: ends_alike(url, kind, references[kind])), 0)[1] == 0:  # noqa: B023
+            identical += here
+        elif not here:
+            return True
+    print(f"{identical} of {kills} kills ended bit-identical ({server.uploads_cut()} cut an upload short; {runs} runs).")
+    sys.stdout.flush()
+    return identical != kills
+
+
+if __name__ == "__main__":
+    with Server() as server:
+        sys.exit(main(server, *map(int, sys.argv[1:])))
