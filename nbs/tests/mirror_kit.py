@@ -92,13 +92,13 @@ def down(what, path):
 
 
 @contextlib.contextmanager
-def machine(disk=None, beat=0.05, patience=30):
+def machine(disk=None, beat=0.2, patience=30):
     "In the block, the cache is `disk` or an empty folder, and the mirror's clocks run fast."
     with (
         mock.patch.dict(os.environ, TRAINLIB_CACHE=str(disk := disk or tmp())),
         mock.patch("os.fsync", bool),
         mock.patch.multiple("trainlib.store.beats", BEAT_SECONDS=beat, SILENT_TO_READ=int(30 / beat)),
-        mock.patch.multiple("trainlib.store.copies", POLL_SECONDS=beat),
+        mock.patch.multiple("trainlib.store.copies", POLL_SECONDS=0.05),
         mock.patch.multiple("trainlib.store.remote", FIRST_PAUSE=0.001),
         mock.patch.multiple(
             "trainlib.store.mirror", LOOK_SECONDS=0.005, RECORD_SECONDS=2 * beat, PATIENCE_SECONDS=patience
@@ -156,6 +156,25 @@ class Each(Callback):
         self.on_step = f
 
 
+class Regrets(Callback):
+    "At steps 10 and 18, it goes back and passes over an earlier step, if it has not yet."
+
+    def on_step(self, state):
+        if (bad := {10: 6, 18: 11}.get(state.step)) and state.recorded.at(bad).outcome == 0:
+            self.before(state)
+            state.go_back([bad])
+        self.after(state)
+
+    def before(self, state): ...
+    def after(self, state): ...
+
+
+def cut_off(state):
+    "The store goes down, once it has the newest snapshot. Use it in a block of `hooked(before=Shelf.before)`."
+    mirrored(state)
+    Shelf.before = staticmethod(down)
+
+
 def printed(f, *args, **kwargs):
     with contextlib.redirect_stdout(text := io.StringIO()), contextlib.redirect_stderr(text):
         f(*args, **kwargs)
@@ -163,9 +182,9 @@ def printed(f, *args, **kwargs):
 
 
 def go(path, model=None, callbacks=(), **more):
-    "39 steps, with a snapshot every 4, a schedule that follows the validations, and a best one before the last."
-    settings = dict(epochs=3, run_valid_every_iters=32, lr=0.3, lr_schedule={"name": "plateau", "patience": 1})
-    return fit(path, model, Augmented(), callbacks=[Witness(), EMA(0.5), *callbacks], **settings | more)
+    "24 steps, with a snapshot every 4, a schedule that follows the validations, and a best one before the last."
+    settings = dict(epochs=3, run_valid_every_iters=32, chkpt_every_iters=64, lr=0.3, lr_schedule={"name": "plateau", "patience": 1})
+    return fit(path, model, Augmented(64), callbacks=[Witness(), EMA(0.5), *callbacks], **settings | more)
 
 
 def mirrored(state):

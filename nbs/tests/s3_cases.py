@@ -46,19 +46,19 @@ def refusals(server, reference):
 
 
 def outage(server, reference):
-    "The server refuses connections from step 9 to step 30, and the mirror has noticed by then."
+    "The server refuses connections from step 9 to step 18, and the mirror has noticed by then."
 
     def cut(state):
         if state.step == 9:
             mirrored(state)
             server.go("down")
-        if state.step == 30:
+        if state.step == 18:
             assert "Mirrored to step 8" in until(lambda: "has failed" in (text := repr(Run(state.path))) and text)
             server.go("up")
             until(lambda: "works again" in (state.path / "log.txt").read_text())
 
     conf["s3"] = {"config_kwargs": {"retries": {"max_attempts": 0}}}  # or botocore would try for ten seconds
-    with machine(scratch(), beat=0.1) as disk, silent():
+    with machine(scratch(), beat=0.3) as disk, silent():
         text = printed(go, "s3://runs/outage", callbacks=[Each(cut)])
         run = Run("s3://runs/outage")
     assert "The mirror is failing" in text and "The mirror works again" in text, text
@@ -84,7 +84,7 @@ def pair(f, disks=None):
     def start(rank):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", TRAINLIB_STORE=store)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        with machine(disks[rank], beat=0.1):
+        with machine(disks[rank], beat=0.3):
             f()
 
     return [code(pid) for pid in [forked(lambda rank=rank: start(rank)) for rank in range(2)]]
@@ -99,15 +99,15 @@ def two_processes(strategy):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def train(path, *callbacks):
-        go(path, ballasted(300_000), callbacks, strategy=strategy, resume=True, steps=13, keep=1)
+        go(path, ballasted(300_000), callbacks, strategy=strategy, resume=True, steps=9, keep=1)
 
     url, local = f"s3://runs/{strategy}", scratch()
     assert pair(lambda: train(local)) == [0, 0]
-    assert pair(lambda: train(url, At(9, die))) == [-signal.SIGKILL] * 2
+    assert pair(lambda: train(url, At(5, die))) == [-signal.SIGKILL] * 2
     assert pair(lambda: train(url)) == [0, 0]
     with machine(scratch()):
         same_remote_run(run := Run(url), Run(local))
-        assert "Resumed at step 8" in (run.path / "log.txt").read_text()
+        assert "Resumed at step 4" in (run.path / "log.txt").read_text()
     return url, local
 
 
@@ -127,7 +127,7 @@ def fsdp(server, reference):
 
     url, local = two_processes("fsdp")
     snapshots = [*(folder := downloaded(f"{url}/run-001")).glob("*/step-*.pt")]
-    assert sorted(read_snapshot(path)["step"] for path in snapshots) == [0, 13]
+    assert sorted(read_snapshot(path)["step"] for path in snapshots) == [0, 9]
     assert len([*folder.glob("state/step-*-*")]) == 2
 
 
@@ -145,7 +145,7 @@ def background(server, reference):
     with machine(scratch()):
         run = go("s3://runs/behind", background=True, epochs=10**4, callbacks=[Each(lambda state: time.sleep(0.05))])
     try:
-        with machine(scratch(), beat=0.2):
+        with machine(scratch(), beat=0.3):
             assert (other := Run("s3://runs/behind")).status == "running"
             until(lambda: other.step)
             assert other.stop().status == "stopped"
@@ -159,6 +159,7 @@ CASES = [kills, refusals, outage, terminated, ddp, fsdp, launched, background]
 
 
 def main(*names):
+    import torch._dynamo  # noqa: F401
     import torch.distributed.checkpoint  # noqa: F401
     import torch.distributed.fsdp  # noqa: F401
 

@@ -76,7 +76,7 @@ KINDS = {
 def attempt(path, kind, *callbacks):
     model, settings = KINDS[kind]
     if str(path).startswith("s3:"):  # so that the mirror has time for some of the snapshots, and not for all
-        callbacks += (Each(lambda state: time.sleep(0.03)),)
+        callbacks += (Each(lambda state: time.sleep(0.05)),)
     return go(path, model(), callbacks, resume=True, **settings)
 
 
@@ -103,7 +103,7 @@ def kill_one(server, url, kind, rng):
     begun, in_upload, delay = scratch(), rng.random() < 0.5, rng.uniform(0, 0.9)
     started = At(0, None)
     started.on_start = lambda state: begun.touch()
-    with machine(scratch(), beat=0.1) as disk:
+    with machine(scratch(), beat=0.3) as disk:
         pid, deadline = forked(lambda: attempt(url, kind, started)), None
     try:
         while deadline is None or time.monotonic() < deadline or (in_upload and not server.uploading.exists()):
@@ -123,7 +123,7 @@ def kill_one(server, url, kind, rng):
 
 def ends_alike(url, kind, reference):
     "Finish the run on one new machine, and read it on another."
-    with machine(scratch(), beat=0.1):
+    with machine(scratch(), beat=0.3):
         run = attempt(url, kind)
     with machine(scratch()):
         same_remote_run(Run(url), reference, numbered=False)

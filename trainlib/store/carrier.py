@@ -233,7 +233,8 @@ class Carrier(_Recording):
 
     def prune(self, caught_up: bool = False) -> None:
         here = scan(self.run)
-        spare = self._surplus(here, caught_up and all(self.has(name, here[name]) for name in here if "state/" in name))
+        working = [name for name in here if name.startswith("state/") and SNAPSHOT.fullmatch(name)]
+        spare = self._surplus(here, caught_up and all(self.has(name, here[name]) for name in working))
         for name in (name for name in spare if name in self.entries):
             moved = name.replace("state/", "past/")
             if moved != name and moved not in spare and self.has(name, here.get(moved)):

@@ -92,5 +92,6 @@ def surplus(
     spare |= {name for name in gone if name in stored and not name.startswith(needed) and not NUMBERED.fullmatch(name)}
     steps = {step_of(name) for name in both if SNAPSHOT.fullmatch(name) and name not in spare}
     replaced = {step_of(name) for name in here if SHARD.fullmatch(name) and caught_up}
-    shards = [name for name in stored if SHARD.fullmatch(name) and name not in here]
-    return sorted(spare) + [name for name in shards if step_of(name) not in steps or step_of(name) in replaced]
+    shards = [name for name in both if SHARD.fullmatch(name)]
+    old = {name for name in shards if step_of(name) in replaced and name not in here}
+    return sorted(spare) + [name for name in shards if step_of(name) not in steps or name in old]
