@@ -308,9 +308,9 @@ def ending(run):
     return {"words": words, "numbers": numbers}
 
 
-def check(run, expected):
+def check(run, expected, folder="run-001"):
     found = ending(run)
-    assert (run.path.name, found["words"]) == ("run-001", expected["words"]), (run.path, found["words"])
+    assert (run.path.name, found["words"]) == (folder, expected["words"]), (run.path, found["words"])
     assert found["numbers"].keys() == expected["numbers"].keys(), run.path
     for name, values in expected["numbers"].items():
         np.testing.assert_allclose(found["numbers"][name], values, atol=1e-5, err_msg=f"{name} of {run.path}")

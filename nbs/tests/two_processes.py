@@ -31,7 +31,9 @@ from kit import (
     same,
     same_run,
     tensors,
+    warns,
 )
+from steering_kit import Hand, based, same_course
 from tokens_kit import Attending, speeches
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -195,6 +197,28 @@ def check_a_callback_fails_in_one(path, rank, **more):
     same_run(resumed, fit(path.with_name("unfailed"), Net(), callbacks=[EMA(0.9)], **more))
 
 
+def check_steering(path, rank, **more):
+    "By hand, in one process's callback and through a fork, with frozen weights that only one process sees change."
+
+    def change(state):
+        if rank:
+            weight = state.model.body[4].weight
+            (weight.to_local() if hasattr(weight, "to_local") else weight[:0]).data.neg_()
+
+    def call(name, *callbacks, seed=0, **options):
+        options |= dict(epochs=1, save="trainable", chkpt_every_iters=80, callbacks=[At(2, change), *callbacks])
+        return quickly(fit, path / name, based(seed), **options, **more)
+
+    sets = [At(3, lambda s: s.set(lr=0.05)), At(5, lambda s: s.set(weight_decay=0.5)), At(7, lambda s: s.set(lr=0.01))]
+    scripted = call("scripted", *sets)
+    run = call("by_hand", Hand(3, lr=0.05), At(5, lambda s: rank and s.set(weight_decay=0.5)), stop_at=9)
+    with warns("replay differs", times=0):
+        made = call("by_hand", fork_from=run.at(7), lr=0.01, seed=1)
+    same_course(made, scripted)
+    same(made.load(based(2)), scripted.model)
+    assert sum(file.stat().st_size for file in made.path.glob("state/**/*")) < 10**6
+
+
 def check_no_objects_in_a_step(path, **more):
     with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather:
         counts = []
@@ -242,6 +266,7 @@ def main(root, one_shard, three_shards, *servers):
         quickly(by_length(at / "by_length", strategy=strategy, stop_at=3).resume)
         quickly(from_table(at / "table", strategy=strategy, stop_at=7).resume)
         check_a_callback_fails_in_one(at / "failed", rank, strategy=strategy)
+        check_steering(at / "steered", rank, strategy=strategy)
         check_no_objects_in_a_step(at / "counted", strategy=strategy, micro_bs=2, task=in_parts)
         for precision in ("fp16", "bf16"):
             plain(at / precision, strategy=strategy, precision=precision)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import torchmetrics
 from gpu_kit import SIMULATED, as_on_cpu, fit, in_order, net, no_tf32
 from kit import At, Augmented, quickly, raises, same, same_run, tensors, tmp, weights
+from steering_kit import based, same_course
 from tokens_kit import FEATURES, Attending, Heads, Lm, compounds, seeded, sequences, speeches
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -288,3 +289,14 @@ def test_cuda_graphs_leave_the_step_as_it_is():
     with torch.compiler.set_stance("force_eager"):
         run = fit(None, net(), compile="reduce-overhead", micro_bs=4, steps=4, deterministic=True)
     same_run(run, fit(None, net(), micro_bs=4, steps=4, deterministic=True))
+
+
+def test_steering_and_a_fork_with_frozen_weights():
+    "The loss is read a step late here, and the frozen weights are compared on the host."
+    options = dict(epochs=1, save="trainable", deterministic=True, chkpt_every_iters=80)
+    scripted = fit(
+        model=based(), callbacks=[At(7, lambda state: state.set(lr=0.005, clip_gradient_norm=0.1))], **options
+    )
+    made = fit(model=based(), **options).fork(7, lr=0.005, clip_gradient_norm=0.1, model=based(1))
+    same_course(made, scripted)
+    same(made.load(based(2)), {name: value.cpu() for name, value in scripted.model.state_dict().items()})
