@@ -35,7 +35,7 @@ guides: .venv/test.stamp .venv/examples.stamp
 	$(BIN)/nbdev_clean
 
 # About two hours in all. Pick some with BENCHMARKS=step. Three need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= fine_tune step footprint memory disk snapshot kills scaling shards packing fashion gradient_health forecast muon
+BENCHMARKS ?= fine_tune step footprint memory disk steering snapshot kills scaling shards packing fashion gradient_health forecast muon
 bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 

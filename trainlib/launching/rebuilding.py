@@ -7,7 +7,9 @@ __all__ = ['REBUILDING', 'fork']
 
 # %% ../../nbs/launching/rebuilding.ipynb #86991821
 import json
+import math
 import sys
+import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -23,7 +25,9 @@ from ..base.weights import own_name
 from ..base.world import local_rank
 from ..callbacks.tracking import Reporter
 from ..errors import RunError
+from ..loop.beginning import check_skip
 from ..loop.call import Asked, Call, Origin
+from ..loop.forking import check_fixed, check_length
 from ..loop.steering import checked
 from ..step.results import Outcome
 from ..store import folder
@@ -96,10 +100,11 @@ def _rebuild(call: Call, parent: Record, origin: Origin, step: int, execute: Cal
 
 
 def _tidy(root: Path) -> None:
-    "Remove the replays that failed or were killed."
+    "Remove the replays that failed or were killed, and those that no fork has taken for a day."
     with suppress(OSError):
         for run in folder.runs_under(root / REBUILDING):
-            if Record(run).info.status == "failed":
+            status, age = Record(run).info.status, time.time() - (run / "run.json").stat().st_mtime
+            if status == "failed" or (status != "running" and age > 24 * 3600):
                 bins.remove(run)
         (root / REBUILDING).rmdir()
 
@@ -121,10 +126,33 @@ def _made_before(root: Path, wanted: dict[str, object]) -> Path | None:
     return None
 
 
+def _is_whole(snapshot: Path) -> bool:
+    try:
+        with open(snapshot, "rb") as file:
+            files.check_archive(file, snapshot)
+    except files.Damaged:
+        warnings.warn(f"the snapshot {snapshot} is damaged. Trying the one before.", stacklevel=2)
+        return False
+    return True
+
+
+def _check_early(call: Call, parent: Record, step: int) -> None:
+    "Refuse before a long replay what can be seen from the arguments."
+    settings, names = call.settings, ("bs", "monitor", "maximize")
+    check_fixed({name: parent.info.settings[name] for name in names}, {name: getattr(settings, name) for name in names})
+    check_skip(sorted(set(settings.skip) - parent.changes.skipped()), math.inf, step)
+    if settings.steps not in (None, parent.info.settings["steps"]):
+        check_length(settings.steps or 0, step)
+    if call.asked.values:
+        checked(call.asked.values, parent.info)
+    folder.check_writable(call.root)
+
+
 def _nearest(parent: Record, step: int) -> int:
-    steps, shown = [at for at, _ in folder.all_snapshots(parent.path)], files.shown(parent.path)
-    if (start := next((at for at in steps if at <= step), None)) is not None:
+    found, shown = folder.all_snapshots(parent.path), files.shown(parent.path)
+    if (start := next((at for at, path in found if at <= step and _is_whole(path)), None)) is not None:
         return start
+    steps = [at for at, _ in found if at > step]
     if parent.info.parent and step < parent.info.parent["step"]:
         older = parent_of(parent.path, parent.info)
         way = f"Fork {files.shown(older)} itself." if older else "That has been moved or deleted."
@@ -143,8 +171,6 @@ def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -
     values = {name: value for name in STEERABLE if (value := getattr(call.settings, name)) != begun[name]}
     seed = parent.info.seed if call.settings.seed is None else call.settings.seed
     asked = replace(call.asked, values=values | call.asked.values)
-    if asked.values:
-        checked(asked.values, parent.info)
     call = replace(call, settings=replace(call.settings, **begun, seed=seed), asked=asked)
     known = {"path": str(at.path), "id": id_of(parent.info), "step": at.step, "call": _checksum(call)}
     if call.settings.resume not in (True, False, None):  # it names the fork
@@ -152,8 +178,8 @@ def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -
     if made := _made_before(call.root, known) if call.settings.resume else None:
         return execute(replace(call, settings=replace(call.settings, resume=made), asked=Asked()))
     passed_over = (np.flatnonzero(parent.steps()["outcome"] == Outcome.PASSED_OVER) + 1).tolist()
+    _check_early(call, parent, at.step)
     origin = Origin(at.path, _nearest(parent, at.step), passed_over)
-    folder.check_writable(call.root)
     try:
         if origin.step < at.step:
             rebuilt = _rebuild(

@@ -123,8 +123,8 @@ class Checkpoints:
     def _state(self, unchanged: set[str]) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state["model"] = without(own_state(self.model), unchanged)
-        if unchanged:
-            state["frozen"] = self.frozen.name
+        if self.frozen.is_used:
+            state["frozen"] = self.frozen.name if unchanged else ""
         state["steering"] = self.steering.state_dict()
         state["recovery"] = self.recovery.state_dict()
         state["data changes"] = self.setup.data_watch.state_dict()
@@ -146,7 +146,7 @@ class Checkpoints:
                 self._restore_modes(state["modes"])
             # A buffer that was None then may have been filled since.
             load_own_state(self.model, {**own_state(self.model), **state["model"]})
-            if state.get("frozen"):
+            if state.get("frozen") is not None:
                 self.frozen.adopt(state["frozen"], own_state(self.model))
             for name, part in self.parts.items():
                 part.load_state_dict(state[name])

@@ -19,12 +19,12 @@ from ..base.world import joined, local_rank
 from ..data.splits import Fingerprints
 from ..device.backend import choose_device
 from ..errors import never
-from .beginning import begin, check_skip
+from .beginning import begin, newly_skipped
 from .call import Call
 from .callback import Callbacks
 from .checkpoints import Checkpoints
 from .ending import Ending
-from .forking import what_differs
+from .forking import branch_of
 from .history import History
 from .hooks import Hooks
 from .interrupts import Interrupts
@@ -74,9 +74,9 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             )
             prints = Fingerprints(call.train, call.val, setup.evaluator.feeds, world)
             description = describe(setup, target, prints)
-            differing = what_differs(target, RunInfo(**description), prints) if target.origin else {}
+            branch = branch_of(target, setup, RunInfo(**description), prints)
             if not target.path:
-                check_skip(target, setup.plan.total, target.origin.step if target.origin else 0)
+                newly_skipped(target, setup.plan.total, target.origin.step if target.origin else 0)
             if has_ended(target, RunInfo(**description), prints):
                 assert target.path
                 return target.path
@@ -87,7 +87,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             snapshots = Snapshots(record, world, engine.parallel.mesh, target.settings.keep)
             undo.callback(snapshots.close)
             checkpoints = Checkpoints(setup, progress, History(setup, progress, record), callbacks, snapshots)
-            begin(checkpoints, target, description, differing)
+            begin(checkpoints, target, description, branch)
             _lend_optimizer(engine.model, setup.optimizers)
 
             hooks = Hooks(callbacks, State(checkpoints), setup, progress, checkpoints.first_modes)

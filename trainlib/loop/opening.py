@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import nn
 
-from ..base import files
+from ..base import bins, files
 from ..base.weights import load_own_state, own_name, shapes
 from ..base.world import World
 from ..data.splits import TRAINING, Fingerprints
@@ -81,6 +81,8 @@ class Target:
             folder.remove_partials(path)
             for file in (path / folder.ERROR_FILE, path / folder.STOP_FILE, *requests(path)) if self.path else ():
                 file.unlink(missing_ok=True)
+            if self.path and not self.resumes:
+                bins.remove(path / "frozen")
             if self.origin:
                 copy_past(self.origin.run, path, self.origin.step, first_info(self.settings), self.origin.parent)
         info = None if self.resumes else first_info(self.settings)

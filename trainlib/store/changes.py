@@ -30,7 +30,7 @@ class Change:
     value: Any
     by: str  # "callback", "set", "resume", "fork" or "train"
     smooth: bool = False  # of "steps" and "lr_schedule": whether the rate goes on from where it is
-    factor: float | None = None  # that rate, as a share of the peak, where a fork cannot work it out
+    factor: float | None = None  # of "lr_schedule": that rate, as a share of the peak
 
     def __str__(self) -> str:
         if self.name == "skip":
@@ -115,6 +115,7 @@ class Changes(list[Change]):
     def legs(self, recorded: int) -> list[Leg]:
         "The stretches of the schedule."
         changes = [change for change in self if change.name in ("steps", "lr_schedule")]
-        last = {change.step: change for change in changes}.values()
-        later = (Leg(each.step, self.length(recorded, each.step + 1), each.smooth, each.factor) for each in last)
+        smooth = {change.step: change.smooth for change in changes}
+        factors = {change.step: change.factor for change in changes if change.name == "lr_schedule"}
+        later = (Leg(step, self.length(recorded, step + 1), smooth[step], factors.get(step)) for step in smooth)
         return [Leg(0, self.length(recorded, 0)), *later]

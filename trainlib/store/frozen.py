@@ -53,23 +53,23 @@ class Frozen:
     def __init__(self, run: Path, world: World, sharded: bool = False):
         self.run, self.world, self.sharded = run, world, sharded
         self.name = world.from_main(uuid.uuid4().hex[:12])
-        self.is_chosen = False
+        self.is_chosen = self.is_used = False
         self.kept: dict[str, Tensor] = {}
         self.unwritten: dict[str, Tensor] = {}  # for the writer
 
     def choose(self, tensors: Mapping[str, Any], whole: Mapping[str, Any]) -> None:
         "Store these `tensors` once. `whole` is the same, with those that FSDP has spread gathered."
-        self.is_chosen = True
+        self.is_chosen, self.is_used = True, bool(tensors)
         if self.sharded or self.world.is_main:
             self.kept = Stage()({name: local(value) for name, value in tensors.items()})
             self.unwritten = Stage()(whole) if self.sharded else self.kept
 
     def adopt(self, name: str, model: Mapping[str, Any]) -> None:
-        "Go on with the file `name`, from a snapshot of `model`."
-        if name != self.name and (self.sharded or self.world.is_main):
+        "Go on with the file `name`, from a snapshot of `model`. It is empty once all of them have changed."
+        if name and name != self.name and (self.sharded or self.world.is_main):
             stored = read_frozen(self.run, name)
             self.kept = {key: local(placed_like(value, model.get(key))).cpu() for key, value in stored.items()}
-        self.name, self.is_chosen = name, True
+        self.name, self.is_chosen, self.is_used = name or self.name, True, True
 
     def unchanged(self, model: Mapping[str, Any]) -> set[str]:
         "The names in the `state_dict` `model` that can be left out."
