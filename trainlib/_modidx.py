@@ -1634,6 +1634,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': 'http://loc
             'trainlib.loop.call': { 'trainlib.loop.call.Asked': ('loop/call.html#asked', 'trainlib/loop/call.py'),
                                     'trainlib.loop.call.Asked.extends': ('loop/call.html#asked.extends', 'trainlib/loop/call.py'),
                                     'trainlib.loop.call.Call': ('loop/call.html#call', 'trainlib/loop/call.py'),
+                                    'trainlib.loop.call.Call.is_replay': ('loop/call.html#call.is_replay', 'trainlib/loop/call.py'),
                                     'trainlib.loop.call.Call.run_to_resume': ('loop/call.html#call.run_to_resume', 'trainlib/loop/call.py'),
                                     'trainlib.loop.call.Origin': ('loop/call.html#origin', 'trainlib/loop/call.py'),
                                     'trainlib.loop.call._newest_original': ('loop/call.html#_newest_original', 'trainlib/loop/call.py'),

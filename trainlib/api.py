@@ -133,7 +133,7 @@ def _execute(call: Call) -> Path:
         from trainlib.launching import launch
 
         return launch.background(call) if settings.background else launch.foreground(call)
-    if call.origin and not call.origin.parent:  # a replay shows nothing
+    if call.is_replay:  # which shows nothing
         return fit(call, lambda record: nullcontext(never))
     return fit(call, lambda record: live(record, call.model, settings.visual_class, settings.quiet))
 

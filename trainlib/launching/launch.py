@@ -203,7 +203,10 @@ class _Foreground:
             self.path = Path(ready.read_text())
             record = Record(self.path)
             del record.notices[: int((self.exchange / "notices").read_text())]
-            follow(record, self.call.model, settings.visual_class, settings.quiet, self.output, self.going)
+            if not self.call.is_replay:
+                follow(record, self.call.model, settings.visual_class, settings.quiet, self.output, self.going)
+            while self.going():
+                time.sleep(POLL_SECONDS)
             (self.path / folder.STOP_FILE).unlink(missing_ok=True)
         self._raise_failure()
         assert self.path

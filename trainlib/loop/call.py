@@ -65,6 +65,10 @@ class Call:
     origin: Origin | None = None
     began: float = field(default_factory=time.monotonic)  # `max_time` counts from here, also in launched processes
 
+    @property
+    def is_replay(self) -> bool:
+        return self.origin is not None and self.origin.parent is None
+
     def run_to_resume(self) -> Path | None:
         resume = self.settings.resume
         if isinstance(resume, bool) or resume is None:

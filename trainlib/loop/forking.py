@@ -62,7 +62,7 @@ def what_differs(target: Target, new: RunInfo, prints: Fingerprints) -> dict[str
     "Each thing that a fork changes, as it was and as it will be. What it cannot change is refused."
     origin, old, world = target.origin, target.old, target.world
     assert origin and old
-    if origin.parent is None:  # a replay must change nothing
+    if target.call.is_replay:  # which must change nothing
         found = list(differences(old.identity, new.identity))
         if found:
             steps = [at for at, _ in reversed(all_snapshots(origin.run))]
