@@ -8,6 +8,7 @@ __all__ = ['P', 'T', 'FILE', 'in_use', 'find_file', 'read_file', 'refuse_unknown
 # %% ../../nbs/base/defaults.ipynb #eb74a2fd
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -42,7 +43,7 @@ def read_file(path: Path) -> dict[str, Any]:
         import tomllib
     else:
         import tomli as tomllib
-    known = [*Settings().plain(), "quiet", "optimizer"]
+    known = [*Settings().plain(), "quiet", "optimizer", "on_stop"]
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         if unknown := [name for name in values if name not in known]:
@@ -86,6 +87,11 @@ def with_defaults(f: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(f)
     def filled(*args: P.args, **kwargs: P.kwargs) -> T:
+        if names[0] == "checkpoint_path" and args and not isinstance(args[0], str | os.PathLike):
+            raise TypeError(
+                f"the first argument is checkpoint_path, a folder for the runs, not a {type(args[0]).__name__}. "
+                'Call it as train("runs", model, data, val).'
+            )
         refuse_unknown(f.__name__, () if open_ended else kwargs, names)
         try:
             path = find_file(Path.cwd())

@@ -94,7 +94,7 @@ _OBJECTS = (
     "init_from",
 )
 # How one call starts, pauses or shows a run, which says nothing about the run.
-_PER_CALL = ("resume", "skip", "check_split", "stop_at", "max_time", "background", "quiet", "rules")
+_PER_CALL = ("resume", "on_stop", "skip", "check_split", "stop_at", "max_time", "background", "quiet", "rules")
 
 # %% ../../nbs/base/settings.ipynb #94d68624
 @dataclass(frozen=True)
@@ -139,6 +139,7 @@ class Settings:
     stop_at: int | None = None
     max_time: Any = None  # in seconds, once checked
     on_error: str = "raise"
+    on_stop: str = "return"
     precision: str | None = None
     compile: bool | str | Mapping[str, Any] = False
     micro_bs: int | str | None = None
@@ -181,6 +182,7 @@ class Settings:
         one_of("precision", self.precision, (None, "fp32", "fp16", "bf16"))
         one_of("on_error", self.on_error, ("raise", "skip"))
         one_of("save", self.save, ("all", "trainable"))
+        one_of("on_stop", self.on_stop, ("return", "raise"))
         one_of("strategy", self.strategy, ("ddp", "fsdp"))
         for name in ("half", "drop_last", "maximize", "deterministic", "background", "quiet", "check_split"):
             one_of(name, getattr(self, name), (True, False))

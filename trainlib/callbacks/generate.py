@@ -157,8 +157,14 @@ class Generate(Callback):
         self._rows, self._reported = None, set()
 
     def on_validation(self, state: State) -> None:
-        if len(state.recorded.rows) % self.every:
-            return
+        if len(state.recorded.rows) % self.every == 0:
+            self._sample(state)
+
+    def on_end(self, state: State) -> None:
+        if state.status in ("finished", "early_stopped") and len(state.recorded.rows) % self.every:
+            self._sample(state)
+
+    def _sample(self, state: State) -> None:
         items = state.infer(partial(self._draw_all, state))
         if items:
             try:

@@ -235,7 +235,7 @@ class _Foreground:
 def foreground(call: Call) -> Path:
     "Train in `devices` processes, and return the run's folder when they have ended."
     _check(call)
-    with Interrupts() as interrupts, tempfile.TemporaryDirectory(prefix="trainlib-") as exchange:
+    with Interrupts(on_stop=call.on_stop) as interrupts, tempfile.TemporaryDirectory(prefix="trainlib-") as exchange:
         launched = _Foreground(_seeded(call), Path(exchange), interrupts)
         try:
             return launched.train()

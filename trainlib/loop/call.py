@@ -69,6 +69,11 @@ class Call:
     def is_replay(self) -> bool:
         return self.origin is not None and self.origin.parent is None
 
+    @property
+    def on_stop(self) -> str:
+        "A replay that is stopped answers for itself."
+        return "" if self.is_replay else self.settings.on_stop
+
     def run_to_resume(self) -> Path | None:
         resume = self.settings.resume
         if isinstance(resume, bool) or resume is None:

@@ -63,7 +63,7 @@ def ignore(error: BaseException) -> None:
 
 def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore) -> Path:
     "Train in this process, and return the run's folder."
-    with Interrupts(call.began, call.settings.max_time) as interrupts, ExitStack() as undo:
+    with Interrupts(call.began, call.settings.max_time, call.on_stop) as interrupts, ExitStack() as undo:
         device = choose_device(call.settings.device, local_rank())
         world = undo.enter_context(joined(device, (call.root, {**call.settings.plain(), "device": None})))
         try:

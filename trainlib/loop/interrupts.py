@@ -15,11 +15,14 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from ..base.console import in_notebook
+
 # %% ../../nbs/loop/interrupts.ipynb #4504192f
 class Interrupts:
     "Catches SIGINT and SIGTERM from `arm` to the end of the `with` block."
 
-    def __init__(self, began: float = 0.0, max_time: float | None = None) -> None:
+    def __init__(self, began: float = 0.0, max_time: float | None = None, on_stop: str = "") -> None:
+        self.on_stop = on_stop  # what the stop button leads to, once the run is saved
         self.deadline, self.out_of_time = began + (max_time or math.inf), False
         self.requested = self.interrupted = self.insisted = self.terminated = False
         self._previous: dict[signal.Signals, Any] = {}
@@ -53,11 +56,17 @@ class Interrupts:
                 if signal.getsignal(number) is not None:  # None is a handler from C, which could not be put back
                     self._previous[number] = signal.signal(number, self._handle)
 
+    def _answer_the_button(self) -> None:
+        if self.on_stop == "raise":
+            raise KeyboardInterrupt("the run is saved, and the same call with resume=True goes on.")
+        if self.on_stop == "return" and in_notebook():
+            print('That ended this train() alone. To halt a loop and queued cells too, pass on_stop="raise".')
+
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         if not self.terminated:
-            return
+            return self._answer_the_button() if self.interrupted and error is None else None
         if isinstance(error, Exception):
             sys.excepthook(kind, error, traceback)
         for stream in (sys.stdout, sys.stderr):

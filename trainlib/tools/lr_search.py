@@ -21,6 +21,7 @@ from torch import nn
 from ..base.borrowing import borrowed
 from ..base.defaults import with_defaults
 from ..base.settings import Settings, amount, whole
+from ..base.tracebacks import with_short_tracebacks
 from ..data.opening import with_loader
 from ..loop.call import default_seed
 from ..loop.recovery import IN_A_ROW
@@ -156,6 +157,7 @@ def _as_in_project(f: Callable[P, RangeTest]) -> Callable[P, RangeTest]:
 
 
 @_as_in_project
+@with_short_tracebacks
 def lr_find(
     model: nn.Module,
     data: Any,

@@ -17,6 +17,7 @@ from torch import nn
 
 from ..base.defaults import with_defaults
 from ..base.settings import Settings, whole
+from ..base.tracebacks import with_short_tracebacks
 from ..data.opening import with_loader
 from ..step.engine import check_model
 from .rehearsal import rehearsal, steps_of
@@ -57,6 +58,7 @@ def _copied(model: nn.Module, settings: Settings) -> tuple[nn.Module, Settings]:
     return model, replace(settings, **parts)
 
 
+@with_short_tracebacks
 def profile(
     model: nn.Module,
     data: Any,
