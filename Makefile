@@ -12,7 +12,7 @@ demo: .venv/dev.stamp
 	@$(BIN)/python .ci/demo.py
 
 # The long tests, which mostly start processes, servers or kernels.
-SLOW := ^(clusters|combinations|differential|display|files|distributed|formats|gpu|gpu_at_random|launching|public_torch|shards_remote|signals|trackers|worker_failures)[.]
+SLOW := ^(clusters|combinations|differential|display|files|distributed|formats|gpu|gpu_at_random|launching|public_torch|s3|shards_remote|signals|trackers|worker_failures)[.]
 
 test: .venv/test.stamp
 	@$(BIN)/python .ci/count_tests.py --skip_file_re '^[_.]|$(SLOW)'
@@ -35,8 +35,8 @@ guides: .venv/test.stamp .venv/examples.stamp
 	$(BIN)/nbdev_clean
 
 # About two hours in all. Pick some with BENCHMARKS=step. Three need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= fine_tune step footprint memory disk snapshot kills scaling shards packing fashion gradient_health forecast muon
-bench: .venv/bench.stamp
+BENCHMARKS ?= fine_tune step footprint memory disk steering snapshot kills remote_kills scaling shards packing fashion gradient_health forecast muon
+bench: .venv/bench.stamp .venv/test.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 
 cuda: .venv/test.stamp .venv/bench.stamp

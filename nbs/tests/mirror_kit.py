@@ -183,7 +183,9 @@ def printed(f, *args, **kwargs):
 
 def go(path, model=None, callbacks=(), **more):
     "24 steps, with a snapshot every 4, a schedule that follows the validations, and a best one before the last."
-    settings = dict(epochs=3, run_valid_every_iters=32, chkpt_every_iters=64, lr=0.3, lr_schedule={"name": "plateau", "patience": 1})
+    settings = dict(
+        epochs=3, run_valid_every_iters=32, chkpt_every_iters=64, lr=0.3, lr_schedule={"name": "plateau", "patience": 1}
+    )
     return fit(path, model, Augmented(64), callbacks=[Witness(), EMA(0.5), *callbacks], **settings | more)
 
 

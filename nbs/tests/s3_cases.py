@@ -64,7 +64,9 @@ def outage(server, reference):
     assert "The mirror is failing" in text and "The mirror works again" in text, text
     same_files(run, folder := downloaded("s3://runs/outage/run-001"))
     same_remote_run(Run(folder), reference)
-    assert not [p for top in (disk, folder) for p in top.rglob("*") if p.is_file() and SECRET.encode() in p.read_bytes()]
+    assert not [
+        p for top in (disk, folder) for p in top.rglob("*") if p.is_file() and SECRET.encode() in p.read_bytes()
+    ]
 
 
 def terminated(server, reference):
@@ -74,7 +76,7 @@ def terminated(server, reference):
         assert code(forked(lambda: printed(go, "s3://runs/spot", callbacks=[reclaim]))) == -signal.SIGTERM
     with machine(scratch()):
         assert ((run := Run("s3://runs/spot")).status, run.step) == ("stopped", 11)
-        same_remote_run(go("s3://runs/spot", resume=True), reference)
+        same(run.load(Net()), go(scratch(), stop_at=11).model)
 
 
 def pair(f, disks=None):
@@ -90,7 +92,7 @@ def pair(f, disks=None):
     return [code(pid) for pid in [forked(lambda rank=rank: start(rank)) for rank in range(2)]]
 
 
-def two_processes(strategy):
+def two_processes(strategy, resume):
     "Both are killed, and go on from an empty disk."
 
     def die(state):
@@ -98,21 +100,28 @@ def two_processes(strategy):
         state.gather(None)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def train(path, *callbacks):
-        go(path, ballasted(300_000), callbacks, strategy=strategy, resume=True, steps=9, keep=1)
+    def train(path, *callbacks, **more):
+        return go(path, ballasted(300_000), callbacks, strategy=strategy, resume=True, steps=9, keep=1, **more)
 
     url, local = f"s3://runs/{strategy}", scratch()
-    assert pair(lambda: train(local)) == [0, 0]
-    assert pair(lambda: train(url, At(5, die))) == [-signal.SIGKILL] * 2
-    assert pair(lambda: train(url)) == [0, 0]
+    assert pair(lambda: [train(local), train(url, At(5, die))]) == [-signal.SIGKILL] * 2
+    resume(lambda **more: train(url, **more))
     with machine(scratch()):
         same_remote_run(run := Run(url), Run(local))
         assert "Resumed at step 4" in (run.path / "log.txt").read_text()
-    return url, local
+    return url
 
 
 def ddp(server, reference):
-    two_processes("ddp")
+    "The resume is `devices=2` from a kernel, whose keys are in fsspec's configuration alone."
+
+    def launch(train):
+        conf["s3"] = {"key": os.environ.pop("AWS_ACCESS_KEY_ID"), "secret": os.environ.pop("AWS_SECRET_ACCESS_KEY")}
+        with machine(scratch()):
+            run = train(devices=2)
+        same(run.model, weights(run))
+
+    two_processes("ddp", launch)
 
     def apart():
         with raises(RunError, "not every process sees .* Set TRAINLIB_CACHE"):
@@ -125,19 +134,13 @@ def fsdp(server, reference):
     "The store keeps the shards of its snapshots, and of no others."
     from trainlib.store.snapshots import read_snapshot
 
-    url, local = two_processes("fsdp")
+    def in_a_pair(train):
+        assert pair(train) == [0, 0]
+
+    url = two_processes("fsdp", in_a_pair)
     snapshots = [*(folder := downloaded(f"{url}/run-001")).glob("*/step-*.pt")]
     assert sorted(read_snapshot(path)["step"] for path in snapshots) == [0, 9]
     assert len([*folder.glob("state/step-*-*")]) == 2
-
-
-def launched(server, reference):
-    "`devices=2` from a kernel, whose keys are in fsspec's configuration alone."
-    conf["s3"] = {"key": os.environ.pop("AWS_ACCESS_KEY_ID"), "secret": os.environ.pop("AWS_SECRET_ACCESS_KEY")}
-    with machine(scratch()), silent():
-        run = go("s3://runs/launched", Net(noisy=False), devices=2, steps=5)
-    same_files(run, downloaded("s3://runs/launched/run-001"))
-    same(run.model, weights(run))
 
 
 def background(server, reference):
@@ -155,7 +158,7 @@ def background(server, reference):
         run.stop()
 
 
-CASES = [kills, refusals, outage, terminated, ddp, fsdp, launched, background]
+CASES = [kills, refusals, outage, terminated, ddp, fsdp, background]
 
 
 def main(*names):

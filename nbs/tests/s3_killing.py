@@ -154,7 +154,9 @@ def main(server, wanted, seed=0):
             identical += here
         elif not here:
             return True
-    print(f"{identical} of {kills} kills ended bit-identical ({server.uploads_cut()} cut an upload short; {runs} runs).")
+    print(
+        f"{identical} of {kills} kills ended bit-identical ({server.uploads_cut()} cut an upload short; {runs} runs)."
+    )
     sys.stdout.flush()
     return identical != kills
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .tracking import Report, Tracker, description, final_status, require
+from ..shards.urls import local_path
 from ..store.exhibits import Item
 from ..store.record import Record
 
@@ -36,6 +37,8 @@ class WandB(Tracker):
         require("wandb")
         if taken := [name for name in _OWN if name in options]:
             raise ValueError(f"leave out {taken[0]}=. The W&B run follows trainlib's: pass resume=True to train().")
+        if options.get("dir") is not None:
+            options["dir"] = str(local_path(options["dir"], "dir", "W&B uploads what it keeps there."))
         self.options = {"project": project, **options}
         self._run: Any = None
         self._undo: ExitStack | None = None

@@ -212,7 +212,10 @@ class _Foreground:
             self.path = Path(ready.read_text())
             record = Record(self.path)
             del record.notices[: int((self.exchange / "notices").read_text())]
-            follow(record, self.call.model, settings.visual_class, settings.quiet, self.output, self.going)
+            if not self.call.is_replay:
+                follow(record, self.call.model, settings.visual_class, settings.quiet, self.output, self.going)
+            while self.going():
+                time.sleep(POLL_SECONDS)
             (self.path / folder.STOP_FILE).unlink(missing_ok=True)
         self._raise_failure()
         assert self.path
@@ -241,7 +244,7 @@ class _Foreground:
 def foreground(call: Call) -> Path:
     "Train in `devices` processes, and return the run's folder when they have ended."
     _check(call)
-    with Interrupts() as interrupts, tempfile.TemporaryDirectory(prefix="trainlib-") as exchange:
+    with Interrupts(on_stop=call.on_stop) as interrupts, tempfile.TemporaryDirectory(prefix="trainlib-") as exchange:
         launched = _Foreground(_seeded(call), Path(exchange), interrupts)
         try:
             return launched.train()

@@ -67,6 +67,15 @@ class Call:
     origin: Origin | None = None
     began: float = field(default_factory=time.monotonic)  # `max_time` counts from here, also in launched processes
 
+    @property
+    def is_replay(self) -> bool:
+        return self.origin is not None and self.origin.parent is None
+
+    @property
+    def on_stop(self) -> str:
+        "A replay that is stopped answers for itself."
+        return "" if self.is_replay else self.settings.on_stop
+
     def first_record(self, settings: Settings) -> RunInfo:
         "What a store is told of a new run at once. A fork must never be taken for a run of its own."
         parent = self.origin and self.origin.parent

@@ -10,6 +10,7 @@ __all__ = ['FORMAT', 'BEAT_SECONDS', 'SILENT_TO_RESUME', 'SILENT_TO_READ', 'REQU
 import json
 import re
 import socket
+import sys
 import threading
 import time
 import uuid
@@ -50,8 +51,12 @@ class Beat:
         return not self.closed and time.time() - self.time < (silent or SILENT_TO_READ) * self.every
 
 
+def _number(name: str) -> int:
+    return int(name.split("-")[1])
+
+
 def _writers(names: list[str]) -> list[str]:
-    return sorted(filter(_WRITER.fullmatch, names), key=lambda name: (int(name.split("-")[1]), name))
+    return sorted(filter(_WRITER.fullmatch, names), key=lambda name: (_number(name), name))
 
 
 def read_beat(remote: Remote, run: Path) -> Beat | None:
@@ -85,7 +90,12 @@ def await_silence(remote: Remote, run: Path) -> Beat | None:
     beat, began = patiently(lambda: read_beat(remote, run)), time.monotonic()
     if beat is None or beat.name in read_standing(run).mine:
         return beat
-    while beat.is_alive(SILENT_TO_RESUME) and time.monotonic() - began < SILENT_TO_RESUME * beat.every:
+    most = SILENT_TO_RESUME * beat.every
+    if not beat.closed and (left := min(most, beat.time + most - time.time())) > 3:
+        print(
+            f"Waiting up to {left:.0f} s to see whether {beat.host} still writes {files.shown(run)}.", file=sys.stderr
+        )
+    while beat.is_alive(SILENT_TO_RESUME) and time.monotonic() - began < most:
         time.sleep(beat.every / 5)
         latest = patiently(lambda: read_beat(remote, run))
         if latest is None or latest.closed:
@@ -104,7 +114,7 @@ class Owner:
     def __init__(self, remote: Remote, run: Path, before: Beat | None):
         self.remote, self.run, self.lock = remote, run, threading.Lock()
         earlier = before.writers if before else []
-        name = f"writer-{int(earlier[-1].split('-')[1]) + 1 if earlier else 1:04d}-{uuid.uuid4().hex[:12]}.json"
+        name = f"writer-{_number(earlier[-1]) + 1 if earlier else 1:04d}-{uuid.uuid4().hex[:12]}.json"
         self.beat = Beat([*earlier[:1], *earlier[1:][-20:], name], socket.gethostname(), every=BEAT_SECONDS)
         self.heard_at, self.was_removed = 0.0, False
         self.standing = standing = read_standing(run)
@@ -112,7 +122,7 @@ class Owner:
         write_standing(run, standing, sync=True)  # first, so that a kill cannot make this writer a stranger
         patiently(self._write)
         found = _writers(patiently(lambda: remote.names(run / FOLDER)))
-        if set(found) - set(self.beat.writers):
+        if any(each != name and _number(each) >= _number(name) for each in found):
             remote.remove(run / FOLDER / name)
             raise _taken(run, None)
         standing.origin, standing.unsent, standing.running, standing.closing = self.beat.writers[0], True, False, False
@@ -131,10 +141,13 @@ class Owner:
             if self.beat.closed and not last:
                 return []
             names = self.remote.names(self.run / FOLDER)
-            if set(_writers(names)) - set(self.beat.writers):
+            mine, others = self.beat.name, set(_writers(names)) - set(self.beat.writers)
+            if others and (mine not in names or max(map(_number, others)) > _number(mine)):
                 rival = read_beat(self.remote, self.run)
                 raise Taken(f"another process{f', on {rival.host},' if rival else ''} has taken it over")
-            self.was_removed |= self.beat.name not in names
+            for name in others:  # one that came too late, and has withdrawn or died
+                self.remote.remove(self.run / FOLDER / name)
+            self.was_removed |= mine not in names
             self.beat.closed = last
             self._write()
             return [name.removeprefix(REQUEST) for name in names if re.fullmatch(rf"{REQUEST}\.[\w.-]+", name)]

@@ -140,15 +140,19 @@ def versions(listing: dict[str, Stored], beat: Beat | None) -> dict[str, Stored]
     return kept
 
 
+_REPLACED = set(RECORD) - {folder.OUTPUT_FILE}  # a reader may have these open, so they are never absent
+
+
 def _take_in(run: Path, listing: dict[str, Stored]) -> dict[str, Entry]:
     "Drop the local files that the store has replaced or removed."
     old, new = read_entries(run), {}
     for name, stored in listing.items():
         same = name in old and old[name].marks == stored.marks
         here = stamp_of(run / name) if same else None
-        new[name] = old[name] if same and old[name].matches(here) else unfetched(stored, old.get(name))
+        is_open = name == folder.OUTPUT_FILE and here  # by a background process that is about to resume
+        new[name] = old[name] if same and (is_open or old[name].matches(here)) else unfetched(stored, old.get(name))
     for name in old.keys() | new.keys():
-        if name not in new or (name not in RECORD and new[name] != old.get(name)):
+        if name not in new or (name not in _REPLACED and new[name] != old.get(name)):
             (run / name).unlink(missing_ok=True)
     if new != old:
         write_entries(run, new)
@@ -184,7 +188,8 @@ def sync(remote: Remote, run: Path, to_resume: bool = False) -> None:
         entries = _take_in(run, listing)
         wanted = [name for name in entries if name not in RECORD and to_resume and _resume_needs(name, entries)]
         for name in [*wanted, "exhibits/index.jsonl", *RECORD[-2::-1], "run.json"]:
-            if name in entries and not entries[name].matches(stamp_of(run / name)):
+            here = stamp_of(run / name)
+            if name in entries and (not here or (name in _REPLACED and not entries[name].matches(here))):
                 _download(remote, run, name, entries[name])
         standing.running = beat is not None and beat.is_alive() and not is_ours and not to_resume
         standing.checked = time.time()

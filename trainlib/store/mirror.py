@@ -45,7 +45,7 @@ NOT_WHOLE = "the mirror is not whole"
 
 def not_whole(run: Path) -> str:
     "What to say of a run that has ended here before all of it was in its store. Empty for any other."
-    if remote_of(run) is None or not (standing := read_standing(run)).unsent:
+    if remote_of(run) is None or not (standing := read_standing(run)).unsent or not standing.mine:
         return ""
     has = "no snapshot" if standing.lag.step is None else f"the run up to step {standing.lag.step:,}"
     return (
@@ -130,7 +130,7 @@ class _Threads:
             except Stopped:
                 pause = 0.0
             except Taken as error:
-                self.taken = str(error)
+                self.taken, self.standing.mine = str(error), []
                 self.end()
                 with suppress(OSError):
                     (self.run / folder.STOP_FILE).touch()
@@ -264,7 +264,7 @@ class Mirror(_Threads):
             self.standing.lag.failing = 0.0
             with self.lock, suppress(OSError):
                 write_standing(self.run, self.standing)
-            if not self.taken and (text := not_whole(self.run)):
+            if text := not_whole(self.run):
                 warnings.warn(f"{text} The last failure: {self.why}" if self.failures else text, stacklevel=2)
             deadline = time.monotonic() + (5 if self.is_whole else 0.5)
             for thread in self.threads:
