@@ -18,10 +18,10 @@ import warnings
 from unittest import mock
 
 import torch
-from kit import HERE, At, Net, tmp
+from kit import HERE, Net, tmp
 from mirror_kit import Each, ballasted, go, machine, same_remote_run
 
-from trainlib import Run
+from trainlib import Callback, Run
 
 SECRET = "dummy-secret-of-the-tests"
 
@@ -30,8 +30,9 @@ class Server:
     "An S3 server with the bucket `runs`. In the block, s3fs knows of no other, and has dummy keys."
 
     def __enter__(self):
-        self.uploading, self.cut, nowhere = tmp(), tmp(), str(tmp())
+        self.uploading, self.cut, self.resumed, nowhere = tmp(), tmp(), tmp(), str(tmp())
         self.cut.touch()
+        self.resumed.touch()
         command = [sys.executable, HERE / "s3_server.py", self.uploading, self.cut]
         keys = dict(AWS_ACCESS_KEY_ID="dummy-key", AWS_SECRET_ACCESS_KEY=SECRET, AWS_EC2_METADATA_DISABLED="true")
         keys |= dict(AWS_CONFIG_FILE=nowhere, AWS_SHARED_CREDENTIALS_FILE=nowhere, BOTO_CONFIG=nowhere)
@@ -73,6 +74,18 @@ KINDS = {
 }
 
 
+class Started(Callback):
+    "Tells the process that kills when training begins, and whether that is from a snapshot with some steps in it."
+
+    def __init__(self, server, begun):
+        self.server, self.begun = server, begun
+
+    def on_start(self, state):
+        with open(self.server.resumed, "a") as file:
+            file.write("x" * bool(state.step))
+        self.begun.touch()
+
+
 def attempt(path, kind, *callbacks):
     model, settings = KINDS[kind]
     if str(path).startswith("s3:"):  # so that the mirror has time for some of the snapshots, and not for all
@@ -101,10 +114,8 @@ def forked(f):
 def kill_one(server, url, kind, rng):
     "Returns whether the kill came before the end. Half come just as an upload has begun."
     begun, in_upload, delay = scratch(), rng.random() < 0.5, rng.uniform(0, 0.9)
-    started = At(0, None)
-    started.on_start = lambda state: begun.touch()
     with machine(scratch(), beat=0.3) as disk:
-        pid, deadline = forked(lambda: attempt(url, kind, started)), None
+        pid, deadline = forked(lambda: attempt(url, kind, Started(server, begun))), None
     try:
         while deadline is None or time.monotonic() < deadline or (in_upload and not server.uploading.exists()):
             if deadline is None and begun.exists():
@@ -121,10 +132,10 @@ def kill_one(server, url, kind, rng):
         shutil.rmtree(disk, ignore_errors=True)
 
 
-def ends_alike(url, kind, reference):
+def ends_alike(server, url, kind, reference):
     "Finish the run on one new machine, and read it on another."
     with machine(scratch(), beat=0.3):
-        run = attempt(url, kind)
+        run = attempt(url, kind, Started(server, scratch()))
     with machine(scratch()):
         same_remote_run(Run(url), reference, numbered=False)
     assert run.path.name == "run-001"
@@ -145,17 +156,18 @@ def main(server, wanted, seed=0):
     warm_up()
     kills = runs = identical = 0
     for kind in itertools.cycle(KINDS):
-        if kills >= wanted and server.uploads_cut() and runs >= len(KINDS):
+        if kills >= wanted and server.uploads_cut() and server.resumed.read_text() and runs >= len(KINDS):
             break
         url, runs = f"s3://runs/killed-{seed}-{runs}", runs + 1
         here = sum(kill_one(server, url, kind, rng) for _ in range(max(1, min(4, wanted // 2, wanted - kills))))
         kills += here
-        if os.waitpid(forked(lambda: ends_alike(url, kind, references[kind])), 0)[1] == 0:  # noqa: B023
+        if os.waitpid(forked(lambda: ends_alike(server, url, kind, references[kind])), 0)[1] == 0:  # noqa: B023
             identical += here
         elif not here:
             return True
     print(
-        f"{identical} of {kills} kills ended bit-identical ({server.uploads_cut()} cut an upload short; {runs} runs)."
+        f"{identical} of {kills} kills ended bit-identical ({server.uploads_cut()} cut an upload short; "
+        f"{len(server.resumed.read_text())} resumes were from a step after 0; {runs} runs)."
     )
     sys.stdout.flush()
     return identical != kills

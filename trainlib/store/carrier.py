@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ..base import files
 from ..errors import StoreError
@@ -144,7 +145,9 @@ class _Recording(_Uploads):
 
     def _as_stored(self, data: bytes) -> bytes:
         self.lag.step = max(self.stored_steps(), default=None)
-        changes = {"status": "running", "error": None, "saved_step": self.lag.step, "best": self.best}
+        changes: dict[str, Any] = {"status": "running", "error": None, "saved_step": self.lag.step}
+        if self.best or "best.pt" not in self.entries:  # one of version 1 has no label
+            changes["best"] = self.best
         return json.dumps(json.loads(data) | changes, indent=1).encode()
 
     def send_record(self, last: bool = False) -> bool:

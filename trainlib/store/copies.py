@@ -114,9 +114,11 @@ def turn(path: Path) -> Iterator[None]:
 
 
 def has_unsent(run: Path) -> bool:
-    entries = read_entries(run)
+    "Whether the copy may hold what its store lacks, also because it was trained further as a plain folder."
+    standing, entries = read_standing(run), read_entries(run)
     here = {f"state/{path.name}": stamp_of(path) for _, path in folder.snapshot_files(run)}
-    return read_standing(run).unsent or not all(name in entries and entries[name].matches(here[name]) for name in here)
+    is_as_sent = all(name in entries and entries[name].matches(here[name]) for name in here)
+    return standing.unsent or (not is_as_sent and bool(standing.mine or not entries))
 
 
 def clear_away(run: Path, why: str) -> None:

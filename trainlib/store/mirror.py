@@ -219,6 +219,8 @@ class Mirror(_Threads):
             if name.startswith(f"{FOLDER}/{REQUEST}") or (name == folder.ERROR_FILE and not (self.run / name).exists()):
                 patiently(partial(self.carrier.remove, name))
         self.carrier.save_entries()
+        lag = self.standing.lag
+        lag.step, lag.behind, lag.failing = max(self.carrier.stored_steps(), default=None), 0, 0.0
         for path in (self.run / FOLDER).glob("*.fetching"):
             if time.time() - path.stat().st_ctime > PATIENCE_SECONDS:  # a process was killed in a download
                 path.unlink(missing_ok=True)

@@ -14,6 +14,7 @@ import posixpath
 import re
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -111,6 +112,8 @@ class _Reading:
         found = url_to_fs(self.url, skip_instance_cache=True)
         if found[0].async_impl:
             return self._shared.setdefault(key, found)
+        if "sftp" in found[0].protocol:  # whose thread would outlive it
+            weakref.finalize(found[0], found[0].client.close)
         own["connection"] = {os.getpid(): found}
         return found
 

@@ -300,3 +300,12 @@ def test_steering_and_a_fork_with_frozen_weights():
     made = fit(model=based(), **options).fork(7, lr=0.005, clip_gradient_norm=0.1, model=based(1))
     same_course(made, scripted)
     same(made.load(based(2)), {name: value.cpu() for name, value in scripted.model.state_dict().items()})
+
+
+def test_a_run_at_a_url_goes_on_from_an_empty_disk(monkeypatch):
+    url, options = f"memory://{tmp()}", dict(epochs=1, deterministic=True)
+    for stop_at in (5, None):
+        monkeypatch.setenv("TRAINLIB_CACHE", str(tmp()))
+        run = fit(url, net(), stop_at=stop_at, resume=True, **options)
+    assert "Resumed at step 5" in (run.path / "log.txt").read_text()
+    same_run(run, fit(None, net(), **options))
