@@ -6,16 +6,18 @@ Usage: python s3_cases.py [CASE ...]. Each case is a fork of this process, as is
 import os
 import signal
 import sys
+import threading
 import time
 
 import s3_killing
 from fsspec.config import conf
 from kit import At, Net, raises, same, silent, tmp, until, weights
-from mirror_kit import Each, ballasted, go, machine, mirrored, printed, same_files, same_remote_run
+from mirror_kit import Each, ballasted, go, hooked, machine, mirrored, printed, same_files, same_remote_run
 from s3_killing import SECRET, Server, forked, scratch, warm_up
 
 from trainlib import Run
 from trainlib.errors import RunError, StoreError
+from trainlib.store.mirror import mirrors
 
 
 def downloaded(url):
@@ -77,6 +79,20 @@ def terminated(server, reference):
     with machine(scratch()):
         assert ((run := Run("s3://runs/spot")).status, run.step) == ("stopped", 11)
         same(run.load(Net()), go(scratch(), stop_at=11).model)
+
+    def slow(what, path):
+        "No file goes until the signal has come."
+        if threading.current_thread().name.endswith("files"):
+            until(lambda: all(mirror.closing.is_set() for mirror in mirrors.values()))
+        if what == "arrive":
+            with open(order, "a") as file:
+                print(path.rpartition("/")[2], file=file)
+
+    with machine(scratch()), hooked(before=slow):
+        url, order = f"shelf://host{scratch()}", scratch()
+        assert code(forked(lambda: printed(go, url, callbacks=[reclaim]))) == -signal.SIGTERM
+    arrivals = order.read_text().split()
+    assert arrivals.index("step-000000011.pt") < arrivals.index("00000064.pt"), arrivals
 
 
 def pair(f, disks=None):
