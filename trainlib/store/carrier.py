@@ -117,7 +117,7 @@ class _Recording(_Uploads):
         self.rewinding, self.recording = threading.Lock(), threading.Lock()
         self.rewinds = self.taken_back = 0
         self.best = read_label(self.run / "best.pt").get("best") if "best.pt" in self.entries else None
-        self.sent_info = b""
+        self.sent_info, self.is_final = b"", False
 
     def rewind(self, step: int) -> None:
         "For the loop to call before it cuts the record back to the snapshot of `step`. It waits for no upload."
@@ -151,8 +151,9 @@ class _Recording(_Uploads):
         return json.dumps(json.loads(data) | changes, indent=1).encode()
 
     def send_record(self, last: bool = False) -> bool:
-        "Returns False if a rollback is in the way."
+        "Returns False if a rollback is in the way. From the `last` time on, `run.json` goes as it is."
         with self.recording:
+            self.is_final |= last
             contents = {}
             for name in RECORD[::-1]:  # the steps before their validations
                 stamp = stamp_of(self.run / name)
@@ -162,7 +163,7 @@ class _Recording(_Uploads):
             if self.rewinds != self.taken_back or self.base.exists():
                 return False
             for name, (stamp, data) in reversed(contents.items()):
-                if name == "run.json" and not last:
+                if name == "run.json" and not self.is_final:
                     data, stamp = self._as_stored(data), stamp._replace(modified=0)
                     if data == self.sent_info and name in self.entries:
                         continue

@@ -68,16 +68,16 @@ class _Threads:
         self.carrier = Carrier(owner, self._check, self._progress)
         self.log: Callable[[str], None] = lambda text: None
         self.closing, self.over = threading.Event(), threading.Event()
-        self.delivered, self.answered = set[str](), set[str]()  # requests
         self.lock, self.failures, self.taken, self.why = threading.Lock(), dict[str, float](), "", ""
-        self.published_at = self.round_at = self.moved_at = 0.0
-        self.is_idle = self.is_whole = False
-        jobs = {"beat": self._beat, "record": self._record, "files": self._files}
-        self.wake = {name: threading.Event() for name in jobs}
-        self.threads = [
-            threading.Thread(target=self._repeat, args=job, name=f"trainlib-mirror-{job[0]}", daemon=True)
-            for job in jobs.items()
-        ]
+        self.published_at = self.moved_at = 0.0
+        self.wake = {name: threading.Event() for name in ("beat", "record", "files")}
+        self.threads: list[threading.Thread] = []
+
+    def _start(self, name: str, job: Callable[[], float]) -> None:
+        "`job` returns the seconds until its next turn."
+        thread = threading.Thread(target=self._repeat, args=(name, job), name=f"trainlib-mirror-{name}", daemon=True)
+        self.threads.append(thread)
+        thread.start()
 
     def _check(self) -> None:
         if self.over.is_set():
@@ -146,6 +146,14 @@ class _Threads:
         for event in self.wake.values():
             event.set()
 
+# %% ../../nbs/store/mirror.ipynb #99cd8931
+class _Jobs(_Threads):
+    def __init__(self, owner: Owner):
+        super().__init__(owner)
+        self.delivered, self.answered = set[str](), set[str]()  # requests
+        self.round_at = 0.0
+        self.is_idle = self.is_whole = False
+
     def _beat(self) -> float:
         for name in self.owner.renew():
             if name not in self.delivered:
@@ -209,7 +217,7 @@ PATIENCE_SECONDS, TELL_SECONDS = 600.0, 3.0
 mirrors: dict[Path, "Mirror"] = {}  # of this process
 
 
-class Mirror(_Threads):
+class Mirror(_Jobs):
     "Mirrors the run that `owner` has, whose local lock this process holds."
 
     def __init__(self, owner: Owner, keep: int | None):
@@ -225,8 +233,8 @@ class Mirror(_Threads):
             if time.time() - path.stat().st_ctime > PATIENCE_SECONDS:  # a process was killed in a download
                 path.unlink(missing_ok=True)
         mirrors[self.run] = self
-        for thread in self.threads:
-            thread.start()
+        for name, job in {"beat": self._beat, "record": self._record, "files": self._files}.items():
+            self._start(name, job)
 
     def _is_hopeless(self, began: float) -> bool:
         failing, now = self.standing.lag.failing, time.monotonic()
