@@ -34,9 +34,10 @@ from .step.engine import Engine, check_model
 from .step.evaluation import Evaluator
 from .step.prediction import Predictions, are_sets, predictions
 from .store.changes import STEERABLE
-from .store.past import PastStep
+from .store.samples import sources_of
 from .tasks.base import Task
 from .views.live import live
+from .views.past import PastStep
 from .views.visual import SimpleVisual
 
 # %% ../nbs/api.ipynb #f3f37bc1
@@ -123,6 +124,7 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
     arguments |= {"checkpoint_path": call.root, "trainable_params": call.settings.trainable_params}
     arguments |= {name: run.settings[name] for name in STEERABLE if at is not None} | {"fork_from": None, "skip": ()}
     run._again, run._model = partial(_again, arguments), call.model
+    run._sources = sources_of(run._record, call.train, () if at is None else at._sources)
     run._loss = {name: arguments[name] for name in ("loss_fn", "task") if arguments[name] is not None}
     return run
 

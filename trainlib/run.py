@@ -31,13 +31,14 @@ from .store import crashes, usage
 from .store.export import write_pretrained, write_safetensors
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, find_run, is_locked, is_written_here
 from .store.initial import named_weights
-from .store.past import PastStep, past_step
 from .store.record import Record
 from .store.requests import request
+from .store.samples import Sources
 from .store.tails import Printed
 from .views.boards import shown_in_this_cell
 from .views.forecast import Forecast, forecast
 from .views.live import live
+from .views.past import PastStep, past_step
 from .views.report import Report
 from .views.visual import SimpleVisual
 
@@ -52,6 +53,7 @@ class _Reading:
     def __init__(self, path: Path):
         self.path: Path = path
         self._known = Record(path)
+        self._sources: Sources = ()
 
     @property
     def _record(self) -> Record:
@@ -109,8 +111,8 @@ class _Reading:
         return pd.DataFrame(map(vars, self._record.changes), columns=columns, dtype=object).astype({"step": int})
 
     def at(self, step: int) -> PastStep:
-        "A past step, to look at or to fork from."
-        return past_step(self._record, step)
+        "A past step, to fork from. It has its `loss` and `lr`, and its samples' `indices` and `keys`."
+        return past_step(self._record, step, self._sources)
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -244,7 +246,9 @@ class Run(_Reading):
         """
         if self._again is None:
             raise RunError(f"this Run has no model. Repeat the call of train() with resume={files.shown(self.path)!r}.")
-        return self._again(**{"stop_at": None, "max_time": None, "check_split": True, **changes, "resume": self.path})
+        run = self._again(**{"stop_at": None, "max_time": None, "check_split": True, **changes, "resume": self.path})
+        run._sources = [*self._sources[:-1], *run._sources]
+        return run
 
     def fork(self, step: int, **changes: Any) -> "Run":
         """A new run that shares this one's past up to `step`. `changes` are as for `resume`, and may be more.

@@ -256,17 +256,13 @@ def fit(task, width, seed, **settings):
         return json.loads((run.path / "run.json").read_text()), run.history
 
 
-def curves(task, number):
-    "A run of `task` with settings drawn at random, and no regard to how it goes."
+def drawn(task, number):
+    "A width and settings for `task`, drawn at random and with no regard to how the run goes."
     draw = random.Random(f"{task.__name__}-{number}")
     steps, validations = draw.choice([400, 600, 800, 1200]), draw.choice([20, 20, 20, 40])
     bs, plain = draw.choice([32, 64]), draw.random() < 0.2
-    metric = next(iter(task(32)[3]["metrics"]))
-    monitor = draw.choice(["val_loss", f"val_{metric}"])
-    meta, history = fit(
-        task,
-        draw.choice([32, 64, 96]),
-        number,
+    monitor = draw.choice(["val_loss", f"val_{next(iter(task(32)[3]['metrics']))}"])
+    return draw.choice([32, 64, 96]), dict(
         steps=steps,
         bs=bs,
         lr=10 ** draw.uniform(-3.5, -1.8) * (10 if plain else 1),
@@ -278,6 +274,12 @@ def curves(task, number):
         monitor=monitor,
         maximize=monitor == "val_acc",
     )
+
+
+def curves(task, number):
+    width, settings = drawn(task, number)
+    metric, monitor = next(iter(task(32)[3]["metrics"])), settings["monitor"]
+    meta, history = fit(task, width, number, **settings)
     kept = {name: meta["settings"][name] for name in ("lr_schedule", "warmup_steps", "maximize")}
     columns = {name: [float(f"{v:.6g}") for v in history[name]] for name in ("val_loss", f"val_{metric}")}
     return {"task": task.__name__, "monitor": monitor, **kept, "step": history.step.tolist(), **columns}

@@ -157,7 +157,9 @@ class GradientHealth(Callback):
             raise ValueError("a run takes one GradientHealth. Remove the others.")
         names = [own_name(name) for name, p in state.model.named_parameters() if p.requires_grad]
         if state.step == 0 or names != self._names:
+            offset = self._offset if state.step else 0  # a fork that trains other parts keeps the earlier epochs
             self._reset(names)
+            self._offset = offset
         self._draw_at = 0.0
         self._record = state.recorded
         self._write(state)

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import takewhile
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from ..loop.callback import Callback
 from ..loop.state import State
 from ..store.exhibits import Exhibit, Exhibits
 from ..store.record import Record
+from ..views.marks import in_force
 
 # %% ../../nbs/callbacks/tracking.ipynb #4901f6e8
 def require(package: str) -> None:
@@ -91,11 +93,13 @@ def reports(record: Record, exhibits: Exhibits, after: int, last: int, every: in
 
 
 def description(record: Record) -> dict[str, Any]:
-    "The settings, with the names of the functions and objects, and what the run made of them."
+    "The settings in force, with the names of the functions and objects, and what the run made of them."
     found = {
         name: getattr(record.info, name) for name in ("device", "precision", "processes", "total_steps", "monitor")
     }
-    return {**flat(record.info.settings), **record.info.objects, **found}
+    if parent := record.info.parent:
+        found |= {"fork_of": PurePath(parent["path"]).name, "fork_step": parent["step"]}
+    return {**flat(in_force(record)), **record.info.objects, **found}
 
 # %% ../../nbs/callbacks/tracking.ipynb #d57c62c2
 FORMAT = 1

@@ -30,8 +30,8 @@ from ..store import folder
 from ..store.changes import STEERABLE
 from ..store.family import id_of, parent_of
 from ..store.info import read_info
-from ..store.past import PastStep
 from ..store.record import Record
+from ..views.past import PastStep
 from ..views.text import duration
 
 # %% ../../nbs/launching/rebuilding.ipynb #14ff0a8e

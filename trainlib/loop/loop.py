@@ -20,6 +20,7 @@ from .interrupts import Interrupts
 from .recording import Results
 from .recovery import Rollback
 from ..step.results import Outcome, StepResult
+from ..store.drawn import is_noted
 from ..store.usage import add_usage
 
 # %% ../../nbs/loop/loop.ipynb #f12627d0
@@ -30,6 +31,7 @@ class Loop:
         self.bad_steps = BadSteps(checkpoints, interrupts.is_requested)
         self.results = Results(self.bad_steps)
         self.chores = Chores(checkpoints, interrupts, watch)
+        self.notes_samples = checkpoints.record.writes and is_noted(checkpoints.record.info.identity)
 
     def run(self) -> None:
         "Train until the end or a stop, and save."
@@ -74,6 +76,8 @@ class Loop:
         step, outcome = self.progress.step + 1, Outcome.PASSED_OVER
         self.checkpoints.steering.follow()
         self.results.set_rate(step)
+        if self.notes_samples:
+            self.checkpoints.record.drawn.note(step, batch)
         try:
             if not self.bad_steps.passes_over(step, batch):
                 return self.setup.stepper(batch, step, before_update=self.results.before_update)

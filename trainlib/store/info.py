@@ -50,6 +50,7 @@ class RunInfo:
     settings: dict[str, Any] = field(default_factory=dict)  # the arguments that are plain values
 
     parent: dict[str, Any] | None = None  # of a fork: the run's `path` from this one, its `id`, and the `step`
+    ancestors: list[dict[str, Any]] = field(default_factory=list)  # oldest first: see `family.lineage`
     id: str = ""
     # How it is going.
     status: str = "running"

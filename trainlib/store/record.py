@@ -15,6 +15,7 @@ import numpy as np
 
 from ..base.files import explained, write_text
 from .changes import Changes
+from .drawn import Drawn
 from .folder import is_locked, snapshot_files
 from .info import RunInfo, read_info
 from .rates import Rates
@@ -42,6 +43,7 @@ class Record:
             Table(path / "usage.csv"),
         )
         self.rates, self.changes = Rates(path), Changes(path)
+        self.drawn = Drawn(path)
         self.notices: list[str] = []  # lines of the log that the user should see
         self._steps, self._log = Steps(path / "steps.bin"), Tail(path / "log.txt")
         if info is None:
@@ -108,13 +110,13 @@ class Record:
     def flush(self) -> None:
         "Write the new rows. Validations go first, so a reader that has a step has its validation."
         if self.writes:
-            for table in (self.history, self.usage, self.rates):
+            for table in (self.history, self.usage, self.rates, self.drawn):
                 table.flush()
             self._steps.flush()
 
     def sync(self) -> None:
         "Make what was flushed durable."
-        for path in (self._steps.path, *self.history.paths, *self.rates.paths, self.changes.tail.path):
+        for path in (self._steps.path, *self.history.paths, *self.rates.paths, self.changes.tail.path, self.drawn.path):
             if path.exists():
                 with explained(path), open(path, "ab") as file:
                     os.fsync(file.fileno())

@@ -7,6 +7,7 @@ __all__ = ['scaled', 'summary_lines']
 
 # %% ../../nbs/store/summary.ipynb #5864ac55
 import math
+from pathlib import PurePath
 
 from .info import Group, RunInfo
 
@@ -55,6 +56,11 @@ def summary_lines(info: RunInfo) -> list[str]:
         can_shrink = s["frozen"] > s["trainable"] and info.settings.get("save") != "trainable"
         hint = '. Most weights are frozen, so save="trainable" would take less' * can_shrink
         lines[-1] += f". Disk: up to {scaled(s['disk_bytes'], 'B')}{hint}"
-    if s.get("was_trained"):
+    if info.parent:
+        lines.append(
+            f"A fork of {PurePath(info.parent['path']).name} after step {info.parent['step']:,}. "
+            "It trains the model object that it was given: to keep that as it is, pass another as model=."
+        )
+    elif s.get("was_trained"):
         lines.append("Begins with the weights that an earlier train() left. To start afresh, make the model again.")
     return lines + ([s["defaults"]] if s.get("defaults") else [])

@@ -13,12 +13,16 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..base.config import flat
 from ..run import Run
 from ..store.folder import is_run
-from ..store.record import Record
+from ..store.record import Record, printable
+from .parting import Parting, partings
 from ..views.layout import first_few
-from ..views.markup import html_figure, html_table, text_table
+from ..views.marks import in_force
+from ..views.markup import html_figure, html_table, html_text, text_table
 from ..views.text import duration, number
 
 if TYPE_CHECKING:
@@ -53,7 +57,8 @@ def _settings(record: Record) -> dict[str, Any]:
     info, summary = record.info, record.info.summary
     model = {"model": summary["model"], "parameters": summary["trainable"] + summary["frozen"]} if summary else {}
     objects = {name: text for name, text in info.objects.items() if name != "visual_class"}
-    return {**model, **flat(info.settings), **objects}
+    skipped = {"skip": len(steps)} if (steps := record.changes.skipped()) else {}
+    return {**model, **flat(in_force(record)), **skipped, **objects}
 
 
 def _ending(record: Record) -> dict[str, Any]:
@@ -79,12 +84,26 @@ def _cell(name: str, value: Any, result: bool) -> str:
         return duration(value)
     return f"{value:g}" if isinstance(value, float) and not result else number(value)[:60]
 
+# %% ../../nbs/tools/comparison.ipynb #623a0ea7
+def _draw_branch(axes: Any, record: Record, column: str, parting: Parting | None, style: dict[str, Any]) -> None:
+    from trainlib.views.charts import draw_line
+    from trainlib.views.curves import thinned
+
+    rows = [row for row in record.rows if math.isfinite(row.get(column, math.nan))]
+    shared = sum(row["step"] <= parting.step for row in rows) if parting else 0
+    x, y = np.array([(row["samples"], row[column]) for row in rows[max(shared - 1, 0) :]]).reshape(-1, 2).T
+    if not shared:
+        draw_line(axes, *thinned(x, y), **style)
+        return
+    draw_line(axes, *(np.append(each[0], rest) for each, rest in zip((x, y), thinned(x[1:], y[1:]))), **style)
+    axes.scatter(x[:1], y[:1].clip(-1e100, 1e100), s=70, facecolors="none", edgecolors=style["color"], zorder=3)
+
 # %% ../../nbs/tools/comparison.ipynb #9b5d1185
 class Comparison:
     "What `compare` returns. It shows itself as a figure and a table."
 
     def __init__(self, records: dict[str, Record], columns: Sequence[str] | None):
-        self._records = records
+        self._records, self._partings = records, partings(records)
         endings, results, settings = (
             [f(record) for record in records.values()] for f in (_ending, _results, _settings)
         )
@@ -116,10 +135,18 @@ class Comparison:
         columns = [*self._ending, *self._results.values(), *self._differing]
         return pd.DataFrame(list(self._rows.values()), pd.Index(list(self._rows), name="run"), columns)
 
+    @property
+    def partings(self) -> "pd.DataFrame":
+        "A row per run that shares a past with an `other`: the last `step` that they share, and what `differs`."
+        import pandas as pd
+
+        index = pd.Index(list(self._partings), name="run")
+        return pd.DataFrame(list(self._partings.values()), index, list(Parting._fields))
+
     def plot(self) -> "Figure":
-        "A panel per column, with a line per run."
-        from trainlib.views.charts import draw_line, fit_limits
-        from trainlib.views.curves import COLORS, GREY, Picture, column_points, literal
+        "A panel per column, with a line per run. One that shares its past with another branches from that."
+        from trainlib.views.charts import fit_limits
+        from trainlib.views.curves import COLORS, GREY, Picture, literal
 
         across, labels = min(len(self._columns), 2), [literal(name[-40:]) for name in self._records]
         down, per_row = math.ceil(len(self._columns) / across), max(1, min(6, 100 // (8 + max(map(len, labels)))))
@@ -129,9 +156,9 @@ class Comparison:
         grid = figure.add_gridspec(down, across, wspace=0.24, hspace=0.2, **margins)
         for i, column in enumerate(self._columns):
             axes = figure.panel(grid[i], column[:30])
-            for j, record in enumerate(self._records.values()):
+            for j, (name, record) in enumerate(self._records.items()):
                 style: Any = {"color": COLORS[j % 8], "linestyle": ("-", "--", ":", "-.")[j // 8 % 4]}
-                draw_line(axes, *column_points(record, column), **style)
+                _draw_branch(axes, record, column, self._partings.get(name), style)
             fit_limits(axes, column)
             axes.set_xlabel("samples" if i + across >= len(self._columns) else "")
         figure.legend(
@@ -146,14 +173,17 @@ class Comparison:
         rows = [[run, *(_cell(c, row.get(c), c in results) for c in header)] for run, row in self._rows.items()]
         return ["run", *("time" if name == "seconds" else name for name in header)], rows
 
+    def _sentences(self) -> list[str]:
+        return [printable(parting.sentence(name)) for name, parting in self._partings.items()]
+
     def __repr__(self) -> str:
-        return text_table(*self._cells())
+        return "\n".join([text_table(*self._cells()), *self._sentences()])
 
     def _repr_html_(self) -> str:
         table = f'<div style="overflow-x:auto">{html_table(*self._cells())}</div>'
-        return html_figure(self.plot(), "the runs' curves") + table
+        return html_figure(self.plot(), "the runs' curves") + table + "".join(map(html_text, self._sentences()))
 
-
+# %% ../../nbs/tools/comparison.ipynb #bbf3e3c1
 def compare(*runs: Any, columns: str | Sequence[str] | None = None) -> Comparison:
     "Compare runs, or all the runs in folders. `columns` are those of the history to draw."
     if not (records := _named(runs)):

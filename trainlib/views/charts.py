@@ -16,8 +16,9 @@ import numpy as np
 
 from ..base import files
 from ..store.record import Record
-from .curves import COLORS, Picture, column_points, fit_axis, legend, literal, png
+from .curves import COLORS, GREY, Picture, column_points, fit_axis, legend, literal, png
 from .layout import families, first_few, is_monitored, val_columns
+from .marks import draw_marks, marks_of
 
 # %% ../../nbs/views/charts.ipynb #1dcb10d1
 def draw_line(axes: Any, x: np.ndarray, y: np.ndarray, **style: Any) -> Any:
@@ -55,13 +56,14 @@ class Chart(Picture):
         if name not in (charts := chart_lines(record)):
             near = get_close_matches(name, charts, n=8, cutoff=0)
             raise ValueError(f"the run has no metric {name!r}. Choose from {near}.")
-        for line in list(self.only.lines):
-            line.remove()
+        for each in [*self.only.lines, *self.only.collections, *self.only.texts]:
+            each.remove()
         for i, (column, label) in enumerate(charts[name]):
             if len((points := column_points(record, column))[0]):
                 draw_line(self.only, *points, color=COLORS[i % 8], label=literal(label[:24]))
         self.only.yaxis.label.set_text(literal(name[:36]))
         fit_limits(self.only, name)
+        draw_marks([self.only], marks_of(record), GREY)
         legend(self.only)
         return self
 

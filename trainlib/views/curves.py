@@ -21,6 +21,7 @@ from PIL import Image
 from ..store.info import Group
 from ..store.record import Record, printable
 from .layout import GAP, Panel, figure_heights, is_monitored, metric_panels, val_columns
+from .marks import Marks, draw_marks, marks_of
 
 # %% ../../nbs/views/curves.ipynb #2c41bd32
 GREY, DPI = "#848a93", 100
@@ -235,6 +236,7 @@ class Curves(Lines):
         self.shown: list[Panel] = [] if given else metric_panels(record)
         self.panels = list(given or new_panels(record))
         self.loss, self.rate = self.panels[0], self.panels[-1]
+        self.marks, self.marked = Marks(), list[Any]()
         super().__init__(self.panels[0].figure)
 
     def _rearrange(self, shown: list[Panel]) -> None:
@@ -244,7 +246,7 @@ class Curves(Lines):
             self.limits.pop(axes, None)
         self.lines = {key: line for key, line in self.lines.items() if key[0] in (self.loss, self.rate)}
         self.panels[1:-1] = [self.figure.panel(111, panel.title[:22]) for panel in shown]
-        self.shown, self.background = shown, None
+        self.shown, self.background, self.marks = shown, None, Marks()
         place_panels(self.record, self.panels)
 
     def _column(self, axes: Any, column: str, label: str | None, **style: Any) -> None:
@@ -275,6 +277,15 @@ class Curves(Lines):
             self.set_line(self.rate, str(i), x, rates[:, i], label=name, **style)
         for axes in self.panels:
             self._fit(axes, final)
+        self._mark()
+
+    def _mark(self) -> None:
+        "A subclass may have cleared the axes, and the marks with them."
+        left = [each for each in self.marked if each.axes is not None and each in each.axes.get_children()]
+        if (marks := marks_of(self.record)) != self.marks or left != self.marked:
+            for each in left:
+                each.remove()
+            self.marks, self.marked, self.background = marks, draw_marks(self.panels, marks, GREY), None
 
     def _metrics(self, axes: Any, names: list[str]) -> None:
         sets, monitor = val_columns(self.record, names[0]), self.record.info.monitor

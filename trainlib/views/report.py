@@ -7,6 +7,7 @@ __all__ = ['HEADER', 'MOST_METRICS', 'MOST_NOTICES', 'metric_rows', 'Report']
 
 # %% ../../nbs/views/report.ipynb #230b5b7d
 import math
+import re
 from html import escape
 
 from ..base.config import flat
@@ -17,6 +18,7 @@ from ..store.summary import summary_lines
 from .exhibits import html_of
 from .findings import findings
 from .layout import first_few
+from .marks import change_lines, in_force, parent_line
 from .markup import FAINT, html_figure, html_finding, html_table, html_text, text_table
 from .text import number, status_line
 from .timing import WORDS, finish_text, shares, time_line
@@ -55,7 +57,7 @@ class Report:
 
     def _settings(self, changed: bool) -> str:
         info, defaults = self._record.info, {**Settings().plain(), "visual_class": "SimpleVisual"}
-        values = {name: value for name, value in flat(info.settings).items() if name != "note"}
+        values = {name: value for name, value in flat(in_force(self._record)).items() if name != "note"}
         chosen = [f"{k}={v!r}" for k, v in values.items() if (k not in defaults or v != defaults[k]) == changed]
         for name, text in info.objects.items():
             if changed and text != defaults.get(name):
@@ -69,8 +71,11 @@ class Report:
         return status_line(self._record) + (f" {left}." if left else "")
 
     def _notices(self) -> list[str]:
-        notices = self._record.notices
-        return ["(earlier notices are in log.txt)"] * (len(notices) > MOST_NOTICES) + notices[-MOST_NOTICES:]
+        "The parent and the changes come first, and not again among the notices."
+        record = self._record
+        notices = [text for text in record.notices if not (record.changes and re.match(r"After step \d+: ", text))]
+        earlier = ["(earlier notices are in log.txt)"] * (len(notices) > MOST_NOTICES)
+        return [*filter(None, [parent_line(record)]), *change_lines(record), *earlier, *notices[-MOST_NOTICES:]]
 
     def __repr__(self) -> str:
         heading, record = self._heading(), self._record

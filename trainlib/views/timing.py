@@ -57,6 +57,13 @@ def _validations_left(record: Record, validated: int) -> int:
     return max(round(planned * (1 - validated / total)), validated < total)
 
 
+def _pace_since(record: Record, start: int) -> float:
+    "The seconds of each step after `start`, without validations."
+    totals = [(row["step"], row["validation_seconds"]) for row in record.usage.rows]
+    before, now = (max([0.0, *(spent for at, spent in totals if at < step)]) for step in (start, record.step))
+    return max(record.at(record.step).seconds - record.at(start).seconds - (now - before), 0) / (record.step - start)
+
+
 def ahead(record: Record) -> tuple[float, float]:
     "The seconds still to come, of steps with their saves and of validations. NaN before the second step."
     step, rows, info = record.step, record.usage.rows, record.info
@@ -67,6 +74,8 @@ def ahead(record: Record) -> tuple[float, float]:
     then, latest = (sum(row.get(f"{phase}_seconds", 0) for phase in PHASES) for row in (first, last))
     validating = last["validation_seconds"] - first["validation_seconds"]
     pace = max(max(record.at(step).seconds, latest) - then - validating, 0) / max(step - first["step"], 1)
+    if info.parent and max(first["step"], 1) <= (forked := info.parent["step"]) < step - 1:
+        pace = _pace_since(record, forked + 1)  # it may train other parts, on other data or hardware
     if rows:
         each = validating / (len(rows) - len(rows) // 2)
     else:
