@@ -34,8 +34,8 @@ guides: .venv/test.stamp .venv/examples.stamp
 	for guide in nbs/guides/*.ipynb; do $(BIN)/jupyter execute --inplace $$guide || exit 1; done
 	$(BIN)/nbdev_clean
 
-# About two hours in all. Pick some with BENCHMARKS=step. Three need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= fine_tune step footprint memory disk snapshot kills scaling shards packing fashion gradient_health forecast muon
+# About two hours in all. Pick some with BENCHMARKS=step. Four need Debian's dataset-fashion-mnist.
+BENCHMARKS ?= fine_tune step footprint memory disk snapshot kills scaling shards packing fashion gradient_health forecast spikes muon
 bench: .venv/bench.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 

@@ -8,6 +8,7 @@ from .callbacks.ema import EMA
 from .callbacks.generate import Generate
 from .callbacks.gradient_health import GradientHealth
 from .callbacks.notify import Notify
+from .callbacks.spike_guard import SpikeGuard
 from .callbacks.tensorboard import TensorBoard
 from .callbacks.wandb import WandB
 from .callbacks.worst_cases import WorstCases
@@ -53,6 +54,7 @@ __all__ = [
     "EMA",
     "WorstCases",
     "GradientHealth",
+    "SpikeGuard",
     "TensorBoard",
     "WandB",
     "Notify",

@@ -38,7 +38,7 @@ from .store.tails import Printed
 from .views.boards import shown_in_this_cell
 from .views.forecast import Forecast, forecast
 from .views.live import live
-from .views.past import PastStep, past_step
+from .views.past import PastStep, past_step, spike_table
 from .views.report import Report
 from .views.visual import SimpleVisual
 
@@ -113,6 +113,14 @@ class _Reading:
     def at(self, step: int) -> PastStep:
         "A past step, to fork from. It has its `loss` and `lr`, and its samples' `indices` and `keys`."
         return past_step(self._record, step, self._sources)
+
+    @property
+    def spikes(self) -> "pd.DataFrame":
+        "A row per spike of the training loss, with the `indices` and `keys` of its first step's samples."
+        import pandas as pd
+
+        table = pd.DataFrame(spike_table(self._record, self._sources))
+        return table.astype({"step": int, "last_step": int, "peak_step": int, "recovered": bool})
 
     @property
     def best(self) -> dict[str, Any] | None:

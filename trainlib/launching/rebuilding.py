@@ -21,6 +21,7 @@ from torch import nn
 from ..base import bins, files
 from ..base.weights import own_name
 from ..base.world import local_rank
+from ..callbacks.spike_guard import SpikeGuard
 from ..callbacks.tracking import Reporter
 from ..errors import RunError
 from ..loop.call import Asked, Call, Origin
@@ -54,7 +55,7 @@ def _trainable(model: nn.Module, names: set[str]) -> Iterator[None]:
 def _replay_call(call: Call, parent: Record, origin: Origin, step: int) -> Call:
     launched_by_others = ("devices",) if local_rank() is not None else ()
     recorded = {k: v for k, v in parent.info.settings.items() if k not in _AS_CALLED + launched_by_others}
-    callbacks = [each for each in call.settings.callbacks if not isinstance(each, Reporter)]
+    callbacks = [each for each in call.settings.callbacks if not isinstance(each, Reporter | SpikeGuard)]
     settings = replace(
         call.settings, **recorded, freeze=(), trainable_params=None, callbacks=callbacks, keep=0, skip=()
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..store.record import Record
 from .advice import time_advice
+from .spikes import recorded_cause, spike_advice
 from .text import number
 
 # %% ../../nbs/views/findings.ipynb #13fb920b
@@ -36,13 +37,16 @@ def rate_advice(record: Record) -> str:
     if not climbs.any():
         return ""
     top = int(climbs.argmax())
-    points = []
-    for i in (int(medians[:top].argmin()), top):
+    low, points = int(medians[:top].argmin()), []
+    for i in (low, top):
         middle = stretches[i, width // 2]
         rate = steps["factor"][middle] * record.info.settings["lr"]
         points.append(f"{number(float(medians[i]))} at step {middle * stride + 1:,} (rate {rate:.2g})")
-    return f"The training loss climbed from {' to '.join(points)}: unless the data changes there, lr is too high."
+    climb = f"The training loss climbed from {' to '.join(points)}"
+    if cause := recorded_cause(record, int(stretches[low, -1]) * stride + 1, int(stretches[top, -1]) * stride + 1):
+        return f"{climb}, following {cause}."
+    return f"{climb}: unless the data changes there, lr is too high."
 
 
 def findings(record: Record) -> list[str]:
-    return [text for text in (rate_advice(record), *time_advice(record)) if text]
+    return [text for text in (rate_advice(record), spike_advice(record), *time_advice(record)) if text]
