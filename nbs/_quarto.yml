@@ -24,6 +24,7 @@ website:
           - guides/data.ipynb
           - guides/shards.ipynb
           - guides/resuming.ipynb
+          - guides/steering.ipynb
           - guides/diagnosis.ipynb
           - guides/tools.ipynb
           - guides/scaling.ipynb

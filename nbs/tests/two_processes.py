@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import lengths_kit
+import spikes_kit
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -37,7 +38,7 @@ from steering_kit import Hand, based, same_course
 from tokens_kit import Attending, speeches
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from trainlib import EMA, Callback, EarlyStopping, NextToken, Output, Packed, Run, Shards
 from trainlib.errors import PeerError
@@ -219,6 +220,16 @@ def check_steering(path, rank, **more):
     assert sum(file.stat().st_size for file in made.path.glob("state/**/*")) < 10**6
 
 
+def check_spikes(path):
+    "Both processes go back together, and a step's samples are those of both."
+    run = quickly(spikes_kit.guarded(path / "guarded", stop_at=66).resume)
+    assert spikes_kit.skipped(run) == spikes_kit.SKIPPED
+    for data in (torch.arange(21), DataLoader(torch.arange(21), 8, sampler=SubsetRandomSampler(range(2, 21)))):
+        run = quickly(fit, path / "spied", Spy(), data, None, epochs=1)
+        dist.all_gather_object(seen := [None, None], run.model.seen[True][-3:])
+        assert [run.at(step).indices for step in (1, 2, 3)] == [ours + theirs for ours, theirs in zip(*seen)]
+
+
 def check_no_objects_in_a_step(path, **more):
     with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather:
         counts = []
@@ -288,6 +299,7 @@ def main(root, one_shard, three_shards, *servers):
     tokens(root / "halved", strategy="fsdp", callbacks=[At(2, count_moments)])
     check_fsdp_keeps_no_half_weights(root / "half")
     poisoned(root / "poisoned")
+    check_spikes(root / "spikes")
     streamed(root / "one_shard", one_shard)
     streamed(root / "three_shards", three_shards, dl_workers=1)
     remote(root / "remote", servers[rank], root / f"cache-{rank}")

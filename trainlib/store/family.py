@@ -109,7 +109,8 @@ def copy_past(source: Path, run: Path, step: int, new: RunInfo, parent: dict[str
     if best and (run / "best.pt").exists():
         _copy_cases(source, run, best.step)
     copy_drawn(source, run, step)
-    copy_exhibits(source, run, step)
+    if parent:  # and not those of a replay, which has an end of its own
+        copy_exhibits(Path(parent["path"]), run, step)
     _copy_gradients(record, run, step)
     forked = [lineage(old)[-1] | {"id": parent["id"], "step": step}] if parent else []
     info = replace(

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..store.record import Record
 from .advice import time_advice
-from .spikes import recorded_cause, spike_advice
+from .spikes import recorded_cause, spike_advice, spikes_of
 from .text import number
 
 # %% ../../nbs/views/findings.ipynb #13fb920b
@@ -33,6 +33,9 @@ def rate_advice(record: Record) -> str:
     apart = low_quartile > np.minimum.accumulate(high_quartile)
     fast = steps["factor"][stretches].max(1) >= 0.1 * np.nanmax(steps["factor"])
     climbs = (lows > 0) & (medians > 2 * lows) & (medians - lows > start / 2) & apart & fast
+    for spike in spikes_of(record) if climbs.any() else ():
+        if spike.recovered and spike.peak_step < spike.step + 3:
+            climbs &= (stretches[:, -1] * stride + 1 < spike.step) | (stretches[:, 0] * stride + 1 > spike.last_step)
     climbs = climbs[:-1] & climbs[1:]
     if not climbs.any():
         return ""

@@ -8,7 +8,7 @@ __all__ = ['FEW', 'MOST_LINES', 'MOST_MARKS', 'MOST_TICKS', 'LABEL_ROOM', 'sorte
 
 # %% ../../nbs/views/marks.ipynb #5b7f4005
 import os
-from itertools import groupby
+from itertools import cycle, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from ..store.record import Record
 
 # %% ../../nbs/views/marks.ipynb #c0544796
 FEW, MOST_LINES = 5, 10
-_BY = {"callback": "a callback", "set": "run.set", "resume": "a resume", "fork": "the fork", "train": "train()"}
+_BY = {"callback": "a callback", "set": "run.set", "resume": "a resume", "fork": "a fork", "train": "train()"}
 
 
 def sorted_out(changes: list[Change]) -> tuple[list[Change], list[list[Change]]]:
@@ -40,7 +40,8 @@ def in_force(record: Record) -> dict[str, Any]:
     if record.changes:
         values |= record.changes.values(info.settings, record.step + 1)
     if any(change.name == "steps" for change in record.changes):
-        values |= {"steps": info.total_steps} if values.get("steps") else {"epochs": info.epochs}
+        in_epochs = not values.get("steps") and info.total_samples == sum(islice(cycle(info.epoch_sizes), info.epochs))
+        values |= {"epochs": info.epochs} if in_epochs else {"steps": info.total_steps}
     return values
 
 
@@ -100,14 +101,14 @@ def marks_of(record: Record) -> Marks:
     def place(step: int) -> int:
         return record.at(step).samples if 0 < step <= record.step else 0
 
-    total, labels = record.info.total_samples or 1, list[tuple[int, list[str]]]()
+    room, near = LABEL_ROOM * record.info.total_samples, list[list[tuple[int, str]]]()
     for step, text in sorted(named, key=lambda each: each[0]):
-        if not labels or place(step) - labels[-1][0] > LABEL_ROOM * total:
-            labels.append((place(step), []))
-        labels[-1][1].append(text)
+        if not near or place(step) - near[-1][0][0] > room:
+            near.append([])
+        near[-1].append((place(step), text))
     cell = max(record.info.total_steps, record.step) // MOST_TICKS + 1
     ticks = {step // cell: step for step in many}
-    texts = [(at, ", ".join(names[:3]) + ", …" * (len(names) > 3)) for at, names in labels]
+    texts = [(some[-1][0], ", ".join(text for _, text in some[:3]) + ", …" * (len(some) > 3)) for some in near]
     return Marks(tuple(sorted({place(step) for step, _ in named})), tuple(texts), tuple(map(place, ticks.values())))
 
 

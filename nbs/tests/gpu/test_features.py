@@ -9,6 +9,7 @@ import combinations_kit
 import lengths_kit
 import numpy as np
 import pytest
+import spikes_kit
 import torch
 import torch.nn.functional as F
 import torchmetrics
@@ -300,3 +301,10 @@ def test_steering_and_a_fork_with_frozen_weights():
     made = fit(model=based(), **options).fork(7, lr=0.005, clip_gradient_norm=0.1, model=based(1))
     same_course(made, scripted)
     same(made.load(based(2)), {name: value.cpu() for name, value in scripted.model.state_dict().items()})
+
+def test_spike_guard():
+    "A step's loss arrives late, and the guard still passes over the same steps, also after a stop at its verdict."
+    options = dict(dl_workers=0, deterministic=True)
+    whole = as_on_cpu(partial(spikes_kit.guarded, **options))
+    assert spikes_kit.skipped(whole) == spikes_kit.SKIPPED
+    same_run(spikes_kit.guarded(device="cuda", precision="fp32", stop_at=68, **options).resume(), whole)
