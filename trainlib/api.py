@@ -19,7 +19,9 @@ from typing import Any
 from torch import nn
 
 from .base.defaults import refuse_unknown, with_defaults
+from .base.files import shown
 from .base.settings import Settings, whole
+from .base.tracebacks import with_short_tracebacks
 from .base.world import local_rank
 from .data.curriculum import Curriculum
 from .data.opening import with_loader
@@ -41,6 +43,7 @@ from .views.past import PastStep
 from .views.visual import SimpleVisual
 
 # %% ../nbs/api.ipynb #f3f37bc1
+@with_short_tracebacks
 @with_defaults
 def train(
     checkpoint_path: str | os.PathLike[str],
@@ -86,6 +89,7 @@ def train(
     stop_at: int | None = None,
     max_time: float | str | timedelta | None = None,
     on_error: str = Settings.on_error,
+    on_stop: str = Settings.on_stop,
     precision: str | None = None,
     compile: bool | str | Mapping[str, Any] = False,
     micro_bs: int | str | None = None,
@@ -120,6 +124,8 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
             from trainlib.launching.rebuilding import fork
 
             run = Run(fork(call, _checked_call(parents) if parents else call, _past_step(at), _execute))
+    if call.settings.background and not call.settings.quiet:
+        print(_in_background(run))
     # A generator is used up by now, and what was steered is in the run.
     arguments |= {"checkpoint_path": call.root, "trainable_params": call.settings.trainable_params}
     arguments |= {name: run.settings[name] for name in STEERABLE if at is not None} | {"fork_from": None, "skip": ()}
@@ -127,6 +133,13 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
     run._sources = sources_of(run._record, call.train, () if at is None else at._sources)
     run._loss = {name: arguments[name] for name in ("loss_fn", "task") if arguments[name] is not None}
     return run
+
+
+def _in_background(run: Run) -> str:
+    return (
+        f"{shown(run.path)} is training in the background, on a copy: this kernel's model stays as it is.\n"
+        f"From any kernel, run = Run({shown(run.path)!r}), then run.watch(), run.stop() or run.wait().load(model)."
+    )
 
 
 def _execute(call: Call) -> Path:
@@ -158,6 +171,7 @@ def _checked_call(arguments: dict[str, Any]) -> Call:
     return Call(Path(root).expanduser().absolute(), model, data, val, settings, was_trained=was_trained)
 
 
+@with_short_tracebacks
 def _again(arguments: dict[str, Any], **changes: Any) -> Run:
     "For `run.resume` and `run.fork`."
     forks, parents = "fork_from" in changes, dict(arguments)
@@ -194,6 +208,7 @@ def _launches(settings: Settings) -> bool:
     return settings.background or settings.devices > 1
 
 # %% ../nbs/api.ipynb #b8c96a03
+@with_short_tracebacks
 def evaluate(
     model: nn.Module,
     val: Any,
@@ -223,6 +238,7 @@ def evaluate(
         return evaluator.run()
 
 
+@with_short_tracebacks
 def validate(
     model: nn.Module,
     val: Any,
@@ -237,6 +253,7 @@ def validate(
     return evaluate(model, val, half, bs, drop_last, dl_workers, device, **options).get("loss", math.nan)
 
 # %% ../nbs/api.ipynb #d921dbec
+@with_short_tracebacks
 def predict(
     model: nn.Module,
     data: Any,

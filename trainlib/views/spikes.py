@@ -171,5 +171,5 @@ def spike_advice(record: Record) -> str:
     text += f", following {cause}" if (cause := recorded_cause(record, worst.step, worst.step)) else ""
     steps = plural(worst.last_step - worst.step + 1, "step")
     text += f", and was back after {steps}." if worst.recovered else f", and was not back after {steps}."
-    which = "its samples" if len(spikes) == 1 else f"all {len(spikes):,} spikes, with their samples"
+    which = "its samples" if len(spikes) == 1 else f"{len(spikes):,} spikes, with their samples"
     return f"{text} run.spikes has {which}."
