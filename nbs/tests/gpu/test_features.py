@@ -302,6 +302,7 @@ def test_steering_and_a_fork_with_frozen_weights():
     same_course(made, scripted)
     same(made.load(based(2)), {name: value.cpu() for name, value in scripted.model.state_dict().items()})
 
+
 def test_spike_guard():
     "A step's loss arrives late, and the guard still passes over the same steps, also after a stop at its verdict."
     options = dict(dl_workers=0, deterministic=True)
