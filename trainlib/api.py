@@ -130,7 +130,7 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
     arguments |= {"checkpoint_path": call.root, "trainable_params": call.settings.trainable_params}
     arguments |= {name: run.settings[name] for name in STEERABLE if at is not None} | {"fork_from": None, "skip": ()}
     run._again, run._model = partial(_again, arguments), call.model
-    run._sources = sources_of(run._record, call.train, () if at is None else at._sources)
+    run._sources = sources_of(call.train) if at is None else sources_of(call.train, at._sources, at.step)
     run._loss = {name: arguments[name] for name in ("loss_fn", "task") if arguments[name] is not None}
     return run
 

@@ -33,7 +33,7 @@ def keys_in(origin: Any) -> list[str]:
     samples = origin[0] if type(origin) is tuple and len(origin) == 2 and type(origin[0]) is list else [origin]
     mappings = {kind for kind in set(map(type, samples)) if issubclass(kind, Mapping)}
     found = [each.get("__key__", "") if type(each) in mappings else "" for each in samples] if mappings else []
-    keys = [str(key) for each in found for key in (each if is_column(each) else [each])]
+    keys = [str(key) for each in found for key in (each if type(each) is not str and is_column(each) else [each])]
     return keys if any(keys) else []
 
 # %% ../../nbs/store/drawn.ipynb #919d9961

@@ -61,12 +61,9 @@ def _is_as_it_was(given: Any, was: dict[str, Any]) -> bool:
     return (layout, buckets) == (was["data layout"], was["Buckets"]) and not is_other
 
 
-def sources_of(record: Record, data: Any, parents: Sources) -> Sources:
-    "Those of a run on `data`. A fork needs its `parents` only for the steps before a change of the data."
-    changed = {change.step for change in record.changes if change.name == "data"}
-    forked = record.info.parent["step"] if record.info.parent else None
-    earlier = [(forked if last == math.inf else last, each) for last, each in parents]
-    return [*((last, each) for last, each in earlier if last is not None and last in changed), (math.inf, data)]
+def sources_of(data: Any, parents: Sources = (), forked: int = 0) -> Sources:
+    "Those of a run on `data`, which may have been `forked` at a step of a run that had the `parents`."
+    return [*((min(last, forked), each) for last, each in parents), (math.inf, data)]
 
 # %% ../../nbs/store/samples.ipynb #be33d927
 class Samples:

@@ -44,7 +44,8 @@ def summary_lines(info: RunInfo) -> list[str]:
         lines.append(f"Batch {s['batch']}" + (f", predictions {s['predictions']}" if s["predictions"] else ""))
     held = {"weights": s["weight_bytes"], "gradients": s["gradient_bytes"], "optimizer": s["optimizer_bytes"]}
     memory = ", ".join(f"{name} {scaled(size, 'B')}" for name, size in held.items() if size is not None)
-    lines.append(f"{s['optimizer']}: {_groups(info.groups)}. Memory: {memory}")
+    begun = ", as the first run began" * bool(info.parent)
+    lines.append(f"{s['optimizer']}{begun}: {_groups(info.groups)}. Memory: {memory}")
     lines += [_share_of_muon(info.groups, s["kept_from_muon"])] if s.get("kept_from_muon") else []
     where = info.device if info.processes == 1 else f"{info.processes} x {info.device.split(':')[0]}"
     length = ", ".join(

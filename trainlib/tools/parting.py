@@ -48,6 +48,7 @@ def _other_objects(a: Record, b: Record) -> list[str]:
     return [f"{name} is {ours.get(name, 'none')}, not {theirs.get(name, 'none')}" for name in names]
 
 
+_VAGUE = ("data", "trainable", "lr_schedule")
 FEWEST_EQUAL = 3  # steps, for runs that are not related. With one seed, even other rates give the same first loss
 
 
@@ -61,7 +62,9 @@ def parting(record: Record, other: Record, name: str) -> Parting | None:
     found = [str(change) for change in ours if change.step == step]
     found += [f"in {name}, {change}" for change in theirs if change.step == step]
     if not found and step < min(record.step, other.step):
-        found = _other_objects(record, other) or ["the losses differ, with no recorded change"]
+        # Other data, say, is listed by its size alone, so two such changes may look alike.
+        vague = [f"each has its own {each.name}" for each in record.changes.at(step) if each.name in _VAGUE]
+        found = vague or _other_objects(record, other) or ["the losses differ, with no recorded change"]
     return Parting(name, step, "; ".join(found))
 
 
