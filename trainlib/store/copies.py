@@ -164,9 +164,9 @@ def _take_in(run: Path, listing: dict[str, Stored]) -> dict[str, Entry]:
 def _resume_needs(name: str, entries: dict[str, Entry]) -> bool:
     if SHARD.fullmatch(name):
         return f"state/step-{step_of(name):09d}.pt" in entries
-    return not name.startswith(("past/", "crashes/", "curves/", "progress.png", "last.pt")) and not NUMBERED.fullmatch(
-        name
-    )
+    return not name.startswith(
+        ("past/", "crashes/", "curves/", "progress.png", "last.pt", "samples.old")
+    ) and not NUMBERED.fullmatch(name)
 
 # %% ../../nbs/store/copies.ipynb #21ababd0
 def sync(remote: Remote, run: Path, to_resume: bool = False) -> None:

@@ -48,7 +48,11 @@ def hold(source: Path, held: Path) -> Stamp | None:
         shutil.copyfile(source, held)
     except FileNotFoundError:
         return None
-    return stamp if stamp and stamp_of(source) in (stamp, None) and held.stat().st_size == stamp.size else None
+    after = stamp_of(source)
+    if stamp and after and after.inode == stamp.inode and after.size > stamp.size <= held.stat().st_size:
+        os.truncate(held, stamp.size)  # a log, which has grown meanwhile
+        return stamp
+    return stamp if stamp and after in (stamp, None) and held.stat().st_size == stamp.size else None
 
 
 def hold_snapshot(run: Path, name: str, folder: Path) -> dict[str, Stamp]:

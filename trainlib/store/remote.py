@@ -263,6 +263,10 @@ def localized(given: str | os.PathLike[str], argument: str) -> Path:
         return local_path(given, argument)
     if cache := _CACHES.search(url):
         raise ValueError(f"{argument} may not go through {cache[0]}, which hides changes. trainlib keeps its own copy.")
+    if root := re.fullmatch(
+        r"((?:s3|gs)://[^/?]+|\w+://[^/?]*/[^?:]+)/(run-\d+)/?", url
+    ):  # a fork's parent is beside it
+        return localized(root[1], argument) / root[2]
     remote = Remote(url)
     for known in (_remotes, files.aliases):
         known.pop(remote.folder, None)  # the latest counts
