@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch
 from kit import HERE, Net, tmp
-from mirror_kit import Each, ballasted, go, machine, same_remote_run
+from mirror_kit import ballasted, go, machine, mirrored, same_remote_run
 
 from trainlib import Callback, Run
 
@@ -30,10 +30,10 @@ class Server:
     "An S3 server with the bucket `runs`. In the block, s3fs knows of no other, and has dummy keys."
 
     def __enter__(self):
-        self.uploading, self.cut, self.resumed, nowhere = tmp(), tmp(), tmp(), str(tmp())
-        self.cut.touch()
-        self.resumed.touch()
-        command = [sys.executable, HERE / "s3_server.py", self.uploading, self.cut]
+        self.changes, self.cut, self.resumed, nowhere = tmp(), tmp(), tmp(), str(tmp())
+        for file in (self.changes, self.cut, self.resumed):
+            file.touch()
+        command = [sys.executable, HERE / "s3_server.py", self.changes, self.cut]
         keys = dict(AWS_ACCESS_KEY_ID="dummy-key", AWS_SECRET_ACCESS_KEY=SECRET, AWS_EC2_METADATA_DISABLED="true")
         keys |= dict(AWS_CONFIG_FILE=nowhere, AWS_SHARED_CREDENTIALS_FILE=nowhere, BOTO_CONFIG=nowhere)
         others = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "FSSPEC_"))}
@@ -74,22 +74,23 @@ KINDS = {
 }
 
 
-class Started(Callback):
-    "Tells the process that kills when training begins, and whether that is from a snapshot with some steps in it."
+class Paced(Callback):
+    "Counts the resumes, and waits for the mirror at some steps, so that it has some snapshots on any machine."
 
-    def __init__(self, server, begun):
-        self.server, self.begun = server, begun
+    def __init__(self, server, steps=()):
+        self.server, self.steps = server, steps
 
     def on_start(self, state):
         with open(self.server.resumed, "a") as file:
             file.write("x" * bool(state.step))
-        self.begun.touch()
+
+    def on_step(self, state):
+        if state.step in self.steps:
+            mirrored(state)
 
 
 def attempt(path, kind, *callbacks):
     model, settings = KINDS[kind]
-    if str(path).startswith("s3:"):  # so that the mirror has time for some of the snapshots, and not for all
-        callbacks += (Each(lambda state: time.sleep(0.05)),)
     return go(path, model(), callbacks, resume=True, **settings)
 
 
@@ -112,20 +113,19 @@ def forked(f):
 
 
 def kill_one(server, url, kind, rng):
-    "Returns whether the kill came before the end. Half come just as an upload has begun."
-    begun, in_upload, delay = scratch(), rng.random() < 0.5, rng.uniform(0, 0.9)
+    "Kill at one of the run's changes to the store, or at the next large upload. Returns whether it had not ended."
+    paced = Paced(server, [step for step in range(1, 24, 4) if rng.random() < 0.7])
+    start = len(server.changes.read_text()) + rng.randrange(2, 45)
+    awaited = "L" if kind == "whole" and rng.random() < 0.7 else ""
     with machine(scratch(), beat=0.3) as disk:
-        pid, deadline = forked(lambda: attempt(url, kind, Started(server, begun))), None
+        pid = forked(lambda: attempt(url, kind, paced))
     try:
-        while deadline is None or time.monotonic() < deadline or (in_upload and not server.uploading.exists()):
-            if deadline is None and begun.exists():
-                deadline = time.monotonic() + delay * (0.5 if in_upload else 1)
-            if deadline is None or time.monotonic() < deadline:
-                server.uploading.unlink(missing_ok=True)
+        while not (later := server.changes.read_text()[start:]) or awaited not in later:
             if (ended := os.waitpid(pid, os.WNOHANG))[0]:
                 assert ended[1] == 0, "a resume failed"
                 return False
-            time.sleep(0.001)
+            time.sleep(0.002)
+        time.sleep(rng.uniform(0, 0.02))
         os.kill(pid, signal.SIGKILL)
         return os.WIFSIGNALED(os.waitpid(pid, 0)[1])
     finally:
@@ -135,7 +135,7 @@ def kill_one(server, url, kind, rng):
 def ends_alike(server, url, kind, reference):
     "Finish the run on one new machine, and read it on another."
     with machine(scratch(), beat=0.3):
-        run = attempt(url, kind, Started(server, scratch()))
+        run = attempt(url, kind, Paced(server))
     with machine(scratch()):
         same_remote_run(Run(url), reference, numbered=False)
     assert run.path.name == "run-001"
@@ -159,7 +159,7 @@ def main(server, wanted, seed=0):
         if kills >= wanted and server.uploads_cut() and server.resumed.read_text() and runs >= len(KINDS):
             break
         url, runs = f"s3://runs/killed-{seed}-{runs}", runs + 1
-        here = sum(kill_one(server, url, kind, rng) for _ in range(max(1, min(4, wanted // 2, wanted - kills))))
+        here = sum(kill_one(server, url, kind, rng) for _ in range(max(1, min(3, wanted // 2, wanted - kills))))
         kills += here
         if os.waitpid(forked(lambda: ends_alike(server, url, kind, references[kind])), 0)[1] == 0:  # noqa: B023
             identical += here

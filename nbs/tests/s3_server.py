@@ -1,7 +1,8 @@
 """moto's S3 server on loopback. It prints its port, and obeys the lines `down` and `up` until its input ends.
 
-While it is down, connections are refused, and its buckets are kept. It touches the file `argv[1]` when a large upload
-begins, waits a little before it takes that in, and adds a line to `argv[2]` for one that is cut short.
+While it is down, connections are refused, and its buckets are kept. It adds a letter to the file `argv[1]` as each
+change to a run begins: `L` for a large upload, which it is slow to take in. It adds a line to `argv[2]` for an upload
+that is cut short.
 """
 
 import io
@@ -9,7 +10,6 @@ import logging
 import sys
 import threading
 import time
-from pathlib import Path
 
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
@@ -18,9 +18,11 @@ moto = DomainDispatcherApplication(create_backend_app)
 
 
 def app(request, respond):
-    if (length := int(request.get("CONTENT_LENGTH") or 0)) > 10**6:
-        Path(sys.argv[1]).touch()
-        time.sleep(0.03)
+    is_large = (length := int(request.get("CONTENT_LENGTH") or 0)) > 10**6
+    if request["REQUEST_METHOD"] not in ("GET", "HEAD") and ".mirror" not in request["PATH_INFO"]:
+        with open(sys.argv[1], "a") as file:
+            file.write("L" if is_large else "s")
+    time.sleep(0.03 * is_large)
     try:
         body = request["wsgi.input"].read(length)
     except OSError:
