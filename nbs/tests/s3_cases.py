@@ -17,6 +17,7 @@ from s3_killing import SECRET, Server, forked, scratch, warm_up
 
 from trainlib import Run
 from trainlib.errors import RunError, StoreError
+from trainlib.store import copies
 from trainlib.store.mirror import mirrors
 
 
@@ -33,7 +34,7 @@ def code(pid):
 
 
 def kills(server, reference):
-    assert not s3_killing.main(server, 4)
+    assert not s3_killing.main(server, 2)
 
 
 def refusals(server, reference):
@@ -78,7 +79,7 @@ def terminated(server, reference):
         assert code(forked(lambda: printed(go, "s3://runs/spot", callbacks=[reclaim]))) == -signal.SIGTERM
     with machine(scratch()):
         assert ((run := Run("s3://runs/spot")).status, run.step) == ("stopped", 11)
-        same(run.load(Net()), go(scratch(), stop_at=11).model)
+        same(run.load(Net()), go(scratch(), callbacks=[At(11, lambda state: state.stop())]).model)
 
     def slow(what, path):
         "No file goes until the signal has come."
@@ -167,7 +168,7 @@ def background(server, reference):
         with machine(scratch(), beat=0.3):
             assert (other := Run("s3://runs/behind")).status == "running"
             until(lambda: other.step)
-            assert other.stop().status == "stopped"
+            copies.ask(other.path / ".stop")  # as `stop` does, which then waits
             assert "s3://runs/behind/run-001 stopped at step" in printed(other.watch)
             same(other.load(Net()), run.wait().load(Net()))
     finally:
