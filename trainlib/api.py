@@ -9,7 +9,7 @@ __all__ = ['train', 'evaluate', 'validate', 'predict']
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -18,6 +18,7 @@ from typing import Any
 
 from torch import nn
 
+from .base.console import in_notebook
 from .base.defaults import refuse_unknown, with_defaults
 from .base.files import shown
 from .base.settings import Settings, whole
@@ -36,6 +37,7 @@ from .step.engine import Engine, check_model
 from .step.evaluation import Evaluator
 from .step.prediction import Predictions, are_sets, predictions
 from .store.changes import STEERABLE
+from .store.record import Record
 from .store.remote import localized, without_credentials
 from .store.samples import sources_of
 from .tasks.base import Task
@@ -151,7 +153,17 @@ def _execute(call: Call) -> Path:
         return launch.background(call) if settings.background else launch.foreground(call)
     if call.is_replay:  # which shows nothing
         return fit(call, lambda record: nullcontext(never))
-    return fit(call, lambda record: live(record, call.model, settings.visual_class, settings.quiet))
+    viewed = []
+
+    def view(record: Record) -> AbstractContextManager[Callable[[], bool]]:
+        viewed.append(True)
+        return live(record, call.model, settings.visual_class, settings.quiet)
+
+    path = fit(call, view)
+    if not viewed and not settings.quiet and in_notebook():  # it had already ended, and still shows its plot
+        with live(Record(path), None, SimpleVisual, quiet=False):
+            pass
+    return path
 
 
 def _past_step(at: Any) -> PastStep:

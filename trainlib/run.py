@@ -226,7 +226,7 @@ class Run(_Reading):
 
     def report(self) -> Report:
         "The status, settings, curves, metrics and time. A `Run` shows this, except under its own live view."
-        return Report(self._known)
+        return Report(self._known, has_model=self._again is not None)
 
     def forecast(self, bound: float | None = None) -> Forecast:
         "The best monitored value to expect by the last step, or why there is no telling. `bound` is the best possible."

@@ -45,10 +45,9 @@ def measure(case):
         began = time.perf_counter()
         run = train(folder, model, texts[:320], texts[-8:], bs=8, epochs=1, collate_fn=collate, quiet=True, **options)
         seconds, saving, size = time.perf_counter() - began, run._record.info.seconds["checkpoint"], on_disk(folder)
+        validations = len(run.history)
     print(f"{case}: {size / 1e6:,.0f} MB, {size / weights:.2f}x the base model.", end=" ")
-    print(
-        f"Saving took {saving:.2f} of {seconds:.0f} s, or {saving / seconds:.1%}, with {len(run.history)} validations."
-    )
+    print(f"Saving took {saving:.2f} of {seconds:.0f} s, or {saving / seconds:.1%}, with {validations} validations.")
 
 
 if __name__ == "__main__":

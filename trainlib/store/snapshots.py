@@ -38,9 +38,7 @@ def read_snapshot(path: Path, mesh: Any = None) -> dict[str, Any]:
     )
 
 # %% ../../nbs/store/snapshots.ipynb #f2a37e17
-class Snapshots:
-    "The snapshots and weight files of one run. Every process calls its methods, and rank 0 writes."
-
+class _Saving:
     def __init__(self, record: Record, world: World, mesh: Any = None, keep: int | None = None):
         self.record, self.world, self.mesh, self.folder = record, world, mesh, record.path / "state"
         self.stage, self.writer, self.prepared = Stage(), Writer(), False
@@ -129,6 +127,10 @@ class Snapshots:
             retention.prune_snapshots(
                 self.record.path, [at for at, _ in snapshot_files(self.record.path)[:1]], self.keep
             )
+
+# %% ../../nbs/store/snapshots.ipynb #addf3e8f
+class Snapshots(_Saving):
+    "The snapshots and weight files of one run. Every process calls its methods, and rank 0 writes."
 
     def _whole(self, found: list[tuple[int, Path]]) -> Iterator[dict[str, Any]]:
         for _, path in found:

@@ -216,7 +216,7 @@ class Live:
                 save_charts(self.record)
             self.board.conclude(time_line(self.record), findings(self.record))
         finally:
-            self.board.close(status_line(self.record))
+            self.board.close(status_line(self.record, has_model=self.model is not None))
             self.visual.hide()
             if isinstance(self.visual, SimpleVisual):
                 self.visual._close()

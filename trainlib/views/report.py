@@ -54,8 +54,8 @@ _TINTS = dict(zip(WORDS, ("#f08a24", "#3b8ede", "#2fae72", "#9a7be0", "#d9538c",
 class Report:
     "A run as it stands when the report is shown."
 
-    def __init__(self, record: Record):
-        self._record = record
+    def __init__(self, record: Record, has_model: bool = False):
+        self._record, self._has_model = record, has_model
 
     def _settings(self, changed: bool) -> str:
         info, defaults = self._record.info, {**Settings().plain(), "visual_class": "SimpleVisual"}
@@ -73,7 +73,7 @@ class Report:
         path = self._record.path
         mirror = mirror_text(path) if is_running(path) else not_whole(path).rstrip(".")
         mirror = mirror[:1].upper() + mirror[1:]
-        return status_line(self._record) + "".join(f" {text}." for text in (left, mirror) if text)
+        return status_line(self._record, self._has_model) + "".join(f" {text}." for text in (left, mirror) if text)
 
     def _notices(self) -> list[str]:
         "The parent and the changes come first, and not again among the notices."

@@ -44,7 +44,8 @@ def troubles(record: Record) -> list[str]:
     return found + [plural(n, noun) for noun, n in totals.items() if n]
 
 
-def status_line(record: Record) -> str:
+def status_line(record: Record, has_model: bool = True) -> str:
+    "Only a `Run` that `has_model` can `resume()`."
     info = record.info
     status, best, total, reached = info.status, info.best, info.total_steps, record.reached
     where = f"after {plural(record.step, 'step')}" if status == "finished" else f"at step {reached:,}"
@@ -56,10 +57,11 @@ def status_line(record: Record) -> str:
     parts += [", ".join(found)] if (found := troubles(record)) else []
     if status == "stopped" and info.paused_after:
         parts.append(f"Paused, since its max_time of {duration(math.ceil(info.paused_after))} is up")
-        parts.append("Continue to the end with run.resume(), or for as long again by the same call with resume=True")
+        whole = "to the end with run.resume(), or " * has_model
+        parts.append(f"Continue {whole}for as long again by the same call with resume=True")
     elif status == "stopped":
         paused = " and no stop_at" if info.paused else ""
-        parts.append(f"Continue with run.resume(), or the same call with resume=True{paused}")
+        parts.append(f"Continue with {'run.resume(), or ' * has_model}the same call with resume=True{paused}")
     if status == "failed" and info.error:
         parts.append(info.error.splitlines()[0][:300].rstrip("."))
     return ". ".join(parts) + "."
