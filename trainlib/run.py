@@ -137,6 +137,8 @@ class _Reading:
             row = {}  # a rollback has given that validation up
         return row | {best.monitor: best.value} | vars(best)
 
+# %% ../nbs/run.ipynb #192163b9
+class _Tables(_Reading):
     @property
     def groups(self) -> "pd.DataFrame":
         "A row per parameter group: its peak rate, its decay, its size, the names in it and any `optimizer`."
@@ -201,8 +203,55 @@ def follow(
                 return
             time.sleep(POLL_SECONDS)
 
+# %% ../nbs/run.ipynb #19343341
+class _Viewing(_Tables):
+    def plot(self, metric: str | None = None) -> "Figure":
+        'The loss, the metrics and the rates, or one `metric` such as `"acc"`.'
+        from trainlib.views.charts import Chart
+        from trainlib.views.curves import picture_of
+
+        return picture_of(self._record).figure if metric is None else Chart().of(self._record, metric)
+
+    def forecast(self, bound: float | None = None) -> Forecast:
+        "The best monitored value to expect by the last step, or why there is no telling. `bound` is the best possible."
+        return forecast(self._record, bound)
+
+    def load(self, model: nn.Module, name: str | int | None = None) -> nn.Module:
+        'Load the latest weights into `model`, or those of a file such as `"best"` or 20, and return it.'
+        load_own_state(model, named_weights(self.path, name, self.step))
+        return model
+
+    def _wait(self, timeout: float | None) -> None:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while copies.is_running(self.path):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{files.shown(self.path)} is still running after {timeout} s.")
+            time.sleep(POLL_SECONDS)
+        warn_unless_whole(self.path)
+
+    def _raise_failure(self) -> None:
+        if self.status == "failed":
+            trace = self.path / ERROR_FILE
+            why = trace.read_text(errors="replace") if trace.exists() else self._known.info.error
+            raise RunError(f"{files.shown(self.path)} failed:\n{why}")
+
+    def watch(self, visual_class: Any = SimpleVisual) -> None:
+        "Show the live view until the run ends. An interrupt stops the watching, not the run."
+        output = Printed(self.path / OUTPUT_FILE)
+        try:
+            while self.status == "running" and not self._known.info.total_steps:
+                time.sleep(POLL_SECONDS)
+            if self._known.info.total_steps:
+                follow(Record(self.path), None, visual_class, False, output, lambda: copies.is_running(self.path))
+        except KeyboardInterrupt:
+            return
+        self._raise_failure()
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
 # %% ../nbs/run.ipynb #23e40b58
-class Run(_Reading):
+class Run(_Viewing):
     "The run in the folder `path`, or the newest run under it."
 
     def __init__(self, path: "str | os.PathLike[str] | Run"):
@@ -217,25 +266,9 @@ class Run(_Reading):
         self._model: nn.Module | None = None
         self._loss: dict[str, Any] = {}
 
-    def plot(self, metric: str | None = None) -> "Figure":
-        'The loss, the metrics and the rates, or one `metric` such as `"acc"`.'
-        from trainlib.views.charts import Chart
-        from trainlib.views.curves import picture_of
-
-        return picture_of(self._record).figure if metric is None else Chart().of(self._record, metric)
-
     def report(self) -> Report:
         "The status, settings, curves, metrics and time. A `Run` shows this, except under its own live view."
         return Report(self._known, has_model=self._again is not None)
-
-    def forecast(self, bound: float | None = None) -> Forecast:
-        "The best monitored value to expect by the last step, or why there is no telling. `bound` is the best possible."
-        return forecast(self._record, bound)
-
-    def load(self, model: nn.Module, name: str | int | None = None) -> nn.Module:
-        'Load the latest weights into `model`, or those of a file such as `"best"` or 20, and return it.'
-        load_own_state(model, named_weights(self.path, name, self.step))
-        return model
 
     def export(
         self, folder: str | os.PathLike[str], name: str | int | None = "best", *, model: nn.Module | None = None
@@ -322,40 +355,11 @@ class Run(_Reading):
             self._wait(None)
         return self
 
-    def _wait(self, timeout: float | None) -> None:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while copies.is_running(self.path):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"{files.shown(self.path)} is still running after {timeout} s.")
-            time.sleep(POLL_SECONDS)
-        warn_unless_whole(self.path)
-
-    def _raise_failure(self) -> None:
-        if self.status == "failed":
-            trace = self.path / ERROR_FILE
-            why = trace.read_text(errors="replace") if trace.exists() else self._known.info.error
-            raise RunError(f"{files.shown(self.path)} failed:\n{why}")
-
     def wait(self, timeout: float | None = None) -> "Run":
         "Wait for the run to end. A failure is raised, with its traceback."
         self._wait(timeout)
         self._raise_failure()
         return self
-
-    def watch(self, visual_class: Any = SimpleVisual) -> None:
-        "Show the live view until the run ends. An interrupt stops the watching, not the run."
-        output = Printed(self.path / OUTPUT_FILE)
-        try:
-            while self.status == "running" and not self._known.info.total_steps:
-                time.sleep(POLL_SECONDS)
-            if self._known.info.total_steps:
-                follow(Record(self.path), None, visual_class, False, output, lambda: copies.is_running(self.path))
-        except KeyboardInterrupt:
-            return
-        self._raise_failure()
-
-    def __fspath__(self) -> str:
-        return str(self.path)
 
     def __repr__(self) -> str:
         return repr(self.report())
