@@ -35,7 +35,8 @@ def shapes(state: Mapping[str, Any]) -> dict[str, list[int]]:
 
 
 def _words(tensor: Tensor) -> Tensor:
-    raw = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8)
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)  # one element is contiguous at any stride
     return raw.view(torch.int64) if len(raw) and not (len(raw) % 8 or raw.storage_offset() % 8) else raw
 
 
