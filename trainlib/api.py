@@ -116,7 +116,7 @@ def train(
     """
     return _train(dict(locals()), Asked())
 
-
+# %% ../nbs/api.ipynb #6200ce70
 def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | None = None) -> Run:
     "`parents` are the arguments of the run that is forked, where they are known."
     call, at = replace(_checked_call(arguments), asked=asked), arguments["fork_from"]

@@ -81,8 +81,8 @@ class Leg(NamedTuple):
 RAMP_SHARE, LONGEST_RAMP = 0.1, 1000
 
 
-class Schedule:
-    "Sets the rate of each step of a run of `total` steps."
+class _Curve:
+    "The factor of each step."
 
     def __init__(self, spec: Any, total: int, warmup_steps: float):
         self.warmup_steps = warmup_steps
@@ -166,6 +166,10 @@ class Schedule:
         if name == "wsd":
             p = max(0, 1 - (total - 1 - step) / min(c["decay"] * total, total - 1 - peak_step))
         return 1 + (c["end"] - 1) * p if "end" in c else c.get("factor", 1.0) ** self.cuts
+
+# %% ../../nbs/base/schedules.ipynb #68c9b6ca
+class Schedule(_Curve):
+    "Sets the rate of each step of a run of `total` steps."
 
     def apply(self, optimizer: Any, step: int) -> float:
         "Set the rate and the momentum of every group. Returns the factor."

@@ -48,6 +48,17 @@ def is_torch_schedule(spec: Any) -> bool:
     return isinstance(spec, Mapping) and "torch" in spec
 
 
+def _check_choices(settings: "Settings") -> None:
+    one_of("precision", settings.precision, (None, "fp32", "fp16", "bf16"))
+    one_of("on_error", settings.on_error, ("raise", "skip"))
+    one_of("save", settings.save, ("all", "trainable"))
+    one_of("on_stop", settings.on_stop, ("return", "raise"))
+    one_of("strategy", settings.strategy, ("ddp", "fsdp"))
+    for name in ("half", "drop_last", "maximize", "deterministic", "background", "quiet", "check_split"):
+        one_of(name, getattr(settings, name), (True, False))
+        object.__setattr__(settings, name, bool(getattr(settings, name)))
+
+
 def _check_objects(settings: "Settings") -> None:
     if hasattr(settings.optimizer, "param_groups"):
         raise TypeError(
@@ -179,14 +190,7 @@ class Settings:
         if self.trainable_params is not None:  # often a generator, and a resume reads it again
             single = hasattr(self.trainable_params, "requires_grad")
             put("trainable_params", [self.trainable_params] if single else list(self.trainable_params))
-        one_of("precision", self.precision, (None, "fp32", "fp16", "bf16"))
-        one_of("on_error", self.on_error, ("raise", "skip"))
-        one_of("save", self.save, ("all", "trainable"))
-        one_of("on_stop", self.on_stop, ("return", "raise"))
-        one_of("strategy", self.strategy, ("ddp", "fsdp"))
-        for name in ("half", "drop_last", "maximize", "deterministic", "background", "quiet", "check_split"):
-            one_of(name, getattr(self, name), (True, False))
-            put(name, bool(getattr(self, name)))
+        _check_choices(self)
         _check_objects(self)
 
     def loss_modules(self) -> dict[str, nn.Module]:

@@ -287,9 +287,8 @@ class IndexedFeed(Feed):
             return step
         mine = share(len(step.indices), self.loading.rank, self.loading.processes)
         counts = mine.stop > mine.start
-        return step._replace(
-            indices=step.indices[mine if counts else slice(1)], place=step.place + mine.start, counts=counts
-        )
+        indices = step.indices[mine if counts else slice(1)]
+        return step._replace(indices=indices, place=step.place + mine.start, counts=counts)
 
     def _load_now(self, job: Job) -> Batch:
         self.detours += 1

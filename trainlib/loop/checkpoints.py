@@ -44,7 +44,7 @@ def _load_gradients(stepper: Stepper, saved: dict[str, Any]) -> None:
 SNAPSHOT_SECONDS = 300.0
 
 
-class Checkpoints:
+class _Saving:
     def __init__(self, setup: Setup, progress: Progress, history: History, callbacks: Callbacks, snapshots: Snapshots):
         self.setup, self.progress, self.history, self.snapshots = setup, progress, history, snapshots
         self.record, self.model = history.record, setup.engine.model
@@ -139,6 +139,8 @@ class Checkpoints:
             state["weights"] = self._weights(None, unchanged)
         return state
 
+# %% ../../nbs/loop/checkpoints.ipynb #831527ce
+class Checkpoints(_Saving):
     def restore(self, state: dict[str, Any]) -> None:
         "Go back to a snapshot, and forget what came after it."
         with self.progress.changing():

@@ -46,7 +46,7 @@ from ..tasks.base import LossError
 from ..tasks.moments import moment_of
 
 # %% ../../nbs/loop/setup.ipynb #ec28c7fd
-class Setup:
+class _Parts:
     def __init__(
         self,
         undo: ExitStack,
@@ -155,6 +155,8 @@ class Setup:
             self.feed.rank_by(partial(own_losses, self.evaluator, proxy(self.feed)))
             self._begun = None
 
+# %% ../../nbs/loop/setup.ipynb #1000c3be
+class Setup(_Parts):
     @contextmanager
     def as_validated(self, instead: Callable[[], Mapping[str, Tensor] | None]) -> Iterator[Any]:
         "The model with the weights to validate, for the block, which gets the tensors that came from `instead`."
