@@ -39,11 +39,11 @@ from .store.requests import request
 from .store.samples import Sources
 from .store.sources import obtained
 from .store.tails import Printed
-from .views.boards import shown_in_this_cell
 from .views.forecast import Forecast, forecast
 from .views.live import live
 from .views.past import PastStep, past_step, spike_table
 from .views.report import Report
+from .views.slots import shown_in_this_cell
 from .views.visual import SimpleVisual
 
 if TYPE_CHECKING:

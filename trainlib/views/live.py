@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,12 +22,14 @@ from ..base import files
 from ..base.console import in_notebook
 from ..store.record import Record
 from ..store.summary import summary_lines
-from .boards import Board, NotebookBoard, TextBoard
 from .findings import findings
-from .layout import figure_heights
+from .layout import figure_height
 from .text import status_line
 from .timing import time_line
 from .visual import SimpleVisual
+
+if TYPE_CHECKING:
+    from trainlib.views.boards import Board
 
 # %% ../../nbs/views/live.ipynb #546e0707
 def _as_none(_: int) -> tuple[Any, ...]:
@@ -54,7 +56,7 @@ def _loosen(visual: Any, model: Any) -> None:
 class Follower:
     "Keeps `visual` and its `board` up with `record`."
 
-    def __init__(self, record: Record, board: Board, visual: Any, each_step: bool):
+    def __init__(self, record: Record, board: "Board", visual: Any, each_step: bool):
         self.record, self.board, self.visual, self.each_step = record, board, visual, each_step
         self.every = record.info.settings["table_row_every_iters"]
         self.seen = self.rows_seen = self.notices_seen = self.it = self.data_it = self.table_it = 0
@@ -88,7 +90,7 @@ class Follower:
         if not math.isfinite(self.train_loss):  # a skipped step has no loss to show
             finite = list(filter(math.isfinite, self.recent))
             self.train_loss = sum(finite) / len(finite) if finite else math.nan
-        self.seen = self.board.child.value = step
+        self.seen = self.board.step = step
         self.board.samples = self.it
 
     def _rows(self) -> None:
@@ -121,6 +123,9 @@ class Follower:
         "Whether there is a validation or a notice to pass on."
         return self.rows_seen != len(self.record.rows) or self.notices_seen != len(self.record.notices)
 
+    def _on_iter(self) -> None:
+        self.visual.on_iter(self.board.step_bar, self.it, self.train_loss, self.val_loss)
+
     def follow(self) -> None:
         record = self.record
         self.seen, self.rows_seen = min(self.seen, record.step), min(self.rows_seen, len(record.rows))
@@ -128,10 +133,13 @@ class Follower:
             self._amend()
         for step in range(self.seen + 1, record.step + 1) if self.each_step else self._eventful():
             self._read(step)
-            self.visual.on_iter(self.board.child, self.it, self.train_loss, self.val_loss)
+            if self.each_step:
+                self._on_iter()
             self._rows()
         if self.rows_seen < len(record.rows):
             self._rows()
+        if self.seen and not self.each_step:  # last, so that the bar has this step's validation
+            self._on_iter()
         while self.notices_seen < len(record.notices):
             self.board.notice(record.notices[self.notices_seen])
             self.notices_seen += 1
@@ -141,14 +149,21 @@ DRAW_SHARE, FIRST_DRAWING, BAR_SECONDS, FILE_SECONDS = 0.004, 0.2, 0.2, 60.0
 ADVICE_SECONDS, ADVICE_SHARE = 10.0, 0.0005
 
 
+def _board(record: Record, quiet: bool, has_figure: bool) -> "Board":
+    from trainlib.views.boards import QuietBoard, TextBoard
+    from trainlib.views.notebook import NotebookBoard
+
+    if quiet or not in_notebook():
+        return QuietBoard(record) if quiet else TextBoard(record)
+    return NotebookBoard(record, round(figure_height(record) * 100) if has_figure else 0)
+
+
 class Live:
     "Call `update` whenever the record may have grown."
 
     def __init__(self, record: Record, model: Any, visual_class: Any, quiet: bool):
         self.record, visual_class = record, visual_class or SimpleVisual
-        simple = isinstance(visual_class, type) and issubclass(visual_class, SimpleVisual)
-        height = round(figure_heights(record)[1] * 100) if simple else 0
-        self.board = Board(record) if quiet else NotebookBoard(record, height) if in_notebook() else TextBoard(record)
+        self.board = _board(record, quiet, isinstance(visual_class, type) and issubclass(visual_class, SimpleVisual))
         if visual_class is not SimpleVisual:  # which may call fastprogress.core.format_time, and import only the top
             with suppress(ImportError):
                 importlib.import_module("fastprogress.core")
@@ -164,6 +179,7 @@ class Live:
         self.board.introduce(summary_lines(record.info))
         self.visual.show()
         self.follower.catch_up()
+        self.board.refresh()
 
     def update(self) -> bool:
         "Returns whether the visual wants a call after every step. If not, a few a second are enough."
@@ -176,13 +192,13 @@ class Live:
             if now >= self.advise_at:
                 self.board.advise(findings(self.record))
                 self.advise_at = now + max(ADVICE_SECONDS, (perf_counter() - now) / ADVICE_SHARE)
-            self.board.show()
             if self.board.draws and now >= self.draw_at:
                 self._draw(final=False)
                 done = perf_counter()
                 self.draw_at = done + min(1.5 * (done - self.started), (done - now) / DRAW_SHARE)
             elif now - self.filed_at > FILE_SECONDS:
                 self._file(self.image)
+            self.board.refresh()
         return self.each_step
 
     def _draw(self, final: bool) -> Any:

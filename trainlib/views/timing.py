@@ -42,7 +42,8 @@ def time_line(record: Record) -> str:
     parts = [f"{duration(total) if total >= 10 else f'{total:.1f} s'}: {split}"]
     if rows:
         peaks = {name: max(row.get(f"{name}_bytes", 0) for row in rows) for name in ("host", "device")}
-        parts.append(f"{scaled(rows[-1]['samples'] / training_seconds(rows[-1]))} samples/s")
+        overall, stepping = record.at(record.step).samples / total, rows[-1]["samples"] / training_seconds(rows[-1])
+        parts.append(f"{scaled(overall)} samples/s in all, {scaled(stepping)} in the steps alone")
         parts.append("Memory: " + ", ".join(f"{name} {scaled(size, 'B')}" for name, size in peaks.items() if size))
     return f"Time {'. '.join(parts)}"
 

@@ -12,21 +12,23 @@ import time
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..store.info import RunInfo
-from .boards import Board
-from .layout import first_few
+from .layout import left_out
 from .text import duration, number
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from trainlib.views.boards import Board
     from trainlib.views.curves import Curves
 
 # %% ../../nbs/views/visual.ipynb #57146cfe
 class GraphOut:
     "The figure's place on the board."
 
-    def __init__(self, board: Board):
+    def __init__(self, board: "Board"):
         self.board, self.waiting = board, None
 
     def update(self, content: Any, **_: Any) -> None:
@@ -43,19 +45,38 @@ MOST_COLUMNS = 6
 
 
 def table_columns(info: RunInfo) -> dict[str, str]:
-    "The columns between the losses and the time, with their headings."
+    "The columns that could stand between the losses and the time, with their headings."
     kind, first = ("val_", f"val_{info.sets[0]}_") if info.sets else ("train_", "val_")
     own = [c for c in info.columns if c.startswith(kind) and not c.startswith(first)]
-    monitor = [info.monitor] if info.monitor and info.monitor not in info.recorded else []
-    names = [c for c in dict.fromkeys([*own, *monitor, *info.recorded]) if c not in ("train_loss", "val_loss")]
-    names = first_few(names, MOST_COLUMNS, lambda column: column == info.monitor)
+    every = dict.fromkeys([info.monitor, *own, *info.recorded])
+    names = [c for c in every if c not in ("", "train_loss", "val_loss")]
     return {
         c: c if c in info.recorded or c.removeprefix(kind) in info.recorded else c.removeprefix(kind) for c in names
     }
 
 # %% ../../nbs/views/visual.ipynb #2f113326
 class SimpleVisual:
-    "Subclass it and override `plot()` to draw something else, on `loss_p`, `lr_p` or `graph_fig`."
+    """The default display: bars, a table and a live figure. Override `plot()` to draw something else.
+
+    Parameters
+    ----------
+    model
+        The model that is trained. None when a run is only watched.
+    masterbar
+        A fastprogress `MasterBar`.
+    total_steps
+        The run's length, in samples.
+
+    Examples
+    --------
+    class Losses(SimpleVisual):
+        def plot(self):
+            self.loss_p.clear()
+            self.loss_p.plot(self.its, self.val_losses)
+            self.graph_out.update(self.graph_fig)
+
+    train("runs", model, data, val, visual_class=Losses)
+    """
 
     def __init__(self, model: Any, masterbar: Any, total_steps: int):
         self.model, self.masterbar = model, masterbar
@@ -89,12 +110,17 @@ class SimpleVisual:
 
     @cached_property
     def _columns(self) -> dict[str, str]:
-        return table_columns(self.masterbar.record.info)
+        return dict(list(table_columns(self.masterbar.record.info).items())[:MOST_COLUMNS])
+
+    @property
+    def _own_table(self) -> bool:
+        "A subclass that writes the header or the rows counts on `samples`, `train` and `val` coming first."
+        return all(getattr(type(self), name) is getattr(SimpleVisual, name) for name in ("show", "add_table_row"))
 
     def show(self) -> None:
         self.start_t = time.time()
         self.graph_out = getattr(self, "graph_out", None) or GraphOut(self.masterbar)
-        self.masterbar.write(["samples", "train", "val", *self._columns.values(), "time"], table=True)
+        self.masterbar.write([*self._first_cells(0, math.nan, math.nan), *self._columns.values(), "time"], table=True)
 
     def hide(self) -> None:
         "The figure and the table stay."
@@ -112,28 +138,50 @@ class SimpleVisual:
             self.plot()
 
     def add_table_row(self, it: int, train_loss: float, val_loss: float) -> None:
-        self._last_row = [it, *map(number, map(float, (train_loss, val_loss))), *self._cells()]
-        self._last_row.append(duration(self.masterbar.seconds))
+        first = self._first_cells(it, float(train_loss), float(val_loss))
+        self._last_row = [*map(number, first.values()), *self._cells(), duration(self.masterbar.seconds)]
+        self._last_it, self._first_count = it, len(first)
         self.masterbar.write(self._last_row, table=True)
 
+    def _first_cells(self, it: int, train_loss: float, val_loss: float) -> dict[str, Any]:
+        "By their headings. `train` is the mean since the validation before, as in the history."
+        board, cells = self.masterbar, {"samples": it, "train": train_loss, "val": val_loss}
+        if not self._own_table:
+            return cells
+        validated = int(board.row.get("step", 0))
+        if validated == board.step:
+            cells["train"] = float(board.row.get("train_loss", math.nan))
+        else:
+            losses = board.record.steps(validated)["loss"][: board.step - validated]
+            cells["train"] = float(losses[finite].mean()) if (finite := np.isfinite(losses)).any() else math.nan
+        if board.record.info.settings.get("table_row_every_iters"):  # then a row may come after its validation
+            cells["val step"] = validated or "-"
+        return {"step": board.step, **cells}
+
     def _cells(self) -> list[str]:
-        "The metrics of the latest validation. The table gains the columns that are new."
-        new = {c: heading for c, heading in table_columns(self.masterbar.record.info).items() if c not in self._columns}
-        if new:
+        "The metrics of the latest validation. The table gains the columns that are new, while it has room."
+        others = [each for each in table_columns(self.masterbar.record.info).items() if each[0] not in self._columns]
+        room = MOST_COLUMNS - len(self._columns)
+        if left := [heading for _, heading in others[room:]]:
+            self.masterbar.footnote = f"Not in the table: {left_out(left, 60)}. See run.history."
+        if new := dict(others[:room]):
             self._columns.update(new)
             self.masterbar.add_columns(list(new.values()))
         return [number(float(self.masterbar.row.get(column, math.nan))) for column in self._columns]
 
     def _amend(self) -> None:
         "A callback has added to a validation's row since it was shown."
-        shown = getattr(self, "_last_row", None)
-        if shown and shown[0] >= self.masterbar.row["samples"] and (cells := self._cells()) != shown[3:-1]:
-            self._last_row = [*shown[:3], *cells, shown[-1]]
-            self.masterbar.rewrite(self._last_row)
+        if getattr(self, "_last_it", -1) >= self.masterbar.row["samples"]:
+            row = [*self._last_row[: self._first_count], *self._cells(), self._last_row[-1]]
+            if row != self._last_row:
+                self._last_row = row
+                self.masterbar.rewrite(row)
 
     def on_iter(self, bar: Any, it: int, train_loss: float, val_loss: float) -> None:
-        epoch = self.masterbar.epoch()[0]
-        bar.comment = f"epoch {epoch}/{self.epochs}, loss {number(train_loss)}, val {number(val_loss)}"
+        epoch, validated = self.masterbar.epoch()[0], self.masterbar.row.get("step")
+        bar.comment = f"epoch {epoch}/{self.epochs}, last 5 steps' loss {number(train_loss)}"
+        if validated and not math.isnan(val_loss):
+            bar.comment += f", val {number(val_loss)} at step {validated:,.0f}"
 
     @property
     def _customised(self) -> bool:
