@@ -6,7 +6,7 @@ export UV_COMPILE_BYTECODE ?= 1
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow lab lint guides bench cuda browser wheel simulator docs readme
+.PHONY: demo test slow lab lint guides reference bench cuda browser wheel simulator docs readme
 
 demo: .venv/dev.stamp
 	@$(BIN)/python .ci/demo.py
@@ -33,6 +33,10 @@ lint: .venv/test.stamp
 guides: .venv/test.stamp .venv/examples.stamp
 	for guide in nbs/guides/*.ipynb; do $(BIN)/jupyter execute --inplace $$guide || exit 1; done
 	$(BIN)/nbdev_clean
+
+# Renders the docstrings into the reference page.
+reference: .venv/dev.stamp
+	$(BIN)/python nbs/tests/reference.py
 
 # About two hours in all. Pick some with BENCHMARKS=step. Four need Debian's dataset-fashion-mnist.
 BENCHMARKS ?= fine_tune step footprint memory disk steering snapshot kills remote_kills scaling shards packing fashion gradient_health forecast spikes muon

@@ -18,14 +18,16 @@ from typing import Any
 
 from torch import nn
 
+from .base.arguments import ARGUMENTS
 from .base.console import in_notebook
-from .base.defaults import refuse_unknown, with_defaults
+from .base.defaults import check_folder, refuse_unknown, with_defaults
 from .base.files import shown
 from .base.settings import Settings, whole
 from .base.tracebacks import with_short_tracebacks
 from .base.world import local_rank
 from .data.curriculum import Curriculum
 from .data.opening import with_loader
+from .docstrings import completed
 from .errors import never
 from .loop.call import Asked, Call
 from .loop.callback import Callback
@@ -46,6 +48,21 @@ from .views.past import PastStep
 from .views.visual import SimpleVisual
 
 # %% ../nbs/api.ipynb #f3f37bc1
+_NOTES = """
+Notes
+-----
+Before anything is written, the first batch of each set goes through the model as a trial. What that
+changes is put back, and so are torch's flags and the random generators after the run.
+
+`init_from` also reads checkpoints of Lightning, timm and DDP, and unpickles no code. The ranges of
+`profiler` are data, forward, backward, optimizer, validation and checkpoint.
+
+In a notebook, a traceback leaves trainlib's frames out. `%xmode Verbose --show` shows them.
+"""
+
+
+@completed(_NOTES)
+@completed(ARGUMENTS)
 @with_short_tracebacks
 @with_defaults
 def train(
@@ -107,12 +124,14 @@ def train(
     config: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> Run:
-    """Train `model` on `train`, validate it on `val`, and keep the run in a new folder under `checkpoint_path`.
+    """Train a model, watch it learn, and keep the run in a folder. Returns the `Run`.
 
-    The model returns `(predictions, loss)`, or is a plain network with `loss_fn=`. `bs` is the samples in one
-    optimizer step. `*_every_iters` count samples, while `warmup_steps`, `steps` and `stop_at` count steps.
-    An interrupt saves and returns, and `resume=True` goes on from there. Arguments that are left out
-    come from the project's `trainlib.toml`, if it has one.
+    Arguments that are left out come from the nearest `trainlib.toml`, if there is one.
+
+    Examples
+    --------
+    >>> run = train("runs", model, data, val, loss_fn=nn.CrossEntropyLoss(), bs=32, lr=1e-3, epochs=3)
+    >>> run.load(model, "best")
     """
     return _train(dict(locals()), Asked())
 
@@ -175,8 +194,7 @@ def _past_step(at: Any) -> PastStep:
 def _checked_call(arguments: dict[str, Any]) -> Call:
     rest = dict(arguments)
     root, model, data, val = (rest.pop(name) for name in ("checkpoint_path", "model", "train", "val"))
-    if not isinstance(root, str | os.PathLike):
-        raise TypeError(f"the first argument is checkpoint_path, a folder for the runs, not a {type(root).__name__}.")
+    check_folder(root)
     check_model(model)
     del rest["fork_from"]
     for name in (name for name in ("init_from", "resume") if isinstance(rest[name], str | PurePath)):
@@ -224,6 +242,20 @@ def _launches(settings: Settings) -> bool:
     return settings.background or settings.devices > 1
 
 # %% ../nbs/api.ipynb #b8c96a03
+_SCORING_ARGUMENTS = """
+Parameters
+----------
+val
+    What `train` takes, or a dict of named sets.
+drop_last
+    Leave out a short last batch.
+seed
+    Fixes random draws, such as masks.
+"""
+
+
+@completed(ARGUMENTS)
+@completed(_SCORING_ARGUMENTS)
 @with_short_tracebacks
 def evaluate(
     model: nn.Module,
@@ -243,7 +275,12 @@ def evaluate(
     micro_bs: int | str | None = None,
     seed: int = 0,
 ) -> dict[str, float]:
-    "The `loss` and every metric of `model` on `val`. A dict of sets also gives `<set>_<name>` for each."
+    """Score a model: a dict of the `loss` and every metric. Named sets also give `<set>_<name>`.
+
+    Examples
+    --------
+    >>> evaluate(model, val, metrics={"acc": accuracy})["acc"]
+    """
     settings = Settings(**{name: value for name, value in locals().items() if name not in ("model", "val")})
     check_model(model)
     if val is None or (isinstance(val, Mapping) and not val):
@@ -254,6 +291,8 @@ def evaluate(
         return evaluator.run()
 
 
+@completed(ARGUMENTS)
+@completed(_SCORING_ARGUMENTS)
 @with_short_tracebacks
 def validate(
     model: nn.Module,
@@ -265,10 +304,22 @@ def validate(
     device: Any = None,
     **options: Any,
 ) -> float:
-    "The loss of `model` on `val`. `options` are the keywords of `evaluate`."
+    """A model's loss on a set, as one number.
+
+    Parameters
+    ----------
+    **options
+        The keywords of `evaluate`, such as `loss_fn`.
+
+    Examples
+    --------
+    >>> validate(model, val, bs=64)
+    """
     return evaluate(model, val, half, bs, drop_last, dl_workers, device, **options).get("loss", math.nan)
 
 # %% ../nbs/api.ipynb #d921dbec
+@completed(ARGUMENTS)
+@completed(_SCORING_ARGUMENTS)
 @with_short_tracebacks
 def predict(
     model: nn.Module,
@@ -289,9 +340,32 @@ def predict(
     seed: int = 0,
     quiet: bool = False,
 ) -> Predictions | dict[str, Predictions]:
-    """The `preds` of `model` and the `target`, or None, in the order of `data` and on the CPU.
+    """A model's `preds` and the `target`, or None, in the data's order and on the CPU.
 
-    A dict of sets gives a dict. `loss_fn` only says that a batch's last item is the target, and `metrics` is not used.
+    Parameters
+    ----------
+    data
+        What `train` takes, or inputs alone: an array, a DataFrame or a tokenizer's output. A dict of
+        sets gives a dict.
+    loss_fn
+        Only says that a batch's last item is the target.
+    task
+        `task(model, batch)` may return just the predictions, such as `model.generate(...)`.
+    metrics
+        Ignored, so that `evaluate`'s arguments fit.
+    quiet
+        Hide the bar.
+
+    Examples
+    --------
+    >>> logits, labels = predict(model, val)
+
+    Notes
+    -----
+    `preds` has the form of the model's output. Rows of different widths come as a list, each with its
+    batch's padding. The target is a dict's `labels`, or a batch's last item if `forward` has no place
+    for it or there is a `loss_fn`. It runs in eval mode, in one process, and leaves the model's modes
+    as they were.
     """
     settings = Settings(**{name: value for name, value in locals().items() if name not in ("model", "data", "metrics")})
     check_model(model)

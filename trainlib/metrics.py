@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .docstrings import completed
+
 # %% ../nbs/metrics.ipynb #961dcd4a
 class _Reading(NamedTuple):
     dim: int | None = None  # of the predictions, along which one class is chosen
@@ -98,9 +100,40 @@ def _share_right(right: Tensor, labels: Tensor, classes: float = math.inf) -> Te
     shares._counts = counts  # type: ignore[attr-defined]
     return shares
 
+# %% ../nbs/metrics.ipynb #a7d879a6
+_CLASS_ARGUMENTS = """
+Parameters
+----------
+target
+    Labels, or one-hot rows. A label that is no class, such as -100 or 255, is left out.
+dim
+    The dimension of the classes. None learns it from a run's loss, or else from the shapes.
+"""
+_ERROR_ARGUMENTS = """
+Parameters
+----------
+preds
+    Values of the target's shape, apart from dimensions of size 1.
+target
+    The true values.
+"""
 
+
+@completed(_CLASS_ARGUMENTS)
 def accuracy(preds: Tensor, target: Tensor, *, dim: int | None = None) -> Tensor:
-    "The share of right labels. `preds` has class scores along `dim`, a logit for each yes-or-no target, or labels."
+    """Each sample's share of right labels.
+
+    Parameters
+    ----------
+    preds
+        Class scores, predicted labels, or a logit per yes-or-no target. For probabilities, pass `preds
+        > 0.5`.
+
+    Examples
+    --------
+    >>> accuracy(torch.eye(2), torch.tensor([0, 0]))
+    tensor([1., 0.])
+    """
     target, dim = _aligned(preds, target, dim)
     if preds.numel() == target.numel():
         preds = _matched(preds, target)
@@ -114,21 +147,49 @@ def accuracy(preds: Tensor, target: Tensor, *, dim: int | None = None) -> Tensor
     return _share_right(preds.argmax(dim) == target, target, preds.shape[dim])
 
 
+@completed(_CLASS_ARGUMENTS)
 def top_k_accuracy(preds: Tensor, target: Tensor, k: int = 5, *, dim: int | None = None) -> Tensor:
-    "The share of labels among the `k` best scores along `dim`."
+    """Each sample's share of labels among the best scores.
+
+    Parameters
+    ----------
+    preds
+        Class scores.
+    k
+        How many scores count.
+
+    Examples
+    --------
+    >>> top_k_accuracy(torch.eye(2), torch.tensor([0, 0]), k=2)
+    tensor([1., 1.])
+    """
     target, dim = _aligned(preds, target, dim)
     dim = _class_dim(preds, target, dim)
     best = preds.topk(min(k, preds.shape[dim]), dim).indices
     return _share_right((best == target.unsqueeze(dim)).any(dim), target, preds.shape[dim])
 
 
+@completed(_ERROR_ARGUMENTS)
 def mae(preds: Tensor, target: Tensor) -> Tensor:
-    "Mean absolute error."
+    """Each sample's mean absolute error.
+
+    Examples
+    --------
+    >>> mae(torch.tensor([3.0]), torch.ones(1))
+    tensor([2.])
+    """
     return _per_sample((_matched(preds, target).float() - target).abs())
 
 
+@completed(_ERROR_ARGUMENTS)
 def mse(preds: Tensor, target: Tensor) -> Tensor:
-    "Mean squared error."
+    """Each sample's mean squared error.
+
+    Examples
+    --------
+    >>> mse(torch.tensor([3.0]), torch.ones(1))
+    tensor([4.])
+    """
     return _per_sample((_matched(preds, target).float() - target).square())
 
 # %% ../nbs/metrics.ipynb #fd0c2152
@@ -161,14 +222,40 @@ def _mean_ratio(part: Tensor, whole: Tensor, preds: Tensor) -> Tensor:
     return scores.masked_fill(preds.reshape(len(preds), -1).isnan().any(1), torch.nan)
 
 
+_MASK_ARGUMENTS = """
+Parameters
+----------
+preds
+    A logit or a boolean per pixel, or a score per class.
+target
+    Masks. With classes, the score is the mean over those in either mask, without class 0.
+"""
+
+
+@completed(_CLASS_ARGUMENTS)
+@completed(_MASK_ARGUMENTS)
 def dice(preds: Tensor, target: Tensor, *, dim: int | None = None) -> Tensor:
-    "Twice the overlap of the masks, over the sum of their sizes."
+    """Twice the overlap of each sample's masks, over their summed sizes. Two empty masks score 1.
+
+    Examples
+    --------
+    >>> dice(torch.ones(1, 3), torch.tensor([[1, 0, 0]]))
+    tensor([0.5000])
+    """
     both, total = _overlap(preds, target, dim)
     return _mean_ratio(2 * both, total, preds)
 
 
+@completed(_CLASS_ARGUMENTS)
+@completed(_MASK_ARGUMENTS)
 def iou(preds: Tensor, target: Tensor, *, dim: int | None = None) -> Tensor:
-    "The overlap of the masks, over their union."
+    """The overlap of each sample's masks, over their union.
+
+    Examples
+    --------
+    >>> iou(torch.ones(1, 2), torch.tensor([[1, 0]]))
+    tensor([0.5000])
+    """
     both, total = _overlap(preds, target, dim)
     return _mean_ratio(both, total - both, preds)
 
@@ -182,7 +269,21 @@ class _WholeSet:
 
 
 def whole_set(f: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    "A metric for validation only: `f(preds, target)` is called once, on the whole set, in its order and on the CPU."
+    """A validation metric that is no mean over samples, such as F1 or AUC.
+
+    Parameters
+    ----------
+    f
+        `f(preds, target)`, called once on the whole set, in order and on the CPU.
+
+    Examples
+    --------
+    >>> evaluate(model, val, metrics={"f1": whole_set(lambda p, t: f1_score(t, p.argmax(1)))})
+
+    Notes
+    -----
+    Batches that were padded to different lengths come as a list of rows.
+    """
     if not callable(f):
         raise TypeError(f"whole_set takes a function of (preds, target), not {f!r}.")
     return f if isinstance(f, _WholeSet) else _WholeSet(f)

@@ -6,7 +6,6 @@
 __all__ = ['POLL_SECONDS', 'follow', 'Run']
 
 # %% ../nbs/run.ipynb #59125dd8
-import math
 import os
 import time
 import warnings
@@ -14,21 +13,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from torch import nn
 
 from .base import files
 from .base.settings import Settings
 from .base.weights import load_own_state
-from .callbacks.gradient_health import KINDS, read_gradients
-from .callbacks.worst_cases import read_cases
+from .docstrings import completed
 from .errors import RunError
 from .loop.replay import replay
 from .loop.steering import checked
+from .run_tables import RunTables
 from .shards.urls import local_path, url_of
-from .step.results import Outcome
 from .step.tracing import Finding
-from .store import copies, usage
+from .store import copies
 from .store.export import write_pretrained, write_safetensors
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written_here
 from .store.initial import named_weights
@@ -36,154 +33,16 @@ from .store.mirror import warn_unless_whole
 from .store.record import Record
 from .store.remote import localized
 from .store.requests import request
-from .store.samples import Sources
 from .store.sources import obtained
 from .store.tails import Printed
 from .views.boards import shown_in_this_cell
 from .views.forecast import Forecast, forecast
 from .views.live import live
-from .views.past import PastStep, past_step, spike_table
 from .views.report import Report
 from .views.visual import SimpleVisual
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.figure import Figure
-
-# %% ../nbs/run.ipynb #8fb3d3c1
-class _Reading:
-    "What a run's folder says, as plain values and tables."
-
-    def __init__(self, path: Path):
-        self.path: Path = path
-        self._known = Record(path)
-        self._sources: Sources = ()
-
-    @property
-    def _record(self) -> Record:
-        self._known.refresh()
-        return self._known
-
-    @property
-    def status(self) -> str:
-        "`running`, `finished`, `stopped`, `early_stopped` or `failed`. A run that was killed is `failed`."
-        return self._record.info.status
-
-    @property
-    def step(self) -> int:
-        "The steps taken. Once a run has been cut short, those that were saved: a resume goes on from here."
-        return self._record.reached
-
-    @property
-    def samples(self) -> int:
-        "The samples seen."
-        step = min(self.step, self._known.step)
-        return self._known.at(step).samples if step else 0
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        "The arguments that are plain values, the seed among them, as `train(..., **run.settings)` takes them."
-        return self._record.info.settings
-
-    @property
-    def history(self) -> "pd.DataFrame":
-        "A row per validation. `train_` columns are means over the steps since the row before."
-        import pandas as pd
-
-        rows = self._record.rows
-        first = ["step", "samples", "epoch", "lr", "train_loss", "val_loss"]
-        names = dict.fromkeys([*first, *(name for row in rows for name in row if name != "seconds"), "seconds"])
-        return pd.DataFrame(rows, columns=list(names))
-
-    @property
-    def losses(self) -> "pd.DataFrame":
-        "A row per step. `grad_norm` is before clipping, and `outcome` says why a step was `skipped`."
-        import pandas as pd
-
-        steps = self._record.steps()
-        columns = {"step": np.arange(1, len(steps) + 1), "samples": steps["samples"], "loss": steps["loss"]}
-        columns |= {"lr": steps["factor"] * self._known.info.settings["lr"], "grad_norm": steps["grad_norm"]}
-        outcome = pd.Categorical.from_codes(steps["outcome"].astype(int), [each.name.lower() for each in Outcome])
-        return pd.DataFrame({**columns, "skipped": steps["outcome"] != Outcome.APPLIED, "outcome": outcome})
-
-    @property
-    def changes(self) -> "pd.DataFrame":
-        "A row per change: the `step` after which it holds, its `name`, what it `was`, its `value`, and `by` what."
-        import pandas as pd
-
-        columns = ["step", "name", "was", "value", "by"]
-        return pd.DataFrame(map(vars, self._record.changes), columns=columns, dtype=object).astype({"step": int})
-
-    def at(self, step: int) -> PastStep:
-        "A past step, to fork from. It has its `loss` and `lr`, and its samples' `indices` and `keys`."
-        return past_step(self._record, step, self._sources)
-
-    @property
-    def spikes(self) -> "pd.DataFrame":
-        "A row per spike of the training loss, with the `indices` and `keys` of its first step's samples."
-        import pandas as pd
-
-        table = pd.DataFrame(spike_table(self._record, self._sources))
-        return table.astype({"step": int, "last_step": int, "peak_step": int, "recovered": bool})
-
-    @property
-    def best(self) -> dict[str, Any] | None:
-        "The history's row for `best.pt`, with the `monitor` and its `value`. None before the first validation."
-        best = self._record.info.best
-        if best is None:
-            return None
-        row = next((row for row in self._known.rows if row["step"] == best.step), {})
-        if not math.isclose(row.get(best.monitor, math.nan), best.value, rel_tol=1e-4):
-            row = {}  # a rollback has given that validation up
-        return row | {best.monitor: best.value} | vars(best)
-
-# %% ../nbs/run.ipynb #192163b9
-class _Tables(_Reading):
-    @property
-    def groups(self) -> "pd.DataFrame":
-        "A row per parameter group: its peak rate, its decay, its size, the names in it and any `optimizer`."
-        import pandas as pd
-
-        groups = self._record.info.groups
-        columns = ["lr", "weight_decay", "parameters", "names"] + ["optimizer"] * any(g.optimizer for g in groups)
-        return pd.DataFrame(list(map(vars, groups)), columns=columns)
-
-    @property
-    def crashes(self) -> list[Path]:
-        "The crash bundles, oldest first."
-        return [copies.fetch(self.path, path) for path in copies.listed(self._record.path, "crashes/step-*.pt")]
-
-    @property
-    def usage(self) -> "pd.DataFrame":
-        "A row per validation: samples per second, memory, and the seconds of each phase so far."
-        import pandas as pd
-
-        return pd.DataFrame(self._record.usage.rows, columns=list(usage.COLUMNS))
-
-    @property
-    def _cases(self) -> dict[str, Any]:
-        return read_cases(self._record.path)
-
-    @property
-    def cases(self) -> "pd.DataFrame":
-        "From `WorstCases`: a row per validation sample, by its index and worst first, at the best validation."
-        import pandas as pd
-
-        table = self._cases["table"]
-        return pd.DataFrame({name: np.asarray(column) for name, column in table.items()}).set_index("index")
-
-    @property
-    def worst_cases(self) -> list[dict[str, Any]]:
-        "From `WorstCases`: the `index`, `key`, `score`, `inputs`, `target` and `preds` of each of the worst."
-        return self._cases["worst"]
-
-    @property
-    def gradients(self) -> "pd.DataFrame":
-        "From `GradientHealth`: a row per epoch and parameter, with the share of steps in each kind of trouble."
-        import pandas as pd
-
-        columns = ["epoch", "parameter", "steps", "norm", *KINDS]
-        return pd.DataFrame(read_gradients(self._record.path), columns=columns).astype({"norm": float})
 
 # %% ../nbs/run.ipynb #f0aae97c
 POLL_SECONDS = 0.1
@@ -204,22 +63,41 @@ def follow(
             time.sleep(POLL_SECONDS)
 
 # %% ../nbs/run.ipynb #19343341
-class _Viewing(_Tables):
+class _Viewing(RunTables):
+    _again: Callable[..., "Run"] | None = None  # the call of train(), in the Run that it returned
+
+    def report(self) -> Report:
+        "What a `Run` shows: status, settings, findings, curves and time. `print(run)` gives the text."
+        return Report(self._known, has_model=self._again is not None)
+
     def plot(self, metric: str | None = None) -> "Figure":
-        'The loss, the metrics and the rates, or one `metric` such as `"acc"`.'
+        """The figure, or that of one metric.
+
+        Parameters
+        ----------
+        metric
+            A name such as "acc". None draws the loss, the metrics and the rates.
+        """
         from trainlib.views.charts import Chart
         from trainlib.views.curves import picture_of
 
         return picture_of(self._record).figure if metric is None else Chart().of(self._record, metric)
 
     def forecast(self, bound: float | None = None) -> Forecast:
-        "The best monitored value to expect by the last step, or why there is no telling. `bound` is the best possible."
-        return forecast(self._record, bound)
+        """The best monitored `value` to expect, within `low` and `high` (80%), or the `reason` for none.
 
-    def load(self, model: nn.Module, name: str | int | None = None) -> nn.Module:
-        'Load the latest weights into `model`, or those of a file such as `"best"` or 20, and return it.'
-        load_own_state(model, named_weights(self.path, name, self.step))
-        return model
+        Parameters
+        ----------
+        bound
+            The best possible value, such as `math.inf` for a reward. None is 0 for a minimised metric that
+            has not been negative, and the first of 0, 1 and 100 that a maximised one has not passed.
+
+        Notes
+        -----
+        The result also has the `step` at which the curve levels off, the `seconds` until then, and
+        `plot()`. It is false if there is no forecast.
+        """
+        return forecast(self._record, bound)
 
     def _wait(self, timeout: float | None) -> None:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
@@ -236,7 +114,13 @@ class _Viewing(_Tables):
             raise RunError(f"{files.shown(self.path)} failed:\n{why}")
 
     def watch(self, visual_class: Any = SimpleVisual) -> None:
-        "Show the live view until the run ends. An interrupt stops the watching, not the run."
+        """Show the live view until the run ends. An interrupt stops only the watching.
+
+        Parameters
+        ----------
+        visual_class
+            As for `train`.
+        """
         output = Printed(self.path / OUTPUT_FILE)
         try:
             while self.status == "running" and not self._known.info.total_steps:
@@ -247,33 +131,58 @@ class _Viewing(_Tables):
             return
         self._raise_failure()
 
+    def __repr__(self) -> str:
+        return repr(self.report())
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        if shown_in_this_cell(self.path):
+            return {"text/plain": f"Run({files.shown(self.path)!r}): {self.status}"}
+        return {"text/plain": repr(self), "text/html": self.report()._repr_html_()}
+
     def __fspath__(self) -> str:
         return str(self.path)
 
-# %% ../nbs/run.ipynb #23e40b58
-class Run(_Viewing):
-    "The run in the folder `path`, or the newest run under it."
+# %% ../nbs/run.ipynb #7496ba2d
+_WEIGHT_ARGUMENTS = """
+Parameters
+----------
+name
+    "best", "ema", or a numbered file, such as 2000, which counts samples. None is the latest.
+"""
 
-    def __init__(self, path: "str | os.PathLike[str] | Run"):
-        given = localized(path, "path").absolute()
-        found = given if is_run(given) and not url_of(path, "path") else copies.find_run(given)
-        if found is None:
-            raise FileNotFoundError(
-                f"there is no run in {files.shown(given)}. Pass a run's folder, or its checkpoint_path."
-            )
-        super().__init__(found)
-        self._again: Callable[..., Run] | None = None
+
+class _Weights(_Viewing):
+    def __init__(self, path: Path):
+        super().__init__(path)
         self._model: nn.Module | None = None
         self._loss: dict[str, Any] = {}
 
-    def report(self) -> Report:
-        "The status, settings, curves, metrics and time. A `Run` shows this, except under its own live view."
-        return Report(self._known, has_model=self._again is not None)
+    @completed(_WEIGHT_ARGUMENTS)
+    def load(self, model: nn.Module, name: str | int | None = None) -> nn.Module:
+        """Load the latest weights, or those of "best", "ema" or a numbered file. Returns the model.
 
+        Parameters
+        ----------
+        model
+            A model of the same shapes. It is not put in eval mode.
+        """
+        load_own_state(model, named_weights(self.path, name, self.step))
+        return model
+
+    @completed(_WEIGHT_ARGUMENTS)
     def export(
         self, folder: str | os.PathLike[str], name: str | int | None = "best", *, model: nn.Module | None = None
     ) -> Path:
-        "Write those weights by the model's `save_pretrained`, or else as safetensors. A reopened run has no `model`."
+        """Write weights for someone without trainlib: by `save_pretrained`, or as `model.safetensors`.
+
+        Parameters
+        ----------
+        folder
+            A local folder, which is returned.
+        model
+            The model whose `save_pretrained` to use. None is the one that was trained, which a reopened run
+            lacks.
+        """
         path = local_path(folder, "export's folder", "Pass a local folder, and upload that.")
         model = self._model if model is None else model
         weights = named_weights(self.path, name, self.step)
@@ -288,11 +197,68 @@ class Run(_Viewing):
         write_safetensors(weights, path)
         return path
 
-    def resume(self, **changes: Any) -> "Run":
-        """Go on with the same model and data.
+    def replay(
+        self, model: nn.Module, bundle: str | os.PathLike[str] | None = None, *, device: Any = None, **loss: Any
+    ) -> Finding:
+        """Run a crash bundle's step again, and name the first `module` that is not finite.
 
-        `lr`, `weight_decay` and `clip_gradient_norm` steer the run from here on, and `more_epochs` or `more_steps`
-        extend it. Other `changes` are arguments of `train()`.
+        Parameters
+        ----------
+        model
+            The run's model. The step runs on a copy.
+        bundle
+            A file or a URL. None is the last of `run.crashes`.
+        device
+            As for `train`.
+        **loss
+            The run's `loss_fn=` or `task=`, which a reopened run needs.
+
+        Notes
+        -----
+        The result also has the `stage`, whether the batch was a `bad_input`, and any `error`.
+        """
+        if bundle is None and not self.crashes:
+            raise RunError(f"{files.shown(self.path)} has no crash bundle.")
+        loss = loss or self._loss
+        needed = {"loss_fn", "task"} & set(self._record.info.objects)
+        if set(loss) - {"loss_fn", "task"} or (needed and not loss):
+            raise TypeError(f"replay() takes loss_fn= or task=, as the run did: it had {needed or 'neither'}.")
+        with obtained(bundle or self.crashes[-1], "bundle") as path:
+            return replay(path, model, Settings(device=device, **loss))
+
+# %% ../nbs/run.ipynb #2df355b1
+class Run(_Weights):
+    """A run on disk, which is read anew each time. Only the one from `train` can `resume` and `fork`.
+
+    Parameters
+    ----------
+    path
+        A run's folder or URL, or a `checkpoint_path` for its newest run. `run.path` is the local
+        folder.
+
+    Examples
+    --------
+    >>> Run("runs").history.tail()
+    """
+
+    def __init__(self, path: "str | os.PathLike[str] | Run"):
+        given = localized(path, "path").absolute()
+        found = given if is_run(given) and not url_of(path, "path") else copies.find_run(given)
+        if found is None:
+            raise FileNotFoundError(
+                f"there is no run in {files.shown(given)}. Pass a run's folder, or its checkpoint_path."
+            )
+        super().__init__(found)
+
+    def resume(self, **changes: Any) -> "Run":
+        """Go on: with another `lr`, say, or for `more_epochs` or `more_steps`.
+
+        Parameters
+        ----------
+        **changes
+            `lr`, `weight_decay` and `clip_gradient_norm` steer the run from here on, and `more_epochs` or
+            `more_steps` extend it. Others are arguments of `train`. The earlier call's `stop_at` and
+            `max_time` are dropped.
         """
         if self._again is None:
             raise RunError(f"this Run has no model. Repeat the call of train() with resume={files.shown(self.path)!r}.")
@@ -301,9 +267,15 @@ class Run(_Viewing):
         return run
 
     def fork(self, step: int, **changes: Any) -> "Run":
-        """A new run that shares this one's past up to `step`. `changes` are as for `resume`, and may be more.
+        """A new run that shares the past up to `step`. It trains the same model object.
 
-        Like `train`, it trains the model object that this run was given, unless `model=` names another.
+        Parameters
+        ----------
+        step
+            The last step to share.
+        **changes
+            As for `resume`, and also the schedule, the length, `freeze`, `skip`, the data, the seed, the
+            loss, or another `model` object. Not `bs`, the optimizer or the monitor.
         """
         at = self.at(step)
         if self._again is None:
@@ -315,7 +287,13 @@ class Run(_Viewing):
         return self._again(**{**fresh, **changes, "fork_from": at})
 
     def set(self, **values: Any) -> "Run":
-        "Change `lr`, `weight_decay` or `clip_gradient_norm` of a run that is training, and wait until that holds."
+        """Change `lr`, `weight_decay` or `clip_gradient_norm` in mid-run, from any kernel.
+
+        Parameters
+        ----------
+        **values
+            The new values. `lr` is the peak. The call returns once they hold.
+        """
         values, shown = checked(values, self._record.info), files.shown(self.path)
         if is_written_here(self.path):
             raise RunError("a run cannot wait for itself. In a callback, call state.set(...).")
@@ -335,36 +313,21 @@ class Run(_Viewing):
             f"run.fork(). In a new kernel, train(..., resume=True, stop_at={max(self.step, 1)}) gives that run."
         )
 
-    def replay(
-        self, model: nn.Module, bundle: str | os.PathLike[str] | None = None, *, device: Any = None, **loss: Any
-    ) -> Finding:
-        "Run the last crash bundle's step on a copy of `model`. A reopened run needs its `loss_fn=` or `task=`."
-        if bundle is None and not self.crashes:
-            raise RunError(f"{files.shown(self.path)} has no crash bundle.")
-        loss = loss or self._loss
-        needed = {"loss_fn", "task"} & set(self._record.info.objects)
-        if set(loss) - {"loss_fn", "task"} or (needed and not loss):
-            raise TypeError(f"replay() takes loss_fn= or task=, as the run did: it had {needed or 'neither'}.")
-        with obtained(bundle or self.crashes[-1], "bundle") as path:
-            return replay(path, model, Settings(device=device, **loss))
-
     def stop(self) -> "Run":
-        "Ask the run's process to save and stop, and wait until it has."
+        "Have the run's process save and stop, and wait for that."
         if self.status == "running":
             copies.ask(self.path / STOP_FILE)
             self._wait(None)
         return self
 
     def wait(self, timeout: float | None = None) -> "Run":
-        "Wait for the run to end. A failure is raised, with its traceback."
+        """Wait for the run to end, and raise any failure.
+
+        Parameters
+        ----------
+        timeout
+            Seconds until a `TimeoutError`. None waits for ever.
+        """
         self._wait(timeout)
         self._raise_failure()
         return self
-
-    def __repr__(self) -> str:
-        return repr(self.report())
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        if shown_in_this_cell(self.path):
-            return {"text/plain": f"Run({files.shown(self.path)!r}): {self.status}"}
-        return {"text/plain": repr(self), "text/html": self.report()._repr_html_()}

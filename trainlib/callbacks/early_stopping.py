@@ -16,7 +16,21 @@ from ..loop.state import State
 
 # %% ../../nbs/callbacks/early_stopping.ipynb #139a84d7
 class EarlyStopping(Callback):
-    "Stops after `patience` validations without gain. With `restore_best`, the model ends with `best.pt` loaded."
+    """Ends the run once its `monitor` stops improving.
+
+    Parameters
+    ----------
+    patience
+        Validations without gain.
+    min_delta
+        A gain must beat the best by more than this.
+    restore_best
+        End with `best.pt` in the model and in `last.pt`.
+
+    Examples
+    --------
+    >>> train("runs", model, data, val, callbacks=[EarlyStopping(3)])
+    """
 
     reads_monitor = True
 

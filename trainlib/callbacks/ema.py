@@ -20,7 +20,22 @@ from ..loop.state import State
 
 # %% ../../nbs/callbacks/ema.ipynb #eea497fe
 class EMA(Callback):
-    "Keeps a moving average of the weights, in fp32, on the model's device."
+    """Validates a moving average of the weights, which `best.pt` and `ema.pt` then hold.
+
+    Parameters
+    ----------
+    decay
+        The share of the average that each step keeps. Early steps keep less.
+
+    Examples
+    --------
+    >>> train("runs", model, data, val, callbacks=[EMA(0.99)]).load(model, "ema")
+
+    Notes
+    -----
+    The model keeps the trained weights. The average covers BatchNorm's statistics, and is kept in fp32
+    on the model's device.
+    """
 
     def __init__(self, decay: float = 0.999):
         self.decay = amount("decay", decay, zero=True)

@@ -23,6 +23,7 @@ from ..base.settings import whole
 from ..base.trees import leaves, map_tensors
 from ..data.batches import outline, to_device
 from ..data.packing import is_packed_rows
+from ..docstrings import completed
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..store.exhibits import captioned, encoded
@@ -107,13 +108,63 @@ def _items(decode: Callable[..., Any] | None, result: Any, prompt: Tensor | None
             values[i] = start, values[i][len(start) :]
     return items
 
-# %% ../../nbs/callbacks/generate.ipynb #0a1cf42b
-class Generate(Callback):
-    """At every `every`-th validation, draw `samples` unprompted samples and `continuations` of validation prompts.
+# %% ../../nbs/callbacks/generate.ipynb #112c2a56
+_ARGUMENTS = """
+Parameters
+----------
+decode
+    From one sequence, with its prompt, to what `state.show` takes. None shows the ids.
+every
+    Validations between samplings. The run's end has one too.
+samples
+    How many to draw unprompted.
+continuations
+    How many validation samples to continue.
+generate
+    Your own `generate(model, prompt, *more)`. None is the built-in sampler.
+start
+    The id or ids that begin an unprompted sample. None takes a validation sample's first.
+end
+    The id to stop at, if any.
+prompt_tokens
+    The most tokens in a prompt.
+new_tokens
+    The most after it.
+temperature
+    Divides the logits. 0 takes the likeliest token.
+top_k
+    Then keep so many tokens. None keeps all.
+top_p
+    Then keep this share of the probability. None keeps all.
+context
+    The most tokens that the model sees. None is its Hugging Face limit, or the validation inputs'
+    length.
+seed
+    Fixes the draws, so that samplings compare.
+title
+    The heading, and the folder under `exhibits/`.
 
-    `decode(tokens)` turns one sequence into what `State.show` takes: text, an image, audio or a file.
-    `generate(model, prompt, *conditioning)` replaces the built-in sampler. Its prompt has one row, or is None.
-    An unprompted sample begins with `start`, or else with the first token of a validation sample.
+Notes
+-----
+`decode` gets the sequence on the CPU, and `prompt_length` too if it has such a parameter.
+
+`generate` gets a prompt of one row, or None for an unprompted sample with no `start`. It returns
+the sequence, the new tokens alone, or anything else that `decode` takes.
+
+Of a compound token, `end` is the first feature. The built-in sampler takes that as the token's
+type, and draws the others independently.
+
+Give each `Generate` of a run its own `title`. A failure is shown once, and training goes on.
+"""
+
+# %% ../../nbs/callbacks/generate.ipynb #0a1cf42b
+@completed(_ARGUMENTS)
+class Generate(Callback):
+    """Shows what a token model writes as it trains.
+
+    Examples
+    --------
+    >>> train("runs", lm, tokens, tokens, task=NextToken(), callbacks=[Generate(new_tokens=20)])
     """
 
     def __init__(

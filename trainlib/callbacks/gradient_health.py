@@ -131,7 +131,25 @@ MOST_WAITING, DRAW_SHARE = 256, 0.003
 
 
 class GradientHealth(Callback):
-    "Counts how often each gradient's norm is below `low`, above `high`, not finite or absent, and draws the norms."
+    """Names and draws the layers whose gradients vanish, explode or are absent.
+
+    Parameters
+    ----------
+    low
+        A norm below this is vanishing.
+    high
+        A norm above this is exploding.
+
+    Examples
+    --------
+    >>> train("runs", model, data, val, callbacks=[GradientHealth()]).gradients
+
+    Notes
+    -----
+    A layer is named if its gradient vanishes in half of the steps in the last quarter of the run so
+    far, is absent in nine tenths of those, or explodes or is not finite in a twentieth of all steps. A
+    bias is not named apart from its layer.
+    """
 
     _names: list[str]
     _said: list[str]  # the troubles that have been reported

@@ -39,7 +39,22 @@ def _to_desktop(status: str, message: str) -> None:
 
 # %% ../../nbs/callbacks/notify.ipynb #a965547c
 class Notify(Reporter):
-    "When the run ends, calls `function(status, message)`, or else raises a desktop notification."
+    """Tells you how the run ended.
+
+    Parameters
+    ----------
+    function
+        Called with `(status, message)`. None raises a desktop notification on the training machine.
+
+    Examples
+    --------
+    >>> train("runs", model, data, val, callbacks=[Notify(print)])
+
+    Notes
+    -----
+    It is called once the run is complete on disk, so a killed run stays silent. The desktop needs
+    `notify-send` (Linux) or `osascript` (macOS).
+    """
 
     def __init__(self, function: Callable[[str, str], Any] | None = None):
         try:

@@ -20,9 +20,23 @@ LEAD = 2
 
 
 class SpikeGuard(Callback):
-    """When the loss is still raised `patience` steps into a spike, goes back and passes over those steps' batches.
+    """Goes back to before a loss spike that lasts, and passes over its batches.
 
-    It does so up to `times` times in a run. A spike that follows a change to the run, such as a higher rate, is left.
+    Parameters
+    ----------
+    patience
+        Steps that the loss may stay raised.
+    times
+        The most uses in a run.
+
+    Examples
+    --------
+    >>> train("runs", model, data, val, callbacks=[SpikeGuard()])
+
+    Notes
+    -----
+    It passes over the two steps before the spike too. It leaves a spike that follows a change to the
+    run, such as a higher rate, and says so.
     """
 
     def __init__(self, patience: int = 20, times: int = 5):

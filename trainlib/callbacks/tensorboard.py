@@ -12,7 +12,8 @@ import re
 import time
 from typing import Any
 
-from .tracking import Report, Tracker, description, final_status, require
+from .tracking import TRACKER_ARGUMENTS, Report, Tracker, description, final_status, require
+from ..docstrings import completed
 from ..shards.urls import local_path
 from ..store.exhibits import Item
 from ..store.record import Record
@@ -41,8 +42,19 @@ def _value(tag: str, item: Item) -> dict[str, Any]:
     return _text(tag, f"{item.caption}\n\n{item.text}" if item.caption else item.text)
 
 # %% ../../nbs/callbacks/tensorboard.ipynb #b40eb64e
+@completed(TRACKER_ARGUMENTS)
 class TensorBoard(Tracker):
-    "Writes to `tensorboard/` in the run's folder, or to a folder for the run under `log_dir`."
+    """Reports to TensorBoard. It needs the extra `tensorboard`.
+
+    Parameters
+    ----------
+    log_dir
+        A local folder, in which each run gets its own. None is `tensorboard/` in the run.
+
+    Examples
+    --------
+    >>> train("runs", model, data, val, callbacks=[TensorBoard()])
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None, *, every: int = 50):
         super().__init__(every)

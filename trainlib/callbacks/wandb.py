@@ -14,7 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .tracking import Report, Tracker, description, final_status, require
+from .tracking import TRACKER_ARGUMENTS, Report, Tracker, description, final_status, require
+from ..docstrings import completed
 from ..shards.urls import local_path
 from ..store.exhibits import Item
 from ..store.record import Record
@@ -29,8 +30,21 @@ _EXIT_CODES = {"failed": 1, "stopped": 255}  # 255 is W&B's code for Ctrl-C
 _OWN = ("id", "resume", "resume_from", "fork_from", "reinit")
 
 
+@completed(TRACKER_ARGUMENTS)
 class WandB(Tracker):
-    "Logs to a W&B run, the same one after a resume. `options` go to `wandb.init`: `entity`, `tags`, `mode`..."
+    """Reports to Weights & Biases. It needs the extra `wandb`.
+
+    Parameters
+    ----------
+    project
+        None leaves it to W&B.
+    **options
+        For `wandb.init`, except those that choose the run, such as `id`.
+
+    Examples
+    --------
+    >>> callbacks = [WandB("digits", tags=["baseline"])]
+    """
 
     def __init__(self, project: str | None = None, *, every: int = 50, **options: Any):
         super().__init__(every)

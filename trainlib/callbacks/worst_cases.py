@@ -104,10 +104,29 @@ def read_cases(run: Path) -> dict[str, Any]:
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #57064de7
 class WorstCases(Callback):
-    """Scores every sample of the first validation set at each new best, and keeps and shows the `k` worst.
+    """At each new best, scores every sample of the first validation set alone, and shows the worst.
 
-    `by` is `"loss"` or the name of a metric, and `maximize` says whether more of it is better.
-    `preview(case)` returns what to show of a case, and `False` shows nothing.
+    Parameters
+    ----------
+    k
+        How many to keep and show.
+    preview
+        From a dict of `index`, `key`, `score`, `inputs`, `target` and `preds` to what `state.show`
+        takes. None goes by the shapes, and False shows nothing.
+    by
+        "loss", or a metric's name.
+    maximize
+        Whether more of `by` is better. None knows for the monitor and the usual metrics.
+
+    Examples
+    --------
+    >>> train("runs", model, data, val, callbacks=[WorstCases(6)]).cases
+
+    Notes
+    -----
+    The model must accept a batch of one. A NaN is worst. A case is on the CPU, without the batch
+    dimension. `run.cases` leaves out torchmetrics objects other than `by`, and metrics that raise on
+    one sample.
     """
 
     reads_monitor = True

@@ -120,10 +120,25 @@ class BucketOrder(Order):
 
 # %% ../../nbs/data/buckets.ipynb #44e2e7f0
 class Buckets(Dataset):
-    """An indexable `dataset` in steps of similar lengths: still shuffled, and with each sample once an epoch.
+    """Shuffled steps of samples with similar lengths, for your `collate_fn` to pad.
 
-    `lengths` is a function from a sample to its length, which is run over the dataset now, or the lengths themselves.
-    A step has `bs` samples, or with `max_tokens` as many as make that many tokens once padded to their longest.
+    Parameters
+    ----------
+    dataset
+        Anything with `len()` and `[i]`.
+    lengths
+        A number per sample, or a function of a sample, which is run over the dataset now.
+    max_tokens
+        The most tokens in a padded step. None gives steps of `bs`.
+
+    Examples
+    --------
+    >>> buckets = Buckets(sequences, len, max_tokens=4096)
+
+    Notes
+    -----
+    Each sample comes once an epoch. Split the data first: inside a `Subset` or a `Mix`, or beside a
+    sampler or a curriculum, it is refused.
     """
 
     def __init__(self, dataset: Any, lengths: Callable[[Any], int] | Iterable[int], max_tokens: int | None = None):

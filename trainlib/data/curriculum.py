@@ -48,11 +48,28 @@ KINDS = {"easy_first": _growing, "hard_first": _growing, "sequential": _sequenti
 
 @dataclass(frozen=True, eq=False)
 class Curriculum:
-    """Train each epoch on a part of the samples, ranked by `difficulty`.
+    """Trains each epoch on a part of the samples, ranked by difficulty.
 
-    `kind` is "easy_first", "hard_first", "sequential" or "hybrid", or a function from `(epoch, epochs)` to
-    `(start, stop)`, fractions of the ranking from easiest to hardest. `difficulty` is a score for each sample, a
-    function of the sample, or "loss": each sample's own loss in eval mode at the start of each epoch.
+    Parameters
+    ----------
+    kind
+        "easy_first" and "hard_first" grow the part, and "sequential" and "hybrid" slide it. A function
+        of `(epoch, epochs)` returns `(start, stop)`, as fractions from the easiest.
+    difficulty
+        A number per sample, a function of a sample, or "loss", measured before each epoch.
+
+    Examples
+    --------
+    >>> train("runs", model, data, val, epochs=2, curriculum=Curriculum("easy_first", "loss"))
+
+    Notes
+    -----
+    With E epochs, e counted from 0, s = min(E, e + 2 - e % 2) / E and h = min(E, e + 2) / E, the part
+    is 0 to s for "easy_first" and "hard_first", s - 2/E to s for "sequential", and h - 2/E to h for
+    "hybrid". Higher is harder, and ties keep the dataset's order.
+
+    It needs an indexable dataset with no sampler or `Mix` weights. The run takes `epochs`, not `steps`,
+    and cannot be extended.
     """
 
     kind: str | Callable[[int, int], tuple[float, float]]

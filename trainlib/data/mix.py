@@ -105,9 +105,24 @@ def _check_member(k: int, dataset: Any) -> None:
 
 # %% ../../nbs/data/mix.ipynb #d30c5d9a
 class Mix(OrderedDataset):
-    """`datasets`, indexable or streamed, blended so that their shares of each batch follow `weights`.
+    """Several datasets as one. An epoch has as many samples as they have together.
 
-    An epoch has as many samples as all the datasets together. Without `weights`, it has each of them once.
+    Parameters
+    ----------
+    datasets
+        A list of indexable datasets or streams.
+    weights
+        Their shares of each training batch. None takes each sample once.
+
+    Examples
+    --------
+    >>> train("runs", model, Mix([data, extra], weights=[3, 1]), val)
+
+    Notes
+    -----
+    Each dataset runs through all its samples before it repeats one. Validation reads the datasets in
+    turn, whatever the weights. If a stream has no length, give `weights`, and either set
+    `mix.total_samples` or pass `steps=`.
     """
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float] | None = None):

@@ -133,10 +133,26 @@ def _lengths(dataset: Any) -> list[int]:
 
 
 class Packed(OrderedDataset):
-    """Rows of `length` tokens, each filled with whole sequences of the indexable `dataset`. `bs` then counts rows.
+    """Rows filled with whole sequences, for `NextToken` or a Hugging Face model. `bs` counts rows.
 
-    A sequence is token ids, `(ids, mask)`, or a dict with `input_ids` and perhaps `labels` or `attention_mask`.
-    One that is longer than a row is cut into several. The rows are for `NextToken` or a Hugging Face causal model.
+    Parameters
+    ----------
+    dataset
+        Indexable sequences: ids, `(ids, mask)`, or dicts with `input_ids` and perhaps `labels` or
+        `attention_mask`.
+    length
+        Tokens in a row. A longer sequence is cut into pieces.
+
+    Examples
+    --------
+    >>> rows = Packed(sequences, 256)
+
+    Notes
+    -----
+    Padding is taken off, labels of -100 stay out of the loss, and no end token is added. A row is a
+    dict of `input_ids`, `position_ids`, `labels` and `__sequence__`. A model of your own keeps the
+    sequences apart through a parameter named `position_ids`, `mask` or `attention_mask`. One that does
+    not gets a warning.
     """
 
     def __init__(self, dataset: Any, length: int):

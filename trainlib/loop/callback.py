@@ -15,34 +15,71 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from trainlib.loop.state import State
+from ..docstrings import completed
 
-# %% ../../nbs/loop/callback.ipynb #899cc123
+# %% ../../nbs/loop/callback.ipynb #9663a3e9
+_HOOK_ARGUMENTS = """
+Parameters
+----------
+state
+    The run: its `step`, `model`, `metrics` and more, with actions such as `record` and `stop`.
+"""
+
+
 class Callback:
-    "Override the hooks that you need."
+    """Your own code in a run. Subclass it, and override the hooks that you need.
+
+    Examples
+    --------
+    >>> class Size(Callback):
+    ...     def on_validation(self, state):
+    ...         state.record(size=sum(p.norm().item() for p in state.model.parameters()))
+    >>> train("runs", model, data, val, callbacks=[Size()], monitor="size")
+
+    Notes
+    -----
+    The hooks are `on_start`, `on_step`, `on_validation`, `on_epoch`, `on_end` and `on_close`. What
+    `state_dict` returns is saved with the run.
+
+    Record a monitor in `on_validation`: a validation without it is not judged. Callbacks whose
+    `reads_monitor` is true then come after the others.
+
+    If a hook raises, the run is saved, and a resume begins by calling that hook again.
+    """
 
     # If the monitor comes from `state.record`, such a callback hears of a validation after the others.
     reads_monitor = False
 
+    @completed(_HOOK_ARGUMENTS)
     def on_start(self, state: "State") -> None:
-        "Before the first step of each call. On a resume, `state.step` is above 0."
+        "Before each call's first step, also on a resume."
 
+    @completed(_HOOK_ARGUMENTS)
     def on_step(self, state: "State") -> None:
-        "After each step, also one that was skipped."
+        "After each step, even a skipped one."
 
+    @completed(_HOOK_ARGUMENTS)
     def on_validation(self, state: "State") -> None:
-        "After each validation, with the weights that were validated still in the model."
+        """After each validation.
 
+        The weights that were validated are still in the model.
+        """
+
+    @completed(_HOOK_ARGUMENTS)
     def on_epoch(self, state: "State") -> None:
-        "After the last step of each epoch, and after its validation if it has one."
+        "After each epoch, and any validation at its end."
 
+    @completed(_HOOK_ARGUMENTS)
     def on_end(self, state: "State") -> None:
         "However the call ends."
 
+    @completed(_HOOK_ARGUMENTS)
     def on_close(self, state: "State") -> None:
-        "After every `on_end` and the last save, either of which can still fail the run. It must not raise."
+        "After the last save. It must not raise."
 
+    @completed(_HOOK_ARGUMENTS)
     def validation_weights(self, state: "State") -> Mapping[str, Tensor] | None:
-        "Tensors to validate with in place of the model's own, by `state_dict` key."
+        "May return tensors to validate with, by `state_dict` key."
         return None
 
     def state_dict(self) -> dict[str, Any]:
@@ -50,7 +87,13 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        "Called before `on_start` on a resume, and in the middle of a run on a rollback."
+        """Gets what was saved: on a rollback, and before `on_start` on a resume.
+
+        Parameters
+        ----------
+        state
+            What `state_dict` returned.
+        """
 
 # %% ../../nbs/loop/callback.ipynb #31f17548
 HOOKS = [name for name in vars(Callback) if name.startswith("on_")]

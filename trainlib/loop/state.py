@@ -44,11 +44,12 @@ class _Values:
 
     @property
     def final_step(self) -> int:
-        "The last step that has nothing more to come: its loss, and its validation if it has one, are recorded."
+        "The last step whose loss and validation are recorded."
         return min(self._record.step, self.step if self._progress.reviewed else self.step - 1)
 
     @property
     def total_steps(self) -> int:
+        "The run's length."
         return self._setup.plan.at(self.step + self._progress.reviewed).total
 
     @property
@@ -58,12 +59,12 @@ class _Values:
 
     @property
     def epoch(self) -> int:
-        "The epoch of the last step, counted from 0."
+        "The last step's epoch, from 0."
         return self._setup.plan.epoch_of(self.step)
 
     @property
     def status(self) -> str:
-        "`running`, until `on_end` hears how the run ended."
+        '"running", until `on_end`.'
         return self._progress.status
 
     @property
@@ -73,80 +74,99 @@ class _Values:
 
     @property
     def is_main(self) -> bool:
-        "Callbacks run in every process. Only this one should write or report."
+        "Whether this process should write. Callbacks run in all."
         return self._setup.world.is_main
 
     @property
     def loss(self) -> float:
-        "The loss of the last step. On a GPU it may be that of the step before."
+        "The last step's loss. On a GPU it may be one step old."
         return self._record.at(self._record.step).loss if self._record.step else math.nan
 
     @property
     def metrics(self) -> dict[str, float]:
-        "The history's last row. It is empty before the first validation."
+        "The history's last row, or an empty dict."
         return dict(*self._record.rows[-1:])
 
     @property
     def monitor(self) -> str:
-        "The key of `metrics` that the run is judged by."
+        "The key of `metrics` that counts."
         return self._record.info.monitor
 
     @property
     def maximize(self) -> bool:
+        "Whether more of the `monitor` is better."
         return self._setup.settings.maximize
 
     @property
     def recorded(self) -> Record:
-        "What has been recorded so far, to read: the history's `rows`, a step by `at(step)`, and `info`."
+        "The record, to read: the history's `rows`, `at(step)`, `changes`, and `run.json` as `info`."
         return self._record
 
 # %% ../../nbs/loop/state.ipynb #c3d05241
 class _Objects(_Values):
     @property
     def settings(self) -> Settings:
-        "The arguments of `train()`, as attributes, with any changes that were made to them."
+        "`train`'s arguments, as attributes, with any changes."
         return self._setup.engine.settings
 
     @property
     def model(self) -> nn.Module:
+        "The live model."
         return self._setup.engine.model
 
     @property
     def task(self) -> Task:
+        "What computes the loss."
         return self._setup.engine.task
 
     @property
     def device(self) -> torch.device:
+        "This process's device."
         return self._setup.engine.device
 
     @property
     def optimizer(self) -> Any:
-        "The optimizer. Several come as a list, which has the `param_groups` of them all."
+        """The optimizer, or a list. The schedule sets each group's `lr` from its `peak_lr`.
+
+        A list has the `param_groups` of all its optimizers.
+        """
         optimizers = self._setup.optimizers
         return optimizers[0] if len(optimizers) == 1 else optimizers
 
     @property
     def gradient_norms(self) -> dict[str, Tensor]:
-        "The norm of each gradient of the last step, unscaled and before clipping, by its parameter's name."
+        "The norm of each gradient of the last step, unscaled and before clipping, by name."
         stepper = self._setup.stepper
         return dict(zip((name for name, p in stepper.gradient.named.items() if p.grad is not None), stepper.norms))
 
-# %% ../../nbs/loop/state.ipynb #b8f73eb2
-class State(_Objects):
-    "A callback's view of the run."
-
+# %% ../../nbs/loop/state.ipynb #f823eaae
+class _Acting(_Objects):
     def stop(self) -> None:
-        "End the run after this step, as `early_stopped`."
+        'End the run after this step, as "early_stopped".'
         self._progress.ending_early = True
 
     def set(self, **values: Any) -> None:
-        "Change `lr` (the peak), `weight_decay` or `clip_gradient_norm`, from the next step on."
+        """Change `lr`, `weight_decay` or `clip_gradient_norm` from the next step on.
+
+        Parameters
+        ----------
+        **values
+            The new values. `lr` is the peak, so the schedule keeps its shape.
+        """
         self._checkpoints.steering.set(checked(values, self._record.info), "callback")
 
     def go_back(self, skip: Iterable[int], why: str = "a callback asked for it") -> None:
-        """Go back to before the steps in `skip`, and pass over their batches. Call it in every process.
+        """Go back to before the steps in `skip`, and pass over their batches.
 
-        The hook ends here, and every callback gets its earlier state. It returns only if no snapshot is that old.
+        Call it in every process. The hook ends here, and every callback gets its earlier state. It returns
+        only if no snapshot is that old.
+
+        Parameters
+        ----------
+        skip
+            The steps. The first must have been taken.
+        why
+            The reason, for the log.
         """
         steps = list(Settings(skip=skip).skip)  # type: ignore[arg-type]
         if not steps or steps[0] > self.step or self.status != "running" or not self._progress.is_whole:
@@ -155,21 +175,53 @@ class State(_Objects):
             raise Rollback(why, steps, asked=True)
 
     def record(self, /, **values: Any) -> None:
-        "Add columns to this step's validation, or else to the next. They are plotted, and can be the `monitor`."
+        """Add numbers to this step's row of the history, or the next. One can be the `monitor`.
+
+        Parameters
+        ----------
+        **values
+            A number for each column. Trackers get a name that is also one of their own, such as `loss`, as
+            `recorded/loss`.
+        """
         self._checkpoints.history.add_columns(values)
 
     def log(self, text: str, show: bool = False) -> None:
-        "Add a line to `log.txt`, and with `show` to the display."
+        """Add a line to `log.txt`.
+
+        Parameters
+        ----------
+        text
+            The line.
+        show
+            Put it in the display too.
+        """
         self._record.log(text, notice=show)
 
     def show(self, title: str, items: Any) -> None:
-        """Keep text, images, audio or files in the run, and show them under the plot in place of the last of `title`.
+        """Keep text, images, figures, `(waveform, rate)` or files in the run, and show them.
 
-        `items` may be a function that makes them. It is called in the main process only, and timed as drawing.
+        Parameters
+        ----------
+        title
+            The heading. The items replace the last ones of this title.
+        items
+            A string, an image, a figure, `(waveform, rate)`, `("song.mid", data)` or a `Path`; a list or
+            dict of those; or a function that makes them, which only the main process calls.
         """
         if self.is_main:
             with self._setup.clock("drawing"):
                 write_exhibit(self.path, str(title), self.step, items() if isinstance(items, _FUNCTIONS) else items)
+
+
+_FUNCTIONS = FunctionType, MethodType, partial
+
+# %% ../../nbs/loop/state.ipynb #b52b29e5
+class State(_Acting):
+    """A hook's view of the run.
+
+    With several processes, all must call `go_back`, `infer`, `val_samples`, `each_case`, `gather`,
+    `save_weights` and `load_weights`.
+    """
 
     def _as_validated(self) -> AbstractContextManager[Any]:
         if self.settings.rules == 1:
@@ -177,36 +229,84 @@ class State(_Objects):
         return self._setup.as_validated(lambda: self._checkpoints.parts["callbacks"].validation_weights(self))
 
     def infer(self, f: Callable[[nn.Module], T]) -> T:
-        "`f(model)` as in a validation: with its weights, precision and eval mode. Call it in every process."
+        """`f(model)` with a validation's weights, precision and eval mode.
+
+        Call it in every process. It has no effect on training.
+
+        Parameters
+        ----------
+        f
+            A function of the model. Its result is returned.
+        """
         setup = self._setup
         with self._as_validated(), setup.evaluator.mode(), setup.engine.backend.autocast():
             return setup.engine.parallel.inference(lambda: f(self.model))
 
     def val_samples(self, count: int) -> list[Any]:
-        "The first `count` validation samples, as batches of one on the CPU. Call it in every process."
+        """The first validation samples, as batches of one on the CPU.
+
+        Call it in every process.
+
+        Parameters
+        ----------
+        count
+            How many.
+        """
         return first_samples(self._setup.evaluator, count)
 
     def each_case(self, f: Callable[[Case], T]) -> list[T]:
-        "`f(case)` for each of this process's validation samples, run alone. Call it in every process."
+        """`f(case)` for each of this process's validation samples, run alone.
+
+        Call it in every process.
+
+        Parameters
+        ----------
+        f
+            A function of a case, which has `index`, `key`, `batch`, `output` and `loss`. Its results are
+            returned as a list.
+        """
         setup = self._setup
         with setup.clock("validation"), self._as_validated():
             with closing(each_case(setup.evaluator, setup.evaluator.first_feed, sampled=True)) as cases:
                 return [f(case) for case in cases]
 
     def gather(self, value: T) -> list[T]:
-        "Every process's `value`, by rank. Call it in every process."
+        """Every process's value, by rank.
+
+        Call it in every process.
+
+        Parameters
+        ----------
+        value
+            This process's. It must pickle.
+        """
         return self._setup.world.gather(value)
 
     def save_weights(self, name: str, weights: Mapping[str, Tensor] | None = None) -> None:
-        "Write the model's `state_dict`, with `weights` in place of its own, to a file of the run."
+        """Write a weight file in the run.
+
+        Call it in every process.
+
+        Parameters
+        ----------
+        name
+            The file's name, such as "ema.pt".
+        weights
+            Tensors to write in place of the model's own, by `state_dict` key. None replaces none.
+        """
         self._checkpoints.write_weights({name: weights})
 
     def load_weights(self, name: str) -> bool:
-        "Load a file of the run, such as `best.pt`, into the model. Returns whether there was one."
+        """Load a weight file of the run into the model. Returns whether there was one.
+
+        Call it in every process.
+
+        Parameters
+        ----------
+        name
+            The file's name in the run, such as "best.pt".
+        """
         self._checkpoints.snapshots.writer.wait()
         if found := self._setup.world.from_main(fetch(self.path, name).exists()):
             load_own_state(self.model, load_weights(self.path / name))
         return found
-
-
-_FUNCTIONS = FunctionType, MethodType, partial

@@ -21,6 +21,7 @@ from torch.utils.data import default_collate
 
 from ..base.settings import whole
 from ..data.datasets import OrderedDataset
+from ..docstrings import completed
 from ..errors import ShardError
 from .cache import Cache, digest
 from .decoding import Decoders, alternatives
@@ -124,17 +125,62 @@ class Numbering:
         shards = self.array.searchsorted(indices, "right") - 1
         return shards.tolist(), (indices - self.array[shards]).tolist()
 
-# %% ../../nbs/shards/dataset.ipynb #9ddfc816
-class Shards(OrderedDataset):
-    """WebDataset tars as an indexable dataset, which `train()` shuffles and resumes exactly.
+# %% ../../nbs/shards/dataset.ipynb #fd7bdc56
+_ARGUMENTS = """
+Parameters
+----------
+source
+    Braces, a glob, a folder, a `.json` manifest or a list of them: local, a URL or a `pipe:`
+    command.
+fields
+    The extensions that make a tuple. "jpg;png" takes the first that is there. None gives dicts.
+transform
+    From the decoded sample to the one to use.
+decoders
+    By extension: a function of bytes, "audio", or an image mode ("rgb", "rgba", "l", "keep").
+draft_size
+    The least side, or (height, width), that you need. Larger JPEGs then decode smaller and faster.
+on_error
+    "skip" passes over bad samples. A broken shard always raises.
+counts
+    The samples in each shard, or one number for all. None takes a manifest's, or reads every shard.
+window
+    How many shards are mixed at a time.
+cache_dir
+    For indexes, and copies of remote or compressed shards. None is `$TRAINLIB_CACHE`, or else
+    `~/.cache/trainlib`.
+cache_size
+    The most bytes of copies. Allow for twice `window` shards.
+retries
+    Further attempts at a broken transfer.
+max_member_size
+    The most bytes in a member, also once decoded.
+max_shard_size
+    The most bytes in a fetched or unpacked shard.
 
-    `source` is a brace pattern, a glob, a folder, a list or a `.json` manifest: local, a URL, or a `pipe:` command.
-    With `fields`, such as `("jpg;png", "cls")`, a sample is a tuple; without, a dict with `__key__`.
-    `transform` takes that sample and returns the one to use. `decoders` maps extensions to functions of bytes,
-    to image modes, or to `"audio"`, which gives `(waveform, rate)`.
-    With `draft_size`, a side or (height, width), a JPEG is decoded at 1/2, 1/4 or 1/8 size if that is still as large.
-    `counts` (samples in each shard) spares reading every shard first. `window` shards are mixed at a time.
-    Remote and compressed shards go through `cache_dir`, which holds up to `cache_size` bytes of them.
+Notes
+-----
+An image is decoded to a uint8 RGB tensor of (3, height, width), `cls` to an int, `txt` to a str,
+`json` to what it holds, and `npy` and `npz` to arrays, each also with `.gz`. Unknown extensions
+stay bytes, and pickles need a decoder. In `decoders` the longest ending wins, "keep" gives the
+stored values, and "audio" gives `(waveform, rate)`.
+
+The fields "__key__" and "__url__" are a sample's key and its shard. `$XDG_CACHE_HOME` takes the
+place of `~/.cache`.
+
+`draft_size` decodes at 1/2, 1/4 or 1/8 size, so `transform` still does the exact resizing. Boxes
+and masks are not scaled with the picture. A resume needs the same counts, `window` and
+`draft_size`.
+"""
+
+# %% ../../nbs/shards/dataset.ipynb #9ddfc816
+@completed(_ARGUMENTS)
+class Shards(OrderedDataset):
+    """WebDataset tars as an indexable dataset, which `train` shuffles and resumes exactly.
+
+    Examples
+    --------
+    >>> image, label = Shards("data/train-*.tar", ("jpg;png", "cls"))[0]
     """
 
     def __init__(
@@ -178,11 +224,17 @@ class Shards(OrderedDataset):
 
     @property
     def counts(self) -> list[int]:
-        "The number of samples in each shard."
+        "The samples in each shard."
         return np.diff(self._numbering.array).tolist()
 
     def write_manifest(self, path: str | os.PathLike) -> None:
-        "Save the shards' addresses and counts, so that `Shards(path)` need not read every shard first."
+        """Save the addresses and counts, so that `Shards(path)` starts at once.
+
+        Parameters
+        ----------
+        path
+            A local file whose name ends in `.json`.
+        """
         path = local_path(path, "a manifest's path", "Write it there, and upload it beside the shards.")
         if not is_manifest(os.fspath(path)):
             raise ValueError(f"a manifest's name must end in .json, unlike {os.fspath(path)!r}.")

@@ -196,10 +196,35 @@ def write_shards(
     maxsize: float = 250e6,
     **options: Any,
 ) -> Shards:
-    """Write `dataset` as tars named by `pattern`, such as "data/train-%06d.tar", and a manifest, "data/train.json".
+    """Write a dataset as tars and a manifest, and return its `Shards`.
 
-    `fields` gives the extension of each value of a sample, such as `("png", "cls")`; dicts need none.
-    A shard ends at `maxcount` samples or `maxsize` bytes. Returns `Shards(manifest, fields, **options)`.
+    Parameters
+    ----------
+    dataset
+        Any dataset or iterable, of tuples or of dicts by extension.
+    pattern
+        A local path with a number. "train-%06d.tar" gets the manifest "train.json".
+    fields
+        The extension of each value of a tuple, or the keys to take from a dict. None takes all keys.
+    maxcount, maxsize
+        A shard ends at so many samples, or bytes.
+    **options
+        For `Shards`.
+
+    Examples
+    --------
+    >>> write_shards(photos, "data/train-%06d.tar", ("png", "cls"))
+
+    Notes
+    -----
+    A pattern may end in `.tar.gz` or `.tgz`. Two fields of a kind need names, as in `("input.npy",
+    "target.npy")`. A sample's key is its `__key__`, or else its number.
+
+    An image is a Pillow image, a tensor of (channels, height, width) or an array of (height, width,
+    channels), in 0 to 255 or in floats from 0 to 1. Audio is `(waveform, rate)`. Bytes are stored as
+    they are.
+
+    Writing again replaces the earlier set whole. Other files are never replaced.
     """
     path_of, manifest = naming_of(os.fspath(pattern))
     maxcount, maxsize = whole("maxcount", maxcount), whole("maxsize", maxsize)

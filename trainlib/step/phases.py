@@ -170,10 +170,27 @@ class PhasesStepper(Stepper):
 
 # %% ../../nbs/step/phases.ipynb #fb551ddc
 class Phases(nn.Module, TaskWithStep):
-    """A task of several updates a step, in the order of `tasks`.
+    """A task of several updates a step, as in a GAN, each with its own optimizer.
 
-    Each key names or globs the modules that its task trains, or is a tuple of such names. `every={"g": 5}` runs
-    that phase at every fifth step only.
+    Parameters
+    ----------
+    tasks
+        Tasks in order, each under the name, glob or tuple of names of the modules that it trains.
+    every
+        `{"g": 5}` runs that phase at every fifth step only.
+
+    Examples
+    --------
+    >>> train("runs", gan, data, None, task=Phases({"d": d_task, "g": g_task}))
+
+    Notes
+    -----
+    Each phase has its own clipping and fp16 scale, and `lr_scale` on its modules sets its rate. It
+    changes no parameter or buffer of another. If its loss or gradient is not finite, it alone is left
+    out, and the step is marked as skipped.
+
+    It is recorded as `train_g_loss`, and a step's loss is the sum of each phase's latest. `metrics` get
+    the predictions of the one phase that returns any.
     """
 
     stepper = PhasesStepper

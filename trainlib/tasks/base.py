@@ -29,13 +29,44 @@ from .separating import Rows, Way, labels_within, way_for
 # %% ../../nbs/tasks/base.ipynb #336619ea
 @dataclass
 class Output:
-    "What a task returns."
+    """What a task returns.
 
-    loss: Any  # a mean, a loss per sample, or a dict of such parts, which are summed
-    preds: Any = None  # what `metrics` are computed on
-    target: Any = None  # by default the batch's last item
-    weight: Any = None  # how many items the loss is a mean of (by default the samples); for parts, may be a dict
-    metrics: Mapping[str, Any] = field(default_factory=dict)  # to record: name -> mean, or (mean, count)
+    Parameters
+    ----------
+    loss
+        A mean, a loss per sample, or a dict of parts, which are summed and each recorded.
+    preds
+        What `metrics` get.
+    target
+        What they are compared with. None is the batch's last item, or a dict's `labels`.
+    weight
+        How many items, such as tokens, the loss is a mean of; for parts, a dict. Every average uses it.
+        None is the samples.
+    metrics
+        More to record: a name to a mean, or to `(mean, count)`.
+
+    Examples
+    --------
+    >>> def task(model, batch):
+    ...     logits = model(batch[0])
+    ...     return Output({"fit": F.cross_entropy(logits, batch[1]), "size": logits.square().mean()})
+    >>> train("runs", model, data, val, task=task)
+
+    Notes
+    -----
+    Without `labels`, a dict's target is the field that a trial finds only the loss to depend on. A part
+    with a weight of 0 adds nothing, even if it is NaN.
+
+    A task that is an object may have `summarize(means)`, which returns more values to record;
+    `weights(batch)`, the `weight` of each part without running the model; and `sample_losses(model,
+    batch)`, for a curriculum. A metric whose name starts with `_` only goes to `summarize`.
+    """
+
+    loss: Any
+    preds: Any = None
+    target: Any = None
+    weight: Any = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
     _items: Any = field(default=None, init=False, repr=False)  # what metrics are means of, if not `weight`
     _field: Any = field(default=None, init=False, repr=False)  # where the target was found, if the task gave none
     _stated: Any = field(default=(), init=False, repr=False)  # the parts whose `weight` the task gave

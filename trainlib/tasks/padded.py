@@ -62,7 +62,28 @@ class _PaddedModel:
 
 
 class Padded(nn.Module):
-    "A task that pads the model's inputs to a `multiple`, and crops its outputs back. Give it `loss_fn` or `task`."
+    """A task that pads the inputs of a network such as a U-Net, and crops its outputs back.
+
+    Parameters
+    ----------
+    multiple
+        Each side is padded at its far end, up to a multiple of this.
+    loss_fn, task
+        One of the two, as for `train`.
+    dims
+        How many trailing dimensions to pad. None is all after the channels.
+    mode
+        "constant" (zeros), "reflect", "replicate" or "circular".
+
+    Examples
+    --------
+    >>> train("runs", unet, images, None, task=Padded(8, nn.BCEWithLogitsLoss()))
+
+    Notes
+    -----
+    The first input gives the size, and others of that size are padded with it. Integer inputs always
+    get zeros. An output at another scale is cropped in proportion.
+    """
 
     def __init__(
         self,

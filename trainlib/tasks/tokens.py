@@ -24,6 +24,7 @@ from ..base.trees import leaves
 from ..base.weights import is_sharded, uncompiled
 from ..data.batches import outline, take
 from ..data.packing import is_packed_rows
+from ..docstrings import completed
 from .base import LossError, Output, Reading
 from .probes import tried
 from .separating import Rows, Way, labels_within, way_for
@@ -188,11 +189,39 @@ def _among(target: Tensor, ids: frozenset[int], logits: Tensor) -> Tensor:
     return _members(ids, logits.shape[-1], target.device)[target.clamp(min=0)] & (target != IGNORED)
 
 # %% ../../nbs/tasks/tokens.ipynb #b59b9844
-class NextToken(TokenTask):
-    """Predict each token from those before it. Records `loss`, `acc`, `top5` and `perplexity`.
+_ARGUMENTS = """
+Parameters
+----------
+label_smoothing
+    As in torch's cross entropy.
+time_first
+    Whether logits are (time, batch, vocabulary). None finds out.
 
-    A target counts unless its mask is false or it is `pad`. `groups` names sets of ids, and each gets a
-    `<name>_loss` and a `<name>_acc` over the targets in it. `time_first` states the layout of the logits.
+Notes
+-----
+In a batch of `(tokens, mask, *more)`, the mask is true on real tokens and `more` is conditioning. A
+parameter of `forward` named `mask` or `attention_mask` gets the mask. Logits come alone, first in a
+tuple, or as a `logits` field or key. `metrics` get them batch-first, with targets that are -100
+where they do not count.
+"""
+
+
+@completed(_ARGUMENTS)
+class NextToken(TokenTask):
+    """A task that predicts each next token, and records `loss`, `acc`, `top5` and `perplexity`.
+
+    A batch is `tokens` or `(tokens, mask, *more)`, and `model(tokens[:, :-1], *more)` returns logits.
+
+    Parameters
+    ----------
+    pad
+        An id that is never a target. Without a mask, it also makes the mask.
+    groups
+        Names and their ids. Each gets a `<name>_loss` and a `<name>_acc`.
+
+    Examples
+    --------
+    >>> train("runs", lm, tokens, None, task=NextToken(pad=0))
     """
 
     def __init__(
@@ -242,12 +271,26 @@ class NextToken(TokenTask):
         return _row_means(self._losses(logits, target)[0], target)
 
 # %% ../../nbs/tasks/tokens.ipynb #4ce4982e
+@completed(_ARGUMENTS)
 class CompoundTokens(TokenTask):
-    """Predict each token of (batch, time, feature) from a dict of logits by feature.
+    """`NextToken` for (batch, time, feature), with a dict of logits and a loss and `acc` per feature.
 
-    Records `<feature>_loss`, `<feature>_acc`, their sum `loss`, and `acc` over all features. `pad` is the id of an
-    absent value, or a dict of them by feature. `ignore` has, by feature, ids that are trained on but left out of
-    accuracy. The features in `exclude_from_acc` and `exclude_from_loss` are recorded but left out of that total.
+    Parameters
+    ----------
+    features
+        The names, in the last dimension's order.
+    pad
+        The id of an absent value, or a dict of them by feature.
+    ignore
+        By feature, ids that are trained on but left out of accuracy.
+    exclude_from_acc
+        Features left out of the total `acc`.
+    exclude_from_loss
+        Features that are not trained on.
+
+    Examples
+    --------
+    >>> task = CompoundTokens(["type", "pitch"], pad=0)
     """
 
     _shape = ("batch", "time", "feature")

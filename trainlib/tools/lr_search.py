@@ -18,11 +18,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..base.arguments import ARGUMENTS
 from ..base.borrowing import borrowed
 from ..base.defaults import with_defaults
 from ..base.settings import Settings, amount, whole
 from ..base.tracebacks import with_short_tracebacks
 from ..data.opening import with_loader
+from ..docstrings import completed
 from ..loop.call import default_seed
 from ..loop.recovery import IN_A_ROW
 from ..step.engine import check_model
@@ -156,6 +158,7 @@ def _as_in_project(f: Callable[P, RangeTest]) -> Callable[P, RangeTest]:
     return filled
 
 
+@completed(ARGUMENTS)
 @_as_in_project
 @with_short_tracebacks
 def lr_find(
@@ -184,9 +187,29 @@ def lr_find(
     micro_bs: int | str | None = None,
     seed: int | None = None,
 ) -> RangeTest:
-    """Train for up to `steps` steps while the rate rises from `start` to `end`, and suggest an `lr` for `train()`.
+    """Train briefly at a rising rate, suggest an `lr`, and put the model back.
 
-    The other arguments are those of `train()`. The model and the random generators are left as they were.
+    Parameters
+    ----------
+    data
+        What `train` takes.
+    start, end
+        The first and the last rate.
+    steps
+        The steps between them, at least 20.
+
+    Returns
+    -------
+    `lr`, which is None if the loss did not fall, `rates`, `losses` and `plot()`.
+
+    Examples
+    --------
+    >>> lr_find(model, data, bs=32).lr
+
+    Notes
+    -----
+    The suggestion is a third of the rate at which the smoothed loss was lowest. It reads
+    `trainlib.toml`, and runs in one process: for a `bs` that is meant for several, pass `micro_bs`.
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data", "start", "end")}
     check_model(model)

@@ -69,9 +69,29 @@ def profile(
     trace: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> "pd.DataFrame":
-    """The `top` operations of a training step, averaged over `steps` steps. `model` is not changed.
+    """A DataFrame of the operations that a training step spends its time in.
 
-    `options` are keywords of `train()`. `trace` is a file for the whole trace, which Perfetto opens.
+    Parameters
+    ----------
+    model, data
+        As for `train`. The steps run on a copy.
+    steps
+        How many to average, after two that warm up.
+    top
+        How many operations to list.
+    trace
+        A file for the whole trace, which Perfetto opens.
+    **options
+        Keywords of `train`. Callbacks are not run.
+
+    Examples
+    --------
+    >>> profile(model, data, bs=32)
+
+    Notes
+    -----
+    The columns are `calls`, `cpu_ms` and, on a GPU, `device_ms` per step, and `share`. An operation's
+    time leaves out that of the operations that it calls.
     """
     check_model(model)
     if unknown := sorted(options.keys() - vars(Settings()).keys()):
