@@ -243,12 +243,23 @@ def _launches(settings: Settings) -> bool:
 
 # %% ../nbs/api.ipynb #b8c96a03
 _SCORING_ARGUMENTS = """
-Parameters
-----------
+The essentials
+--------------
+model
+    An `nn.Module`. It is moved to the device, and runs in eval mode.
 val
-    What `train` takes, or a dict of named sets.
+    A set that `train` takes, or a dict of named ones.
+data
+    A set that `train` takes, or inputs alone: an array, a DataFrame or a tokenizer's output. A dict
+    of sets gives a dict.
+
+Batches
+-------
 drop_last
     Leave out a short last batch.
+
+Randomness
+----------
 seed
     Fixes random draws, such as masks.
 """
@@ -306,8 +317,8 @@ def validate(
 ) -> float:
     """A model's loss on a set, as one number.
 
-    Parameters
-    ----------
+    The loss and validation
+    -----------------------
     **options
         The keywords of `evaluate`, such as `loss_fn`.
 
@@ -342,17 +353,17 @@ def predict(
 ) -> Predictions | dict[str, Predictions]:
     """A model's `preds` and the `target`, or None, in the data's order and on the CPU.
 
-    Parameters
-    ----------
-    data
-        What `train` takes, or inputs alone: an array, a DataFrame or a tokenizer's output. A dict of
-        sets gives a dict.
+    The loss and validation
+    -----------------------
     loss_fn
         Only says that a batch's last item is the target.
     task
         `task(model, batch)` may return just the predictions, such as `model.generate(...)`.
     metrics
         Ignored, so that `evaluate`'s arguments fit.
+
+    What is kept and shown
+    ----------------------
     quiet
         Hide the bar.
 
@@ -364,8 +375,7 @@ def predict(
     -----
     `preds` has the form of the model's output. Rows of different widths come as a list, each with its
     batch's padding. The target is a dict's `labels`, or a batch's last item if `forward` has no place
-    for it or there is a `loss_fn`. It runs in eval mode, in one process, and leaves the model's modes
-    as they were.
+    for it or there is a `loss_fn`.
     """
     settings = Settings(**{name: value for name, value in locals().items() if name not in ("model", "data", "metrics")})
     check_model(model)

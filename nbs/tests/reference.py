@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 import trainlib
-from trainlib.docstrings import PROSE, entries, names_in, sections, with_default
+from trainlib.docstrings import PROSE, entries, explained, names_in, sections, with_default
 from trainlib.loop.state import State
 
 PAGE = Path(__file__).parent.parent / "guides" / "reference.ipynb"
@@ -18,6 +18,7 @@ MARK = re.compile(r"<!-- help: (.*) -->")
 PUBLIC = {name: getattr(trainlib, name) for name in trainlib.__all__ if name != "metrics"}
 PUBLIC |= {name: getattr(trainlib.metrics, name) for name in trainlib.metrics.__all__} | {"State": State}
 WITH_MEMBERS = ("Run", "State", "Callback", "Shards")
+LONG = 30  # arguments
 
 
 def members(kind):
@@ -44,30 +45,28 @@ def _line(text):
 
 def _table(title, rows):
     rows = [" | ".join(cell.replace("|", r"\|") for cell in row) for row in rows]
-    return "\n".join([f"{title} | Meaning", "--- | -------", *rows]) if rows else ""
+    return "\n".join([f"{title} | Meaning", "--- | -------", *rows])
 
 
 def _call(name, f):
-    "The arguments that may be given by position, where their order is not that of the table."
+    "The arguments that may be given by position, unless that is all of them in the table's order."
     given = [p.name for p in parameters(f).values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    listed = [n for title, body in sections(f.__doc__).items() if title not in PROSE for n in entries(body)]
-    if [n for head in listed for n in names_in(head)] == given or len(given) < 2:
+    if len(given) < 2 or given == [each for head, _ in explained(f.__doc__) for each in names_in(head)]:
         return ""
     return f"`{name}({', '.join(given + ['...'] * (len(given) < len(parameters(f))))})`"
 
 
 def _arguments(name, f, seen):
-    "A table for each group. An argument whose text is already on the page is only named."
-    known, repeated = parameters(f), {}
+    "A table, or one for each group if it would be long. An argument whose text is already on the page is only named."
+    known, tables, repeated = parameters(f), {}, {}
     for title, body in sections(f.__doc__).items():
-        rows = []
         for head, text in entries("" if title in PROSE else body).items():
-            shown = ", ".join(f"`{with_default(known[each])}`" for each in names_in(head))
+            shown = ", ".join(f"`{with_default(known[each])}`" for each in names_in(head)).replace("<factory>", "{}")
             if (first := seen.setdefault((shown, text), name)) == name:
-                rows.append((shown.replace("<factory>", "{}"), _line(text)))
+                tables.setdefault(title if len(known) > LONG else "Argument", []).append((shown, _line(text)))
             else:
                 repeated.setdefault(first, []).extend(f"`{each}`" for each in names_in(head))
-        yield _table("Argument" if title == "Parameters" else title, rows)
+    yield from (_table(title, rows) for title, rows in tables.items())
     yield " ".join(f"As for `{first}`: {', '.join(names)}." for first, names in repeated.items())
 
 

@@ -83,7 +83,7 @@ lengths
 drop_last
     Drop each training epoch's short last batch.
 dl_workers
-    Loader processes. None is up to 8 beside an accelerator, and 0 on a CPU or for tensors in memory.
+    Loader processes. None is up to 8 beside an accelerator, and 0 on a CPU or for a tensor dataset.
 curriculum
     A `Curriculum`, which chooses each epoch's samples.
 
@@ -126,6 +126,9 @@ skip
     Steps whose batches are passed over.
 check_split
     False lets a resume go on with another split of the data.
+
+Randomness
+----------
 seed
     Fixes order, augmentation and dropout. None makes one from torch's generator and the weights.
 deterministic

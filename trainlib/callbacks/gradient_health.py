@@ -19,6 +19,7 @@ from torch import Tensor
 from ..base import files
 from ..base.settings import amount
 from ..base.weights import own_name
+from ..docstrings import completed
 from ..errors import RunError
 from ..loop.callback import Callback
 from ..loop.state import State
@@ -126,29 +127,33 @@ def read_gradients(run: Path) -> list[dict[str, Any]]:
             rows.append(row | {kind: epoch[kind][i] / epoch["steps"] for kind in KINDS})
     return rows
 
-# %% ../../nbs/callbacks/gradient_health.ipynb #021d6cbf
+# %% ../../nbs/callbacks/gradient_health.ipynb #0945ee4b
 MOST_WAITING, DRAW_SHARE = 256, 0.003
 
 
+_ARGUMENTS = """
+Parameters
+----------
+low
+    A norm below this is vanishing.
+high
+    A norm above this is exploding.
+
+Notes
+-----
+A layer is named if its gradient vanishes in half of the steps in the last quarter of the run so
+far, is absent in nine tenths of those, or explodes or is not finite in a twentieth of all steps. A
+bias is not named apart from its layer.
+"""
+
+# %% ../../nbs/callbacks/gradient_health.ipynb #021d6cbf
+@completed(_ARGUMENTS)
 class GradientHealth(Callback):
     """Names and draws the layers whose gradients vanish, explode or are absent.
-
-    Parameters
-    ----------
-    low
-        A norm below this is vanishing.
-    high
-        A norm above this is exploding.
 
     Examples
     --------
     >>> train("runs", model, data, val, callbacks=[GradientHealth()]).gradients
-
-    Notes
-    -----
-    A layer is named if its gradient vanishes in half of the steps in the last quarter of the run so
-    far, is absent in nine tenths of those, or explodes or is not finite in a twentieth of all steps. A
-    bias is not named apart from its layer.
     """
 
     _names: list[str]

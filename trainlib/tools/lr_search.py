@@ -191,8 +191,8 @@ def lr_find(
 
     Parameters
     ----------
-    data
-        What `train` takes.
+    model, data
+        As for `train`.
     start, end
         The first and the last rate.
     steps
