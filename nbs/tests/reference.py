@@ -45,7 +45,7 @@ def _line(text):
 
 def _table(title, rows):
     rows = [" | ".join(cell.replace("|", r"\|") for cell in row) for row in rows]
-    return "\n".join([f"{title} | Meaning", "--- | -------", *rows])
+    return "\n".join([f"{title} | Meaning", ":-- | :------", *rows])
 
 
 def _call(name, f):
@@ -53,7 +53,7 @@ def _call(name, f):
     given = [p.name for p in parameters(f).values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     if len(given) < 2 or given == [each for head, _ in explained(f.__doc__) for each in names_in(head)]:
         return ""
-    return f"`{name}({', '.join(given + ['...'] * (len(given) < len(parameters(f))))})`"
+    return f"By position: `{name}({', '.join(given + ['...'] * (len(given) < len(parameters(f))))})`"
 
 
 def _arguments(name, f, seen):
