@@ -7,6 +7,8 @@ __all__ = ['counted', 'sizes', 'data_facts']
 
 # %% ../../nbs/step/summary.ipynb #e7692dfc
 import math
+import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -78,6 +80,17 @@ def _state_bytes(optimizer: torch.optim.Optimizer) -> int | None:
     return sum(_bytes(group["params"]) * n for group, n in zip(optimizer.param_groups, copies))
 
 
+def _layers(model: nn.Module) -> dict[str, int]:
+    "How many there are of each class. Those of torch's that have no weights go with their constants."
+
+    def kind(layer: nn.Module) -> str:
+        is_plain = type(layer).__module__.startswith("torch.nn.") and not list(layer.parameters())
+        constants = re.sub(r"(, )?inplace=\w+", "", layer.extra_repr()) if is_plain else ""
+        return type(layer).__name__ + f"({constants})" * bool(constants)
+
+    return dict(Counter(kind(module) for module in model.modules() if not list(module.children())))
+
+
 def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
     "The parameters, and the bytes of the whole model and of its optimizers, however they are spread over processes."
     params = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
@@ -86,6 +99,7 @@ def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
     kept = [name for group in others for name, p in zip(group["names"], group["params"]) if p.ndim > 1]
     return {
         "model": type(uncompiled(model)).__name__,
+        "layers": _layers(model),
         "saves_pretrained": hasattr(model, "save_pretrained"),
         "trainable": sum(p.numel() for p in params if p.requires_grad),
         "frozen": sum(p.numel() for p in params if not p.requires_grad),

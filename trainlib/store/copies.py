@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['POLL_SECONDS', 'IDLE_SECONDS', 'fetch', 'is_at_hand', 'listed', 'snapshots', 'all_snapshots', 'turn', 'has_unsent',
-           'clear_away', 'versions', 'sync', 'remote_runs', 'runs_at', 'find_run', 'to_resume', 'is_running', 'ask',
-           'is_unanswered', 'take_back']
+           'clear_away', 'versions', 'sync', 'remote_runs', 'reading', 'runs_at', 'find_run', 'to_resume', 'is_running',
+           'ask', 'is_unanswered', 'take_back']
 
 # %% ../../nbs/store/copies.ipynb #97fcc9fb
 import math
@@ -206,7 +206,7 @@ def remote_runs(remote: Remote, root: Path) -> tuple[list[Path], bool]:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
     try:
         yield
     except StoreError as error:
@@ -226,7 +226,7 @@ def runs_at(path: Path, intact: bool = False) -> Iterator[Path]:
         if folder.find_run(path, intact):
             yield from [path] if folder.is_run(path) else folder.runs_under(path)
         return
-    with _reading():
+    with reading():
         runs, is_run = remote_runs(remote, path)
         for run in [path] if is_run else runs[::-1]:
             names = ["run.json"] if is_run else patiently(partial(remote.names, run))
@@ -249,7 +249,7 @@ def find_run(path: Path) -> Path | None:
 def to_resume(run: Path) -> Path:
     "Fetch what `run` goes on from, once no other machine writes it."
     if remote := remote_of(run):
-        with _reading():
+        with reading():
             _sync_twice(remote, run, to_resume=True)
     return run
 

@@ -146,9 +146,12 @@ class _Reading:
             return {name: info for name, info in inside.items() if not {"", ".", ".."} & set(re.split(r"[/\\]", name))}
         return {}
 
+    def kinds(self, path: Path) -> dict[str, str]:
+        "What is in the folder `path`, each with its type, such as `file` or `directory`."
+        return {name: info["type"] for name, info in self._listing(path, deep=False).items()}
+
     def names(self, path: Path) -> list[str]:
-        "What is in the folder `path`."
-        return list(self._listing(path, deep=False))
+        return list(self.kinds(path))
 
     def files(self, path: Path) -> dict[str, Stored]:
         "Every file under the folder `path`."
