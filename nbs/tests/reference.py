@@ -49,9 +49,10 @@ def _table(title, rows):
 
 
 def _call(name, f):
-    "The arguments that may be given by position, unless that is all of them in the table's order."
+    "The arguments that may be given by position, unless they are all in the table's order, or its first two."
     given = [p.name for p in parameters(f).values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    if len(given) < 2 or given == [each for head, _ in explained(f.__doc__) for each in names_in(head)]:
+    listed = [each for head, _ in explained(f.__doc__) for each in names_in(head)]
+    if len(given) < 2 or given in (listed, listed[:2]):
         return ""
     return f"By position: `{name}({', '.join(given + ['...'] * (len(given) < len(parameters(f))))})`"
 
