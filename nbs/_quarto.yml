@@ -16,28 +16,34 @@ website:
     style: floating
     contents:
       - index.ipynb
-      - guides/quickstart.ipynb
-      - guides/reference.ipynb
-      - guides/coming_from.ipynb
-      - section: Guides
+      - section: Start
+        contents:
+          - guides/quickstart.ipynb
+          - guides/coming_from.ipynb
+      - section: Bring data
         contents:
           - guides/data.ipynb
           - guides/shards.ipynb
+      - section: Keep a run going
+        contents:
           - guides/resuming.ipynb
           - guides/steering.ipynb
+      - section: Make it better
+        contents:
           - guides/diagnosis.ipynb
           - guides/tools.ipynb
-          - guides/scaling.ipynb
+      - guides/scaling.ipynb
       - section: Examples
         contents:
+          - guides/fine_tuning.ipynb
           - guides/language.ipynb
           - guides/music.ipynb
-          - guides/fine_tuning.ipynb
           - guides/segmentation.ipynb
           - guides/forecasting_flow.ipynb
-      - section: The project
+      - section: Look up
         contents:
+          - guides/reference.ipynb
+          - guides/limits.ipynb
           - guides/performance.ipynb
           - guides/run_format.ipynb
-          - guides/limits.ipynb
-          - guides/contributing.ipynb
+      - guides/contributing.ipynb
