@@ -10,8 +10,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from .settings import amount, one_of, whole
 
 # %% ../../nbs/base/schedules.ipynb #566f78e3

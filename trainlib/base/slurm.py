@@ -8,9 +8,10 @@ __all__ = ['Task', 'joining', 'warn_if_alone', 'first_node', 'meeting_place']
 # %% ../../nbs/base/slurm.ipynb #48f9ddb7
 import os
 import re
-import sys
 import warnings
 from dataclasses import dataclass
+
+from .console import in_notebook
 
 # %% ../../nbs/base/slurm.ipynb #60e24182
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ def _task() -> Task | None:
     env = os.environ
     if int(env.get("SLURM_STEP_NUM_TASKS") or 1) < 2 or "SLURM_PROCID" not in env or "RANK" in env:
         return None
-    if os.isatty(0) or ("IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")):
+    if os.isatty(0) or in_notebook():
         return None
     return Task(int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env.get("SLURM_LOCALID", 0)))
 

@@ -43,10 +43,8 @@ def _layer(frames: list[FrameType]) -> str:
     shapes = " and ".join(
         str(tuple(each.shape)) for each in arguments if isinstance(each, Tensor) and not each.is_nested
     )
-    what = f"{type(layer).__name__}({layer.extra_repr()[:200]})"
-    return (
-        f"The layer is {name} of {type(uncompiled(model)).__name__}: {what}" + f", with {shapes}" * bool(shapes) + "."
-    )
+    what = f"{name} of {type(uncompiled(model)).__name__}: {type(layer).__name__}({layer.extra_repr()[:200]})"
+    return f"The layer is {what}, with {shapes}." if shapes else f"The layer is {what}."
 
 # %% ../../nbs/base/tracebacks.ipynb #e12dffc9
 P = ParamSpec("P")

@@ -88,10 +88,11 @@ class Processes(World):
         if not self.is_main:
             through(dist.isend, total, 0)
             through(dist.irecv, total, 0)
-        for rank in range(1, self.size) if self.is_main else ():
+            return int(total)
+        for rank in range(1, self.size):
             through(dist.irecv, theirs, rank)
             total += theirs
-        for rank in range(1, self.size) if self.is_main else ():
+        for rank in range(1, self.size):
             through(dist.isend, total, rank)
         return int(total)
 

@@ -76,7 +76,7 @@ def _indexed_feed(datasets: list[Any], order: MixOrder, loading: Loading, change
     return feed
 
 # %% ../../nbs/data/blending.ipynb #55d0eec0
-class _Members(Collating):
+class BlendFeed(Collating):
     to_keep = "A Mix cannot keep them."
 
     def __init__(self, mix: Mix, loading: Loading):
@@ -145,8 +145,6 @@ class _Members(Collating):
         for feed in (self.indexed, *self.members.values()):
             feed.close()
 
-# %% ../../nbs/data/blending.ipynb #78604731
-class BlendFeed(_Members):
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
         name, bs = self.loading.name, self.loading.bs
         unknown = self._unknown()

@@ -45,7 +45,7 @@ class Loading:
     stopping: Callable[[], bool] = field(default=never, compare=False)  # whether a stop has been asked for
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "stopping": bool}
+        return {**vars(self), "stopping": never}
 
     def collator(self) -> Collator:
         return Collator(self.collate_fn, self.name, self.rules > 1, self.fields, self.lengths or len, self.keeps_order)
@@ -57,8 +57,9 @@ class Feed:
     loading: Loading
     epochs: Epochs
     changes: Changes
-    check_loader: Callable[[], object] = bool  # warns if the `DataLoader` that was taken apart has changed since
+    check_loader: Callable[[], None] | None = None  # warns if the `DataLoader` that was taken apart has changed since
     is_uneven = False  # whether the data, and not `bs`, gives each step its size
+    unused_bs: int | None = None  # a `bs` that was passed, where the data has batches of its own
     regroups = False  # whether results must be sorted by each batch's `indices` to be in the data's order
     mark: Any = None  # that of the last batch that was trained on
     first_batch: list[str] | None = None  # how the trial's batch was made, and a digest of it
@@ -76,11 +77,15 @@ class Feed:
         "Every sample once, in stored order and with the same random draws each time."
         raise NotImplementedError
 
+    def _warn_of_changes(self) -> None:
+        warn_of_lost(self.changes)
+        if self.check_loader:
+            self.check_loader()
+
     def begin(self, epoch: int, start: int) -> Version:
         "Make the data ready for `epoch`, from batch `start` on. Returns the version that the epoch began with."
         changes = self.changes
-        warn_of_lost(changes)
-        self.check_loader()
+        self._warn_of_changes()
         if self.epochs.listeners and self.epochs.told != epoch:
             is_callbacks = changes.number != changes.begun[1]["number"] and start == 0
             with changes.kept(self.epochs.overruled) if is_callbacks else nullcontext():
@@ -92,8 +97,7 @@ class Feed:
     @contextmanager
     def validating(self) -> Iterator[None]:
         "The data as a validation reads it."
-        warn_of_lost(self.changes)
-        self.check_loader()
+        self._warn_of_changes()
         with self.epochs.first():
             self.epochs.check_lengths()
             yield

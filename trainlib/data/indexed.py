@@ -26,7 +26,7 @@ from .datasets import OrderedDataset, loader_of, whole_batch
 from .epochs import Epochs
 from .fallback import OptionalWorkers
 from .feed import Feed, Loading
-from .order import Order, SamplerOrder, StoredOrder, share
+from .order import Order, SamplerOrder, share
 from .sorting import Cut
 from .workers import Workers, caught
 from ..errors import SampleError
@@ -94,10 +94,10 @@ class Fetch:
         try:
             batch = self._load(job)
             # If every sample was bad, the next good one stands in.
-            for after in range(1, 101 if batch.data is None else 0):
-                batch.data = self._load(job._replace(indices=(indices[-1:] + after) % len(self.dataset))).data
+            for after in range(1, 101):
                 if batch.data is not None:
                     break
+                batch.data = self._load(job._replace(indices=(indices[-1:] + after) % len(self.dataset))).data
             if batch.data is None:
                 why = next(iter(batch.dropped), "collate_fn dropped them.")
                 raise ValueError(f"over 100 samples in a row are bad in {self.loading.name}: {why}")

@@ -8,6 +8,7 @@ __all__ = ['NotByRows', 'joined', 'size_of', 'Collection']
 # %% ../../nbs/data/joining.ipynb #2ea63d3c
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,14 +49,29 @@ def _in_order(rows: Any, order: list[int] | None) -> Any:
     return [rows[i] for i in order] if isinstance(rows, list) else rows[order]
 
 
-def joined(parts: list[Any], sizes: list[int], time_first: bool | None = False, order: list[int] | None = None) -> Any:
-    "`parts`, which are trees for batches of `sizes` samples, as one tree. Its samples are taken in `order`, if given."
+def joined(
+    parts: list[Any],
+    sizes: list[int],
+    time_first: bool | None = False,
+    order: list[int] | None = None,
+    count: int | None = None,
+) -> Any:
+    """`parts`, which are trees for batches of `sizes` samples, as one tree. Its samples are taken in `order`, if given.
+
+    Any parts after the first `count` only show how the shapes follow the size.
+    """
     first = parts[0]
     if time_first is None:  # a field, such as the state of an LSTM. One of two dimensions may be (tokens, classes)
-        time_first = getattr(first, "ndim", 0) > 2 and not _have_samples_at(0, parts, sizes)
+        time_first = (getattr(first, "ndim", 0) > 2 or len(set(sizes)) > 1) and not _have_samples_at(0, parts, sizes)
     if time_first and _have_samples_at(1, parts, sizes):
-        whole = joined([part.transpose(0, 1) for part in parts], sizes, order=order)
+        whole = joined([part.transpose(0, 1) for part in parts], sizes, False, order, count)
         return whole.transpose(0, 1) if isinstance(whole, Tensor) else whole
+    if isinstance(first, Mapping) or (isinstance(first, tuple | list) and not _are_samples(parts, sizes)):
+        keys = first if isinstance(first, Mapping) else range(len(first))
+        return same_kind(first, {key: joined([part[key] for part in parts], sizes, None, order, count) for key in keys})
+    if dataclasses.is_dataclass(first):
+        return same_kind(first, joined(list(map(vars, parts)), sizes, False, order, count))
+    parts, sizes = parts[:count], sizes[:count]
     if isinstance(first, Tensor | np.ndarray):
         library: Any = torch if isinstance(first, Tensor) else np
         if max(sizes) > 1 and not any(part.ndim for part in parts):  # a value for each batch
@@ -65,13 +81,8 @@ def joined(parts: list[Any], sizes: list[int], time_first: bool | None = False, 
         if len({part.shape[1:] for part in parts}) == 1:
             return _in_order(library.concatenate(parts), order)
         return _in_order([row for part in parts for row in part], order)
-    if isinstance(first, tuple | list) and _are_samples(parts, sizes):
+    if isinstance(first, tuple | list):
         return _in_order([item for part in parts for item in part], order)
-    if isinstance(first, Mapping | tuple | list):
-        keys = first if isinstance(first, Mapping) else range(len(first))
-        return same_kind(first, {key: joined([part[key] for part in parts], sizes, None, order) for key in keys})
-    if dataclasses.is_dataclass(first):
-        return same_kind(first, joined(list(map(vars, parts)), sizes, order=order))
     return None if first is None else _in_order(parts, order if max(sizes) == 1 else None)
 
 # %% ../../nbs/data/joining.ipynb #62a2c059
@@ -87,6 +98,7 @@ class Collection:
         self.samples = 0
         self.kept: list[tuple[int, int, Any, Any]] = []
         self.indices: dict[int, np.ndarray] = {}  # of each batch's rows, by its place, where batches regroup the set
+        self.examples: list[tuple[int, Any, Any]] | None = None  # of other sizes, once they have been looked for
         self.bytes = 0
         self.room = psutil.virtual_memory().available / (3 * world.size**2)  # every process gets them all
 
@@ -112,11 +124,12 @@ class Collection:
         kept, indices = self._sorted(self.kept), [some for _, some in self._sorted(list(self.indices.items()))]
         if not kept:
             return None
-        _, sizes, preds, targets = map(list, zip(*kept))
+        sizes, preds, targets = map(list, zip(*(each[1:] for each in kept), *(self.examples or ())))
         order = np.concatenate(indices).argsort(kind="stable").tolist() if indices else None
+        join = partial(joined, sizes=sizes, time_first=time_first, count=len(kept))
         try:
-            return joined(preds, sizes, time_first, order), joined(targets, sizes, time_first, order)
+            return join(preds, order=order), join(targets, order=order)
         except NotByRows:
             if not or_as_read:
                 raise
-        return joined(preds, sizes, time_first), joined(targets, sizes, time_first)
+        return join(preds), join(targets)

@@ -97,7 +97,8 @@ class LoaderFeed(Feed):
             generator.manual_seed(seed)
         stream = self.loader.dataset if isinstance(self.loader.dataset, IterableDataset) else None
         for each in (self.loader, self.sampler, stream):
-            getattr(each, "set_epoch", bool)(epoch)
+            if set_epoch := getattr(each, "set_epoch", None):
+                set_epoch(epoch)
         seed_all(seed)
         batches = iter(self.loader)
         for i in itertools.count():

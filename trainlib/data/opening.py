@@ -290,9 +290,8 @@ def open_feed(
     )
     _check_lengths(loading, loader is not None or keeps_batches(data, settings.rules))
     if loader is not None:
-        return LoaderFeed(loader, loading, epochs)
-    feed: Feed
-    if isinstance(data, Mix) and is_stream(data):
+        feed: Feed = LoaderFeed(loader, loading, epochs)
+    elif isinstance(data, Mix) and is_stream(data):
         feed = BlendFeed(data, loading)
     elif is_stream(data):
         feed = (KeptFeed if keeps_batches(data, settings.rules) else StreamFeed)(data, loading, epochs)
@@ -300,5 +299,7 @@ def open_feed(
         feed = IndexedFeed(data, loading, buckets._order(seed, bs, training, loading.drop_last), epochs)
     else:
         feed = _indexed_feed(data, sampler, own_batcher, loading, epochs, training)
-    feed.check_loader = check_loader or feed.check_loader
+    feed.check_loader = check_loader if loader is None else None
+    has_own_batches = bs != settings.bs or own_batcher is not None or (buckets is not None and buckets.max_tokens)
+    feed.unused_bs = settings.bs if has_own_batches and settings.bs != Settings.bs else None
     return feed

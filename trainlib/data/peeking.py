@@ -7,7 +7,6 @@ __all__ = ['Peek', 'Chosen', 'Joined', 'Columns', 'peek']
 
 # %% ../../nbs/data/peeking.ipynb #29ad941d
 import os
-import sys
 from bisect import bisect_right
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sized
@@ -24,7 +23,7 @@ from .buckets import Buckets
 from .datasets import OrderedDataset
 from .digests import is_path
 from .mix import Mix
-from .tables import are_columns
+from .tables import are_columns, is_from, is_pandas
 
 # %% ../../nbs/data/peeking.ipynb #06685912
 class Peek:
@@ -98,10 +97,6 @@ class Columns(Peek):
         return self.part.places(rows) if self.part else rows
 
 # %% ../../nbs/data/peeking.ipynb #42ffec2e
-def _is_from(module: str, name: str, value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def _sampled(loader: DataLoader[Any], whole: Peek) -> Peek:
     sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
     indices, weights = getattr(sampler, "indices", sampler), getattr(sampler, "weights", None)
@@ -129,12 +124,12 @@ def _known(data: Any, depth: int) -> Peek | None:
         return Columns(len(data.tensors[0]), {str(k): peek(tensor, 0) for k, tensor in enumerate(data.tensors)})
     if are_columns(data):
         return Columns(len(data[0]), {str(k): peek(column, 0) for k, column in enumerate(data)})
-    if _is_from("datasets", "Dataset", data):
+    if is_from("datasets", "Dataset", data):
         whole = Peek(data.data.num_rows, lambda i: data.data.fast_slice(i, 1).to_pylist())
         return whole if data._indices is None else Chosen(whole, data._indices.column(0).to_numpy())
-    if _is_from("pandas", "DataFrame", data):
+    if is_pandas(data):
         return Peek(len(data), lambda i: data.iloc[i].tolist())
-    if _is_from("pandas", "Series", data):
+    if is_pandas(data, "Series"):
         return Peek(len(data), data.iloc.__getitem__)
     # By the base class, since a subclass's methods are the user's code.
     base: Any = next((kind for kind in (list, tuple, range, Tensor, np.ndarray) if isinstance(data, kind)), None)
@@ -168,7 +163,7 @@ def _sources(stream: Any, depth: int) -> Iterator[Peek]:
             yield Peek(len(value), sorted(map(str, value)).__getitem__)  # a stream may shuffle them in place
         elif isinstance(value, IterableDataset | DataLoader):
             yield from _sources(value, depth - 1)
-        elif isinstance(value, Dataset) or _is_from("datasets", "Dataset", value):
+        elif isinstance(value, Dataset) or is_from("datasets", "Dataset", value):
             yield peek(value, depth - 1)
 
 

@@ -56,9 +56,7 @@ class Readers:
         self.stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self.open: dict[int, Iterator[Any]] = {}
         self.given = 0
-        if self.stateful:  # its state has to be where the snapshots are taken
-            self.count = 1
-        if loading.keeps_order:
+        if self.stateful or loading.keeps_order:  # a state has to be where the snapshots are taken
             self.count = 1
         self.processes = 0 if self.stateful else min(loading.workers, self.count)
         if not CAN_POSE_AS_WORKER:

@@ -64,10 +64,8 @@ class Collating(Feed):
 
     def _own(self, samples: list[Any], seed: int) -> Batch:
         "This process's share of a step. If nothing is left of that, a good sample stands in."
-        mine, seed = (
-            samples[share(len(samples), self.loading.rank, self.loading.processes)],
-            derive(seed, self.loading.rank),
-        )
+        mine = samples[share(len(samples), self.loading.rank, self.loading.processes)]
+        seed = derive(seed, self.loading.rank)
         batch = self._collated(mine, seed, self.most) if mine else Batch(None, 0)
         for sample in [*samples, *self.good] if batch.data is None and batch.error is None else ():
             batch = replace(self._collated([sample], seed, self.most), size=0)
@@ -115,8 +113,8 @@ class Collating(Feed):
                 "so remove the stream's own split by rank, and draw any randomness from the global generators."
             )
 
-# %% ../../nbs/data/streamed.ipynb #6434ef73
-class _Reading(Collating):
+# %% ../../nbs/data/streamed.ipynb #efb04463
+class StreamFeed(Collating):
     def __init__(self, dataset: Any, loading: Loading, epochs: Epochs | None = None):
         super().__init__(dataset, loading)
         self.epochs = epochs or Epochs(dataset, loading.name, loading.seed, loading.rules, is_stream=True)
@@ -152,8 +150,6 @@ class _Reading(Collating):
         if self.stream.is_hugging_face:
             self.stream.rewind()
 
-# %% ../../nbs/data/streamed.ipynb #efb04463
-class StreamFeed(_Reading):
     def batches(self, plan: Plan, step: int) -> Iterator[Batch]:
         if not self.stream.has_position:
             self.stream.overrun.last_epoch = plan.epoch_of(plan.total)

@@ -20,7 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .survey import ABSENT, ATOMS, BUFFERS, FIXED, is_frame, part, spaced
+from .survey import ABSENT, ATOMS, BUFFERS, FIXED, part, spaced
+from .tables import is_frame
 
 # %% ../../nbs/data/values.ipynb #c769fd31
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "dict": dict}

@@ -15,7 +15,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -117,7 +117,8 @@ class _Work:
 
     def __getitem__(self, job: Any) -> _Pickled:
         result = self.f(job)
-        said, _warnings[:] = _warnings[:], []
+        said = _warnings.copy()
+        _warnings.clear()
         return _Pickled(dumps((result, said), self.shared_from, self.host_only))
 
     def __reduce__(self) -> Any:
@@ -261,18 +262,14 @@ class Workers:
         self.started = []
         children: list[Any] = []
         for worker in workers:
-            try:
+            with suppress(psutil.Error):
                 children += psutil.Process(worker.pid).children(recursive=True) if worker.is_alive() else []
-            except psutil.Error:
-                pass
         closing = threading.Thread(target=shut_down, daemon=True)
         closing.start()
         closing.join(0.3)
         for process in [*workers, *children]:
-            try:
+            with suppress(psutil.Error):
                 process.kill()
-            except psutil.Error:
-                pass
         closing.join(10)
         for queue in queues:
             if queue._thread:

@@ -85,18 +85,18 @@ class Cache:
         "Grow `file`, which is being written in the cache, to `size` bytes."
         if size > self.limit:
             raise ShardError(f"it does not fit in the cache. Raise cache_size={self.limit:,}")
-        meters = self.folder / "bytes"
+        total = self.folder / "bytes"
         with locked(self.folder / "locks" / "room"):
             more = size - os.fstat(file.fileno()).st_size
             try:
-                used = int(meters.read_text())
+                used = int(total.read_text())
             except (OSError, ValueError):
                 used = self.limit
             if used + more > self.limit:
                 used = self.evict(self.limit - more)
             if used + more > self.limit:
                 raise Crowded
-            meters.write_text(str(used + more))
+            total.write_text(str(used + more))
             os.ftruncate(file.fileno(), size)
 
     def admit(self, part: str, path: str) -> None:

@@ -236,7 +236,8 @@ class Store(Indexer):
         threads = 1 if all(self.local) else max(1, min(THREADS, self.cache.limit // (2 * size)))
         with ThreadPoolExecutor(threads) as pool:
             try:
-                for s, (self.counts[s], _) in zip(unknown, (pool.map if threads > 1 else map)(count, unknown)):
+                for s, (samples, _) in zip(unknown, (pool.map if threads > 1 else map)(count, unknown)):
+                    self.counts[s] = samples
                     yield s
             finally:
                 stop.set()

@@ -61,7 +61,8 @@ def pax_records(data: bytes) -> dict[bytes, bytes]:
         end = at + int(data[at:space])
         if not space < end <= len(data):
             raise ValueError("bad record length")
-        key, _, records[key] = data[space + 1 : end - 1].partition(b"=")
+        key, _, value = data[space + 1 : end - 1].partition(b"=")
+        records[key] = value
         at = end
     return records
 
@@ -185,7 +186,7 @@ def scan(file: Any, largest: int) -> Index:
     faults: dict[str, str] = {}
     contents: dict[bytes, tuple[int, int]] = {}
     for name, kind, offset, size, link in members(file, largest):
-        if kind not in b"0\x00712":
+        if kind not in (b"0", b"\0", b"7", b"1", b"2"):  # three kinds of file, and two of link
             continue
         span = contents.get(link) if kind == b"1" else None if kind == b"2" else (offset, size)
         if span:

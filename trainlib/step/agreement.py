@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
+from ..base.trees import leaves
 from ..data.batches import Batch, take
 from ..data.joining import size_of
 from .probing import Prober
@@ -84,6 +87,18 @@ def _measured(probe: Prober, cut: list[Batch]) -> Parts:
     return parts
 
 
+def _is_time_first(whole: Batch, loaded: list[Batch | None]) -> bool:
+    def shapes(batch: Batch) -> list[tuple[int, ...]]:
+        return [leaf.shape[:2] for leaf in leaves(batch.data) if isinstance(leaf, Tensor) and not leaf.is_nested]
+
+    return any(
+        together == (whole.size, whole.size) and apart == (whole.size, piece.size)
+        for piece in loaded
+        if piece and piece.size < whole.size
+        for together, apart in zip(shapes(whole), shapes(piece))
+    )
+
+
 def _cuts(
     probe: Prober, whole: Batch, loaded: list[Batch | None], at: int, by_rows: bool
 ) -> Iterator[tuple[bool, Parts]]:
@@ -117,6 +132,7 @@ def compare(probe: Prober, batch: Batch, start: int, stop: int, by_rows: bool = 
     if not losses or not all(map(math.isfinite, losses.values())):
         raise Undecided("the loss was not finite" if losses else "")
     varying = [name for name, loss in output.loss.items() if (probe.counting.behind(loss) or (0, False))[1]]
+    by_rows = by_rows and not _is_time_first(whole, loaded)
     cuts = dict(_cuts(probe, whole, loaded, min(middle - start, whole.size - 1), by_rows))
     sizes = middle - start, stop - middle
     trims = sum(size_of(piece.data) for piece in loaded if piece) < size_of(whole.data)

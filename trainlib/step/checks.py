@@ -15,7 +15,7 @@ from difflib import get_close_matches
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import metrics
 from ..base.plan import Plan

@@ -29,7 +29,7 @@ from .checks import trial
 from .engine import Engine
 from .functions import NotRecordable, without_clashes
 from .meters import Entry, Meters
-from .reading import learn_reading
+from .reading import learn_reading, of_another_size
 from .splitting import SAME_LOSS, Restating, SplitCheck
 
 # %% ../../nbs/step/evaluation.ipynb #b3cc711d
@@ -105,6 +105,8 @@ class Evaluator(Pass):
             output = restating.output(engine.infer, data, size, full=splitter.is_full(size))
             if not engine.learnt and learn_reading(engine, batch, output, size):
                 raise Restart
+            if (collection := self.meters[feed].collection) and collection.examples is None:
+                collection.examples = of_another_size(engine, batch, output, size)
             entries += [self.meters[feed].measure(output, size)] if size else []
         restating.by_samples(entries)
         return entries

@@ -123,8 +123,7 @@ class Function:
 
     def sums(self, preds: Any, target: Any, reading: Reading, size: int, weight: Any) -> Sums:
         "What a batch of `size` samples adds. A mean counts as one of `weight` items."
-        if reading.shift and not reading.lead and not self.was_called:
-            self._check_shift(preds, target, reading)
+        self._check_shift(preds, target, reading)
         sums = {}
         for key, value in self.values(preds, target, reading).items():
             is_one = not getattr(value, "ndim", 0)
@@ -140,8 +139,7 @@ class Function:
 
     def of_whole_set(self, preds: Any, target: Any, reading: Reading, trial: bool) -> dict[str, Any]:
         "A `trial` has one batch only, which may well lack a class that the function needs."
-        if reading.shift and not reading.lead and not self.was_called:
-            self._check_shift(preds, target, reading)
+        self._check_shift(preds, target, reading)
         try:
             values = self.values(preds, target, reading)
         except ValueError as error:
@@ -178,6 +176,8 @@ class Function:
 
     def _check_shift(self, preds: Any, target: Tensor, reading: Reading) -> None:
         "No logits are for a causal model's first label. A function that minds what it is has not shifted them."
+        if not reading.shift or reading.lead or self.was_called:
+            return
         found = []
         with suppress(Exception), preserved():
             for wrong in (0, 1):

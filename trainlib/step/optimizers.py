@@ -22,7 +22,6 @@ from ..base.trees import map_tensors
 from ..base.weights import is_sharded, own_name, placed_like
 from .adamw import AdamW
 from .fusing import has_fused_form, is_fusable, set_fused, step_unless, takes_a_flag
-from .groups import plan_groups
 from .muon import Muon
 
 # %% ../../nbs/step/optimizers.ipynb #a52c7832

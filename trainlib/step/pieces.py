@@ -92,7 +92,8 @@ class Splitter:
         span = (self.span or self.share) if self.world.many else n
         if type(data) is Pieces:
             pieces = list(zip(data.parts, data.sizes if n else [0]))
-            return pieces + [(data.parts[-1], 0)] * (-(-span // self.size) - len(pieces)) * self.world.many
+            stand_ins = -(-span // self.size) - len(pieces) if self.world.many else 0
+            return pieces + [(data.parts[-1], 0)] * stand_ins
         if span <= self.size:
             return [(data, n)]
         cuts = [(at, min(at + self.size, n)) for at in range(0, span, self.size)]

@@ -30,7 +30,7 @@ from .boundaries import check_boundaries
 from .engine import Engine
 from .evaluation import Pass
 from .pieces import Splitter
-from .reading import learn_reading
+from .reading import learn_reading, of_another_size
 from ..tasks.predicting import NO_TARGET, Predicting
 
 # %% ../../nbs/step/prediction.ipynb #c182457c
@@ -53,7 +53,9 @@ class Predictions(NamedTuple):
     target: Any
 
 
-def _outputs(engine: Engine, splitter: Splitter, batch: Batch, seed: int) -> list[tuple[int, Any, Any]]:
+def _outputs(
+    engine: Engine, splitter: Splitter, batch: Batch, seed: int, collection: Collection
+) -> list[tuple[int, Any, Any]]:
     "The size, the predictions and the target of each piece."
     found = []
     pieces = splitter.pieces(engine.backend.move(splitter.ready(batch)), batch.size)
@@ -64,6 +66,8 @@ def _outputs(engine: Engine, splitter: Splitter, batch: Batch, seed: int) -> lis
             raise Restart
         if output.preds is None or (size > 1 and getattr(output.preds, "ndim", 1) == 0):
             raise ValueError("there is only a loss, and no predictions. Return (predictions, loss), or pass a task=.")
+        if collection.examples is None:
+            collection.examples = of_another_size(engine, batch, output, size)
         preds = map_tensors(lambda t: widened(t.detach()), output.preds)
         found += [(size, preds, None if output.target is NO_TARGET else output.target)] if size else []
     return found
@@ -76,8 +80,9 @@ def _collected(reading: Pass, feed: Feed, total: int | None) -> Collection:
     with reading.mode(), Progress(total, "predicting") as progress:
         engine.needs_loss = False
         for i, batch in enumerate(reading.checked(feed.once())):
+            seed = derive(feed.loading.seed, "batch", i, 0)
             try:
-                found = splitter.fitting(_outputs, engine, splitter, batch, derive(feed.loading.seed, "batch", i, 0))
+                found = splitter.fitting(_outputs, engine, splitter, batch, seed, collection)
             except Exception as error:
                 if isinstance(error, TypeError) and "required positional" in str(error):
                     add_note(error, "For data with no target, give that parameter a default, or pass a task=.")

@@ -7,6 +7,7 @@ __all__ = ['counted', 'sizes', 'data_facts']
 
 # %% ../../nbs/step/summary.ipynb #e7692dfc
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -97,6 +98,12 @@ def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
 
 # %% ../../nbs/step/summary.ipynb #bd733ba0
 def data_facts(train: Feed, val: list[Feed]) -> dict[str, int]:
+    if all(feed.unused_bs for feed in [train, *val]) and train.loading.rank == 0:
+        warnings.warn(
+            f"bs={train.unused_bs} has no effect, since a batch_sampler or max_tokens gives each step its size. "
+            "Change the size there. To use less memory for the same steps, pass micro_bs=.",
+            stacklevel=2,
+        )
     lengths = (feed.identity()["data length"] for feed in val)
     facts = {"workers": train.loading.workers, "validation_samples": sum(filter(None, lengths))}
     return facts | ({"uneven": True} if train.is_uneven else {})
