@@ -8,8 +8,8 @@ __all__ = ['counted', 'sizes', 'data_facts']
 # %% ../../nbs/step/summary.ipynb #e7692dfc
 import math
 import re
-from collections import Counter
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any

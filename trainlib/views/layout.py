@@ -110,7 +110,7 @@ def metric_panels(record: Record) -> tuple[list[Panel], list[str]]:
 
 
 def rate_panel(record: Record) -> tuple[Panel, bool]:
-    "The panel, whose lines go by the number of their group, and whether its rates are so far apart as to need a log axis."
+    "The panel, whose lines go by the number of their group, and whether its rates need a log axis."
     colors, legend = rate_keys(record.info.groups, record.info.settings.get("lr", 1))
     rates = {group.lr for group in record.info.groups}
     log = len(rates) > MOST_RATES or max(rates, default=0) > 20 * min(rates, default=0) > 0
