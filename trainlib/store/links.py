@@ -29,13 +29,17 @@ def _entry(path: Path) -> bytes:
         return b"%s %d %08x" % (path.name.encode(), size, zlib.crc32(file.read()))
 
 
+def _is_listed(path: Path) -> bool:
+    return _entry(path) in (path.parent / LIST).read_bytes().splitlines()
+
+
 def _is_link(path: Path) -> bool:
     "Whether `link` made `path`."
     if path.is_symlink():
         return re.fullmatch(rf"run-\d+[/\\]{re.escape(path.name)}", os.readlink(path)) is not None
     with suppress(OSError):
         twins = path.parent.glob(f"run-*/{path.name}")
-        return any(map(path.samefile, twins)) or _entry(path) in (path.parent / LIST).read_bytes().splitlines()
+        return any(map(path.samefile, twins)) or _is_listed(path)
     return False
 
 
@@ -58,9 +62,10 @@ def link(file: Path) -> None:
 
 
 def unlink(file: Path) -> None:
-    "Take the link to a run's `file` away, if it has one."
+    "Take the link to a run's `file` away, if it has one. Where the whole folder has been copied, that is a copy."
+    name = file.parent.parent / file.name
     with suppress(OSError):
-        if (name := file.parent.parent / file.name).samefile(file):
+        if name.samefile(file) or (name.stat().st_nlink == 1 and _is_listed(name) and _entry(name) == _entry(file)):
             name.unlink()
 
 
