@@ -253,6 +253,8 @@ class Curves(Lines):
                 axes.remove()
             self.lines = {key: line for key, line in self.lines.items() if key[0] in (self.loss, self.rate)}
             self.panels[1:-1] = [self.figure.panel(111, cut(panel.title, 16)) for panel in metrics]
+            self.figure.delaxes(self.rate)  # so that the figure lists its axes from top to bottom
+            self.figure.add_axes(self.rate)
             self._place()
 
     def _place(self) -> None:

@@ -102,7 +102,8 @@ def metric_panels(record: Record) -> tuple[list[Panel], list[str]]:
         names = sorted(names, key=lambda name: not is_monitored(record, name))
         candidates.append((is_monitored(record, names[0]), names, _panel(record, family, names[:MOST_LINES])))
     for name in info.recorded:
-        candidates.append((name == info.monitor, [name], Panel(name, {name: Key(name, COLORS[1])}, [])))
+        title = f"{name} (recorded)" if name in ("loss", "rate") else name
+        candidates.append((name == info.monitor, [name], Panel(title, {name: Key(name, COLORS[1])}, [])))
     candidates.sort(key=lambda each: not each[0])
     left = [name for i, (_, names, _) in enumerate(candidates) for name in names[MOST_LINES * (i < MOST_PANELS) :]]
     left += [f"the set {name}" for i, name in enumerate(info.sets) if i not in _shown_sets(record)]

@@ -145,7 +145,8 @@ class SimpleVisual:
 
     def _first_cells(self, it: int, train_loss: float, val_loss: float) -> dict[str, Any]:
         "By their headings. `train` is the mean since the validation before, as in the history."
-        board, cells = self.masterbar, {"samples": it, "train": train_loss, "val": val_loss}
+        board = self.masterbar
+        cells: dict[str, Any] = {"samples": it, "train": train_loss, "val": val_loss}
         if not self._own_table:
             return cells
         validated = int(board.row.get("step", 0))
