@@ -376,6 +376,9 @@ def predict(
     `preds` has the form of the model's output. Rows of different widths come as a list, each with its
     batch's padding. The target is a dict's `labels`, or a batch's last item if `forward` has no place
     for it or there is a `loss_fn`.
+
+    With `lengths`, mask the padding: there is no loss here to check that by. Under a `batch_sampler`,
+    a sample that it leaves out has no row, and one that it repeats has two.
     """
     settings = Settings(**{name: value for name, value in locals().items() if name not in ("model", "data", "metrics")})
     check_model(model)

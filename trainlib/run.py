@@ -276,6 +276,12 @@ class Run(_Weights):
         **changes
             As for `resume`, and also the schedule, the length, `freeze`, `skip`, the data, the seed, the
             loss, or another `model` object. Not `bs`, the optimizer or the monitor.
+
+        Notes
+        -----
+        Lengths and schedules count from step 0. The fork still takes the later changes that were made to
+        its parent by hand. It has the parent's `best.pt` only if that is from the shared past. A fork
+        cannot itself be forked before the step where it began.
         """
         at = self.at(step)
         if self._again is None:

@@ -55,7 +55,11 @@ class _Reading:
 
     @property
     def settings(self) -> dict[str, Any]:
-        "The plain arguments and the seed, as `train(..., **run.settings)` takes them."
+        """The plain arguments and the seed, as `train(..., **run.settings)` takes them.
+
+        `lr`, `weight_decay` and `clip_gradient_norm` are those that the run, or a fork's parent, began
+        with. Later values are in `changes`.
+        """
         return self._record.info.settings
 
     @property
@@ -76,7 +80,8 @@ class _Reading:
     def losses(self) -> "pd.DataFrame":
         """A row per step: `loss`, `lr`, `grad_norm`, `skipped` and `outcome`.
 
-        `grad_norm` is before clipping, and `outcome` says why a step was skipped.
+        `grad_norm` is before clipping, and `outcome` says why a step was skipped. A run that was cut
+        short keeps its rows after `run.step`, until a resume does those steps again.
         """
         import pandas as pd
 

@@ -171,6 +171,8 @@ place of `~/.cache`.
 `draft_size` decodes at 1/2, 1/4 or 1/8 size, so `transform` still does the exact resizing. Boxes
 and masks are not scaled with the picture. A resume needs the same counts, `window` and
 `draft_size`.
+
+A tar has no checksum of its content, so a changed byte in a plain one may pass unnoticed.
 """
 
 # %% ../../nbs/shards/dataset.ipynb #9ddfc816
