@@ -214,22 +214,24 @@ def compare(
 ) -> Comparison:
     """Show runs side by side: their curves, their results, and what differs between them.
 
-    Results are those of each run's best validation, and runs are ranked by what most of them monitor. The result
-    shows itself, and has `best` (a `Run`), `table` (a DataFrame), `plot()` and `partings`.
+    Results are those of each run's best validation, and runs are ranked by what most of them monitor.
+    The result shows itself, and has `best` (a `Run`), `table` (a DataFrame), `plot()` and `partings`.
 
     Parameters
     ----------
     runs
-        `Run`s, folders, URLs, or lists of those. A folder stands for every run below it, at any depth, outside
-        hidden folders. One dict gives the runs names, and there a folder stands for its newest run.
+        `Run`s, folders, URLs, or lists of those. A folder stands for every run below it, at any depth,
+        outside hidden folders. One dict gives the runs names, and there a folder stands for its newest
+        run.
     columns
-        What to draw: columns of the history, such as `"val_acc"`, or metrics, such as `"acc"` for both `train_acc`
-        and `val_acc`. By default `train_loss`, the monitored column and other results, up to four.
+        What to draw: columns of the history, such as `"val_acc"`, or metrics, such as `"acc"` for both
+        `train_acc` and `val_acc`. By default `train_loss`, the monitored column and other results, up to
+        four.
     top
         Show only so many runs, from the best down. By default all are shown, in the order given.
     since
-        Leave out the runs that were created before this: a time ago, such as `"7d"`, `"12h"` or a timedelta, or
-        a date, such as `"2026-01-31"`.
+        Leave out the runs that were created before this: a time ago, such as `"7d"`, `"12h"` or a
+        timedelta, or a date, such as `"2026-01-31"`.
 
     Examples
     --------

@@ -58,6 +58,10 @@ def table_columns(info: RunInfo) -> dict[str, str]:
 class SimpleVisual:
     """The default display: bars, a table and a live figure. Override `plot()` to draw something else.
 
+    A subclass has `model`, `masterbar`, `total_steps`, `epochs`, `its`, `train_losses`, `val_losses`,
+    `lr_history`, `start_t`, `graph_fig`, `graph_out`, `loss_p` and `lr_p`. For more panels, make your
+    own `graph_fig`, `loss_p` and `lr_p` in `__init__`, and the inherited `plot()` draws on those.
+
     Parameters
     ----------
     model
