@@ -58,6 +58,10 @@ def table_columns(info: RunInfo) -> dict[str, str]:
 class SimpleVisual:
     """The default display: bars, a table and a live figure. Override `plot()` to draw something else.
 
+    A subclass has `model`, `masterbar`, `total_steps`, `epochs`, `its`, `train_losses`, `val_losses`,
+    `lr_history`, `start_t`, `graph_fig`, `graph_out`, `loss_p` and `lr_p`. For more panels, make your
+    own `graph_fig`, `loss_p` and `lr_p` in `__init__`, and the inherited `plot()` draws on those.
+
     Parameters
     ----------
     model
@@ -145,7 +149,8 @@ class SimpleVisual:
 
     def _first_cells(self, it: int, train_loss: float, val_loss: float) -> dict[str, Any]:
         "By their headings. `train` is the mean since the validation before, as in the history."
-        board, cells = self.masterbar, {"samples": it, "train": train_loss, "val": val_loss}
+        board = self.masterbar
+        cells: dict[str, Any] = {"samples": it, "train": train_loss, "val": val_loss}
         if not self._own_table:
             return cells
         validated = int(board.row.get("step", 0))
