@@ -34,7 +34,7 @@ class Beat:
     host: str = ""
     count: int = 0
     time: float = 0.0
-    every: float = BEAT_SECONDS
+    every: float = BEAT_SECONDS  # between beats
     closed: bool = False
     lag: Lag = field(default_factory=Lag)
     format: int = FORMAT

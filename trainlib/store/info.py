@@ -49,7 +49,8 @@ class RunInfo:
     seed: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the arguments that are plain values
 
-    parent: dict[str, Any] | None = None  # of a fork: the run's `path` from this one, its `id`, and the `step`
+    # Of a fork: its parent's `path` from here and `id`, the `step`, and a checksum of the `call` that made it.
+    parent: dict[str, Any] | None = None
     ancestors: list[dict[str, Any]] = field(default_factory=list)  # oldest first: see `family.lineage`
     id: str = ""
     # How it is going.
@@ -82,7 +83,7 @@ class RunInfo:
     groups: list[Group] = field(default_factory=list)
     identity: dict[str, Any] = field(default_factory=dict)  # what a resume must match
     fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)  # of each set, by what messages call it
-    summary: dict[str, Any] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)  # the model's sizes, and what the trial found
 
     def text(self) -> str:
         return json.dumps(self, indent=1, default=_plain) + "\n"
