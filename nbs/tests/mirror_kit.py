@@ -196,7 +196,7 @@ def mirrored(state):
     state._checkpoints.snapshots.writer.wait()
     if mirror := mirrors.get(state.path):
         deadline = time.monotonic() + 60
-        while mirror.carrier.has_news() or not mirror.is_idle:  # in the order in which a round changes them
+        while mirror.carrier.has_news() or not mirror.jobs.is_idle:  # in the order in which a round changes them
             assert time.monotonic() < deadline, "timed out"
             time.sleep(0.002)
 

@@ -6,7 +6,6 @@
 __all__ = ['GRACE_SECONDS', 'foreground', 'background']
 
 # %% ../../nbs/launching/launch.ipynb #7f4f2e13
-import errno
 import json
 import os
 import pickle
@@ -25,10 +24,12 @@ from typing import IO, Any
 import torch
 
 from ..base import slurm
+from ..base.files import lack_of_room
 from ..base.processes import is_alive
 from ..base.trees import leaves
 from ..device.backend import choose_device
 from ..errors import RunError
+from .launched import Terms
 from .parcel import pack
 from ..loop.call import Call, default_seed
 from ..loop.callback import Callback, Callbacks
@@ -83,13 +84,12 @@ def _close(file: IO[bytes], descriptors: list[int]) -> None:
 def _packed(call: Call, exchange: Path, waits: bool) -> Iterator[tuple[IO[bytes], list[int]]]:
     "The parcel, and the descriptors of the files that its data maps."
     settings = replace(call.settings, visual_class=None)
-    state = {
-        "threads": max(1, torch.get_num_threads() // settings.devices),
-        "dtype": torch.get_default_dtype(),
-        "parent": None if settings.background else os.getpid(),
-        "tidies": settings.background,
-        "waits": waits,
-    }
+    terms = Terms(
+        threads=max(1, torch.get_num_threads() // settings.devices),
+        dtype=torch.get_default_dtype(),
+        parent=None if settings.background else os.getpid(),
+        waits=waits,
+    )
     devices = [
         choose_device(settings.device, rank if settings.devices > 1 else None) for rank in range(settings.devices)
     ]
@@ -99,10 +99,9 @@ def _packed(call: Call, exchange: Path, waits: bool) -> Iterator[tuple[IO[bytes]
         file = tempfile.TemporaryFile()
         stack.callback(_close, file, descriptors)
         try:
-            pack((replace(call, settings=settings), state), file, descriptors, _to_be_sharded(call))
+            pack((replace(call, settings=settings), terms), file, descriptors, _to_be_sharded(call))
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, OSError) as error:
-            cause = error if isinstance(error, OSError) else error.__context__  # torch.save raises one of its own
-            if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if cause := lack_of_room(error):
                 raise OSError(
                     cause.errno,
                     f"{tempfile.gettempdir()} has no room for a copy of the model and the data. Set TMPDIR to a "
@@ -137,7 +136,8 @@ main(exchange)
 def _start(
     call: Call, exchange: Path, output: Path, parcel: tuple[IO[bytes], list[int]]
 ) -> list[subprocess.Popen[bytes]]:
-    count, lock = call.settings.devices, call.claimed and call.claimed[1]
+    count, (stdin, mapped) = call.settings.devices, parcel
+    _, lock = call.claimed or (None, None)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     mode, paths = "detach" if call.settings.background else "attach", json.dumps([str(p) for p in sys.path])
     processes = []
@@ -157,11 +157,11 @@ def _start(
                 subprocess.Popen(
                     [sys.executable, "-u", "-c", _BOOTSTRAP, str(exchange), mode, paths],
                     env=env,
-                    stdin=parcel[0],
+                    stdin=stdin,
                     stdout=file if rank == 0 else subprocess.DEVNULL,
                     stderr=file,
                     start_new_session=True,
-                    pass_fds=[*parcel[1], lock] if lock and rank == 0 else parcel[1],
+                    pass_fds=[*mapped, lock] if lock and rank == 0 else mapped,
                 )
             )
     return processes
@@ -171,7 +171,10 @@ def _kill(processes: list[subprocess.Popen[bytes]]) -> None:
     "End the processes that are left, and whatever any of them started."
     for process in processes:
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+            if hasattr(os, "killpg"):
+                os.killpg(process.pid, signal.SIGKILL)
+            else:
+                process.kill()
         process.wait()
 
 
@@ -190,15 +193,17 @@ class _Foreground:
         with _packed(call, exchange, waits=True) as parcel:
             self.processes = _start(call, exchange, self.output.path, parcel)
         self.path: Path | None = None
-        self.first_failure: tuple[float, int] | None = None
+        self.failed_at: float | None = None  # when the first process was seen to have failed
+        self.culprit = 0  # its rank
 
     def going(self) -> bool:
         if self.interrupts.requested and self.path:
             (self.path / folder.STOP_FILE).touch()
         failed = [rank for rank, process in enumerate(self.processes) if process.poll()]
-        if failed and self.first_failure is None:
-            self.first_failure = time.monotonic(), min(failed, key=lambda rank: self.processes[rank].returncode)
-        if self.first_failure and time.monotonic() - self.first_failure[0] > GRACE_SECONDS:
+        if failed and self.failed_at is None:
+            self.failed_at = time.monotonic()
+            self.culprit = min(failed, key=lambda rank: self.processes[rank].returncode)
+        if self.failed_at is not None and time.monotonic() - self.failed_at > GRACE_SECONDS:
             if not (self.path and read_standing(self.path).closing):  # rank 0 is not stuck, but uploading
                 _kill(self.processes)
         return any(process.poll() is None for process in self.processes)
@@ -223,22 +228,23 @@ class _Foreground:
         return self.path
 
     def _raise_failure(self) -> None:
-        rank = self.first_failure[1] if self.first_failure else 0
-        code, status = self.processes[rank].returncode, self.path and Run(self.path).status
+        code = self.processes[self.culprit].returncode
+        status = self.path and Run(self.path).status
         if status not in (None, "failed") and not (self.exchange / "error").exists():
             return
         if code >= 0:
             _raise_their_error(self.exchange)
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
         advice = " The run continues with resume=True." if self.path else ""
-        raise RunError(f"process {rank} {how}.{advice}\n{self.output.path.read_text(errors='replace')[-2000:]}")
+        raise RunError(f"process {self.culprit} {how}.{advice}\n{self.output.path.read_text(errors='replace')[-2000:]}")
 
     def _hand_back(self, run: Run) -> None:
         "The user's model gets the weights, and the user's callbacks their state."
         run.load(self.call.model)
         callbacks: Any = self.call.settings.callbacks
         if any(type(callback).state_dict is not Callback.state_dict for callback in callbacks):
-            Callbacks(callbacks).load_state_dict(read_snapshot(folder.snapshot_files(run.path)[0][1])["callbacks"])
+            _, newest = folder.snapshot_files(run.path)[0]
+            Callbacks(callbacks).load_state_dict(read_snapshot(newest)["callbacks"])
 
 
 def foreground(call: Call) -> Path:
@@ -268,19 +274,21 @@ def background(call: Call) -> Path:
     "Start detached processes, and return the run's folder."
     _check(call)
     call, path = _seeded(call), call.run_to_resume()
+    resumes = path is not None
     exchange = Path(tempfile.mkdtemp(prefix="trainlib-"))
     with ExitStack() as on_error, ExitStack() as stack:
         on_error.callback(shutil.rmtree, exchange, ignore_errors=True)
-        if not (resumes := path is not None):
+        if not resumes:
             claims.check_writable(call.root)
         parcel = stack.enter_context(_packed(call, exchange, waits=resumes))
-        if not resumes:
-            lock = folder.Lock(path := claims.make_run(call.root, first := call.first_record(call.settings)))
+        if path is None:
+            first = call.first_record(call.settings)
+            path = claims.make_run(call.root, first)
+            lock = folder.Lock(path)
             stack.callback(lock.release)
             Record(path, first, writes=True).write_info()
             (exchange / "claimed").write_text(f"{lock.descriptor}\n{path}")
             call = replace(call, claimed=(path, lock.descriptor))
-        assert path
         for process in _start(call, exchange, path / folder.OUTPUT_FILE, parcel):
             process.wait()
         if resumes:

@@ -184,17 +184,8 @@ def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -
     origin = Origin(at.path, _nearest(parent, at.step), passed_over)
     try:
         if origin.step < at.step:
-            rebuilt = _rebuild(
-                replace(
-                    own,
-                    root=call.root,
-                    settings=replace(own.settings, quiet=call.settings.quiet, save=call.settings.save),
-                ),
-                parent,
-                origin,
-                at.step,
-                execute,
-            )
+            as_asked = replace(own.settings, quiet=call.settings.quiet, save=call.settings.save)
+            rebuilt = _rebuild(replace(own, root=call.root, settings=as_asked), parent, origin, at.step, execute)
             origin = Origin(rebuilt, at.step, passed_over, is_rebuilt=True)
         settings = replace(call.settings, resume=False)
         return execute(replace(call, settings=settings, origin=replace(origin, parent=known)))

@@ -125,13 +125,17 @@ class Owner:
         if any(each != name and _number(each) >= _number(name) for each in found):
             remote.remove(run / FOLDER / name)
             raise _taken(run, None)
-        standing.origin, standing.unsent, standing.running, standing.closing = self.beat.writers[0], True, False, False
+        standing.origin = self.beat.writers[0]
+        standing.unsent = True
+        standing.running = standing.closing = False
         write_standing(run, standing, sync=True)
         for old in set(found) - {name}:
             remote.remove(run / FOLDER / old)
 
     def _write(self) -> None:
-        self.beat.count, self.beat.time, self.beat.lag = self.beat.count + 1, time.time(), self.standing.lag
+        self.beat.count += 1
+        self.beat.time = time.time()
+        self.beat.lag = self.standing.lag
         self.remote.write(self.run / FOLDER / self.beat.name, json.dumps(self.beat, default=vars).encode())
         self.heard_at = self.beat.time
 

@@ -21,7 +21,7 @@ from .copies import clear_away, has_unsent, remote_runs, turn
 from .info import RunInfo
 from .ledger import read_standing
 from .mirror import Mirror, mirrors
-from .remote import can_list, patiently, remote_of
+from .remote import can_list, check_store, patiently, remote_of
 
 # %% ../../nbs/store/claims.ipynb #bd4932b2
 def check_shared(path: Path, world: World) -> None:
@@ -46,8 +46,9 @@ def check_writable(root: Path) -> None:
     "Raise now if new runs cannot go under `root`."
     if (remote := remote_of(root)) is None:
         return folder.check_writable(root)
-    can_list(remote).check_writable(root)
-    if remote_runs(remote, root)[1]:
+    check_store(can_list(remote), root)
+    _, is_run = remote_runs(remote, root)
+    if is_run:
         shown = files.shown(root)
         raise ValueError(f"{shown} is itself a run. Pass its parent folder for a new run, or resume=True to go on.")
 
@@ -58,7 +59,8 @@ def make_run(root: Path, info: RunInfo) -> Path:
         return folder.make_run(root)
     with turn(root / "new"):
         for attempt in range(10):
-            number = max((int(run.name[4:]) for run in remote_runs(remote, root)[0]), default=0) + 1
+            runs, _ = remote_runs(remote, root)
+            number = max((int(run.name.removeprefix("run-")) for run in runs), default=0) + 1
             while folder.is_locked(run := root / f"run-{number:03d}"):
                 number += 1
             with turn(run):

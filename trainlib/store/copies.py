@@ -10,7 +10,6 @@ __all__ = ['POLL_SECONDS', 'IDLE_SECONDS', 'fetch', 'is_at_hand', 'listed', 'sna
 # %% ../../nbs/store/copies.ipynb #97fcc9fb
 import math
 import os
-import re
 import shutil
 import time
 import uuid
@@ -26,7 +25,6 @@ from . import folder
 from .beats import REQUEST, Beat, await_silence, read_beat
 from trainlib.store.ledger import (
     FOLDER,
-    NUMBERED,
     RECORD,
     SHARD,
     Entry,
@@ -41,6 +39,7 @@ from trainlib.store.ledger import (
     write_entries,
     write_standing,
 )
+from .links import NUMBERED
 from .remote import Missing, Remote, Stored, can_list, patiently, remote_of
 
 # %% ../../nbs/store/copies.ipynb #67620b2e
@@ -163,10 +162,9 @@ def _take_in(run: Path, listing: dict[str, Stored]) -> dict[str, Entry]:
 
 def _resume_needs(name: str, entries: dict[str, Entry]) -> bool:
     if SHARD.fullmatch(name):
-        return f"state/step-{step_of(name):09d}.pt" in entries
-    return not name.startswith(
-        ("past/", "crashes/", "curves/", "progress.png", "last.pt", "samples.old")
-    ) and not NUMBERED.fullmatch(name)
+        return folder.snapshot_name(step_of(name) or 0) in entries
+    needless = ("past/", "crashes/", "curves/", "progress.png", "last.pt", "samples.old")
+    return not name.startswith(needless) and not NUMBERED.fullmatch(name)
 
 # %% ../../nbs/store/copies.ipynb #21ababd0
 def sync(remote: Remote, run: Path, to_resume: bool = False) -> None:
@@ -185,11 +183,13 @@ def sync(remote: Remote, run: Path, to_resume: bool = False) -> None:
         if unsent or standing.origin != origin:
             clear_away(run, "has been written from another machine since")
             standing = Standing()
-        standing.origin, standing.seen, standing.lag = origin, beat.version if beat else "", beat.lag if beat else Lag()
+        standing.origin = origin
+        standing.seen = beat.version if beat else ""
+        standing.lag = beat.lag if beat else Lag()
         write_standing(run, standing)
         entries = _take_in(run, listing)
         wanted = [name for name in entries if name not in RECORD and to_resume and _resume_needs(name, entries)]
-        for name in [*wanted, "exhibits/index.jsonl", *RECORD[-2::-1], "run.json"]:
+        for name in [*wanted, "exhibits/index.jsonl", *reversed(RECORD[:-1]), "run.json"]:
             here = stamp_of(run / name)
             if name in entries and (not here or (name in _REPLACED and not entries[name].matches(here))):
                 _download(remote, run, name, entries[name])
@@ -201,8 +201,7 @@ def sync(remote: Remote, run: Path, to_resume: bool = False) -> None:
 def remote_runs(remote: Remote, root: Path) -> tuple[list[Path], bool]:
     "The run folders under `root`, oldest first, and whether it is a run itself."
     names = patiently(lambda: can_list(remote).names(root))
-    numbered = sorted((int(name[4:]), root / name) for name in names if re.fullmatch(r"run-\d+", name))
-    return [path for _, path in numbered], "run.json" in names
+    return [path for _, path in folder.numbered_runs(root, names)], "run.json" in names
 
 
 @contextmanager
@@ -271,7 +270,8 @@ def is_running(run: Path) -> bool:
             with turn(run):
                 if not folder.is_locked(run):
                     standing = read_standing(run)
-                    standing.checked, standing.running = time.time(), standing.running and not error.lasting
+                    standing.checked = time.time()
+                    standing.running &= not error.lasting
                     write_standing(run, standing)
         standing = read_standing(run)
     return standing.running

@@ -37,13 +37,13 @@ def id_of(info: RunInfo) -> str:
 
 def parent_of(run: Path, info: RunInfo) -> Path | None:
     "The folder of a fork's parent, if it is still there. One at a URL that has not been opened is taken to be."
-    if info.parent and remote_of(path := Path(os.path.normpath(run / info.parent["path"]))) and not is_run(path):
+    if not info.parent:
+        return None
+    path = Path(os.path.normpath(run / info.parent["path"]))
+    if remote_of(path) and not is_run(path):
         return path
     with suppress(OSError):
-        if (
-            info.parent
-            and id_of(read_info(path := Path(os.path.normpath(run / info.parent["path"])))) == info.parent["id"]
-        ):
+        if id_of(read_info(path)) == info.parent["id"]:
             return path
     return None
 

@@ -33,8 +33,9 @@ def frozen_file(run: Path, name: str) -> Path:
 
 
 def read_frozen(run: Path, name: str) -> dict[str, Tensor]:
+    path = frozen_file(run, name)
     try:
-        return files.load(path := fetch(run, frozen_file(run, name)))
+        return files.load(fetch(run, path))
     except (FileNotFoundError, files.Damaged) as error:
         how = "missing" if isinstance(error, FileNotFoundError) else "damaged"
         raise FrozenMissing(
@@ -99,7 +100,8 @@ def _unchanged(stored: Mapping[str, Tensor], model: Mapping[str, Any]) -> set[st
         if is_dense(new := model[name]):
             if (pair := (old.data_ptr(), old.shape, new.data_ptr(), new.shape, new.stride())) not in same:
                 same[pair] = same_bits(old, new)
-            names |= {name} if same[pair] else set()
+            if same[pair]:
+                names.add(name)
     return names
 
 

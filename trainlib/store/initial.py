@@ -127,9 +127,9 @@ def init_from(model: nn.Module, source: Any) -> str:
         "unexpected": [name for name in theirs if name not in ours],
         "of another shape": resized,
     }
-    text = f"init_from loaded {len(loaded)} of the model's {len(ours)} tensors" + f", from under {prefix!r}" * bool(
-        prefix
-    )
+    text = f"init_from loaded {len(loaded)} of the model's {len(ours)} tensors"
+    if prefix:
+        text += f", from under {prefix!r}"
     for kind, names in odd.items():
         text += f"; {kind}: {', '.join(names[:8])}{', ...' * (len(names) > 8)}" if names else ""
     if any(odd.values()):

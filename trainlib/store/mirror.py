@@ -22,7 +22,7 @@ from ..errors import RunError, StoreError, never
 from ..shards.transfer import Stopped
 from . import folder
 from .beats import REQUEST, Owner, Taken
-from .carrier import Carrier, can_wait
+from .carrier import Carrier, Uploads, can_wait
 from .copies import versions
 from .ledger import FOLDER, RECORD, Lag, read_standing, write_standing
 from .remote import Missing, patiently, remote_of, said
@@ -30,8 +30,10 @@ from .remote import Missing, patiently, remote_of, said
 # %% ../../nbs/store/mirror.ipynb #d0daa902
 def lag_text(lag: Lag) -> str:
     parts = ["no snapshot mirrored yet" if lag.step is None else f"mirrored to step {lag.step:,}"]
-    parts += [f"{math.ceil(lag.behind / 1e6):,} MB to go"] * bool(lag.behind)
-    parts += [f"the store has failed for {time.time() - lag.failing:,.0f} s"] * bool(lag.failing)
+    if lag.behind:
+        parts.append(f"{math.ceil(lag.behind / 1e6):,} MB to go")
+    if lag.failing:
+        parts.append(f"the store has failed for {time.time() - lag.failing:,.0f} s")
     return ", ".join(parts)
 
 
@@ -63,42 +65,27 @@ LOOK_SECONDS, RECORD_SECONDS, ROUND_SECONDS, LONGEST_PAUSE = 0.25, 10.0, 60.0, 1
 
 
 class _Threads:
-    def __init__(self, owner: Owner):
-        self.owner, self.run, self.standing = owner, owner.run, owner.standing
-        self.carrier = Carrier(owner, self._check, self._progress)
-        self.log: Callable[[str], None] = lambda text: None
-        self.closing, self.over = threading.Event(), threading.Event()
-        self.lock, self.failures, self.taken, self.why = threading.Lock(), dict[str, float](), "", ""
-        self.published_at = self.moved_at = 0.0
-        self.wake = {name: threading.Event() for name in ("beat", "record", "files")}
-        self.threads: list[threading.Thread] = []
+    "Repeats jobs until it is `over`, and keeps the standing up to date with how they fare."
 
-    def _start(self, name: str, job: Callable[[], float]) -> None:
+    def __init__(self, owner: Owner, log: Callable[[str], None]):
+        self.owner, self.log = owner, log
+        self.run, self.standing = owner.run, owner.standing
+        self.closing, self.over = threading.Event(), threading.Event()
+        self.lock = threading.Lock()
+        self.failures: dict[str, float] = {}  # since when, by job
+        self.why = ""  # the latest failure
+        self.taken = ""  # how another writer has taken the run, if one has
+        self.published_at = 0.0
+        self.wake = {name: threading.Event() for name in ("beat", "record", "files")}
+        self.started: list[threading.Thread] = []
+
+    def start(self, name: str, job: Callable[[], float]) -> None:
         "`job` returns the seconds until its next turn."
         thread = threading.Thread(target=self._repeat, args=(name, job), name=f"trainlib-mirror-{name}", daemon=True)
-        self.threads.append(thread)
+        self.started.append(thread)
         thread.start()
 
-    def _check(self) -> None:
-        if self.over.is_set():
-            raise Stopped
-        files.check_claim(self.run)
-        self.owner.confirm()
-        self.moved_at = time.monotonic()
-
-    def _progress(self, name: str, sent: int, size: int) -> None:
-        "At the end, the last snapshot does not wait for an upload that it makes needless, or that has time."
-        gives_way = name.startswith(("state/", "past/")) or (can_wait(name) and self.carrier.is_hurried)
-        if self.over.is_set() or (self.closing.is_set() and gives_way and sent < size / 2 and self._is_superseded()):
-            raise Stopped
-        self.moved_at = time.monotonic()
-        if self.moved_at - self.published_at > 0.5:
-            self._publish()
-
-    def _is_superseded(self) -> bool:
-        return self.carrier.has_news() and not self.carrier.base.exists()
-
-    def _publish(self) -> None:
+    def publish(self) -> None:
         with self.lock, suppress(OSError):
             self.published_at = time.monotonic()
             if not self.over.is_set():
@@ -139,22 +126,49 @@ class _Threads:
                 pause = min(LOOK_SECONDS * 2 ** min(failures, 9), self.owner.beat.every * 3, LONGEST_PAUSE)
                 self._note(name, error)
             if name == "beat" or failures:
-                self._publish()
+                self.publish()
 
     def end(self) -> None:
         self.over.set()
         for event in self.wake.values():
             event.set()
 
+    def join(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for thread in self.started:
+            thread.join(max(0, deadline - time.monotonic()))
+
 # %% ../../nbs/store/mirror.ipynb #99cd8931
-class _Jobs(_Threads):
-    def __init__(self, owner: Owner):
-        super().__init__(owner)
+class _Jobs:
+    def __init__(self, owner: Owner, threads: _Threads):
+        self.owner, self.run, self.threads = owner, owner.run, threads
+        self.uploads = Uploads(owner, self._check, self._progress)
+        self.carrier = Carrier(self.uploads)
         self.delivered, self.answered = set[str](), set[str]()  # requests
-        self.round_at = 0.0
+        self.round_at = self.moved_at = 0.0
         self.is_idle = self.is_whole = False
 
-    def _beat(self) -> float:
+    def _check(self) -> None:
+        if self.threads.over.is_set():
+            raise Stopped
+        files.check_claim(self.run)
+        self.owner.confirm()
+        self.moved_at = time.monotonic()
+
+    def _gives_way(self, name: str) -> bool:
+        "At the end, the last snapshot does not wait for an upload that it makes needless, or that has time."
+        carrier = self.carrier
+        may_wait = name.startswith(("state/", "past/")) or (can_wait(name) and carrier.is_hurried)
+        return self.threads.closing.is_set() and may_wait and carrier.has_news() and not carrier.record.base.exists()
+
+    def _progress(self, name: str, sent: int, size: int) -> None:
+        if self.threads.over.is_set() or (sent < size / 2 and self._gives_way(name)):
+            raise Stopped
+        self.moved_at = time.monotonic()
+        if self.moved_at - self.threads.published_at > 0.5:
+            self.threads.publish()
+
+    def beat(self) -> float:
         for name in self.owner.renew():
             if name not in self.delivered:
                 with suppress(Missing), files.atomic(self.run / name, sync=False) as file:
@@ -162,7 +176,7 @@ class _Jobs(_Threads):
                 self.delivered.add(name)
             elif not (self.run / name).exists():
                 self.answered.add(name)
-                self.wake["record"].set()
+                self.threads.wake["record"].set()
         return self.owner.beat.every
 
     def _acknowledge(self, requests: set[str]) -> None:
@@ -171,92 +185,97 @@ class _Jobs(_Threads):
             self.owner.remote.remove(self.run / FOLDER / f"{REQUEST}{name}")
             self.answered.discard(name)
 
-    def _record(self) -> float:
+    def send_record(self) -> float:
         began = time.monotonic()
-        if not self.closing.is_set():
+        if not self.threads.closing.is_set():
             answered = set(self.answered)
-            self._acknowledge(answered if self.carrier.send_record() else set())
-        size = sum(entry.stamp.size for name, entry in dict(self.carrier.entries).items() if name in RECORD)
+            self._acknowledge(answered if self.carrier.record.send() else set())
+        size = sum(entry.stamp.size for name, entry in dict(self.uploads.entries).items() if name in RECORD)
         return max(RECORD_SECONDS, 10 * (time.monotonic() - began), size / 1e5)
 
-    def _files(self) -> float:
-        is_last, carrier = self.closing.is_set(), self.carrier
+    def send_files(self) -> float:
+        is_last = self.threads.closing.is_set()
         if self.owner.was_removed:  # the store has lost the run, or someone has deleted it
-            with carrier.recording:
-                carrier.take_stock()
+            with self.carrier.record.lock:
+                self.uploads.take_stock()
             self.owner.was_removed = self.is_idle = False
-        is_due = not self.is_idle or carrier.has_news() or time.monotonic() - self.round_at > ROUND_SECONDS
+        is_due = not self.is_idle or self.carrier.has_news() or time.monotonic() - self.round_at > ROUND_SECONDS
         if is_last or (is_due and folder.snapshot_files(self.run)):  # until there is one, a fork is not settled
             self.is_idle, self.round_at = False, time.monotonic()
-            self.is_idle = carrier.carry()
-            self._publish()
+            self.is_idle = self.carrier.carry()
+            self.threads.publish()
         if is_last and self.is_idle:
             self._finish()
         return LOOK_SECONDS
 
     def _finish(self) -> None:
         "The mirror is whole once the store's own listing says so."
-        carrier = self.carrier
-        carrier.send_record(last=True)
+        self.carrier.record.send(last=True)
         self._acknowledge({name for name in set(self.delivered) if not (self.run / name).exists()})
-        with carrier.recording:
-            sent = dict(carrier.entries)
-            listing = carrier.take_stock()
-        if lost := [name for name, entry in sent.items() if not carrier.has(name, entry.stamp)]:
+        with self.carrier.record.lock:
+            sent = dict(self.uploads.entries)
+            listing = self.uploads.take_stock()
+        if lost := [name for name, entry in sent.items() if not self.uploads.has(name, entry.stamp)]:
             if any((self.run / name).exists() for name in lost):
                 raise StoreError(f"{files.shown(self.run / lost[0])} was uploaded, but is not listed with its size")
         self.owner.renew(last=True)
         for name, stored in versions(listing, self.owner.beat).items():
-            carrier.entries[name] = carrier.entries[name]._replace(marks=stored.marks)
-        carrier.save_entries()
+            self.uploads.entries[name] = self.uploads.entries[name]._replace(marks=stored.marks)
+        self.uploads.save_entries()
         self.is_whole = True
-        self.end()
+        self.threads.end()
 
 # %% ../../nbs/store/mirror.ipynb #932ab782
 PATIENCE_SECONDS, TELL_SECONDS = 600.0, 3.0
 mirrors: dict[Path, "Mirror"] = {}  # of this process
 
 
-class Mirror(_Jobs):
+class Mirror:
     "Mirrors the run that `owner` has, whose local lock this process holds."
 
     def __init__(self, owner: Owner, keep: int | None):
-        super().__init__(owner)
+        self.run, self.standing = owner.run, owner.standing
+        self.log: Callable[[str], None] = lambda text: None  # until the run has one
+        self.threads = _Threads(owner, lambda text: self.log(text))
+        self.jobs = _Jobs(owner, self.threads)
+        self.carrier, self.closing = self.jobs.carrier, self.threads.closing
         self.carrier.keep = keep
-        for name in patiently(self.carrier.take_stock):  # what is left of an earlier call
+        for name in patiently(self.jobs.uploads.take_stock):  # what is left of an earlier call
             if name.startswith(f"{FOLDER}/{REQUEST}") or (name == folder.ERROR_FILE and not (self.run / name).exists()):
-                patiently(partial(self.carrier.remove, name))
-        self.carrier.save_entries()
+                patiently(partial(self.jobs.uploads.remove, name))
+        self.jobs.uploads.save_entries()
         lag = self.standing.lag
-        lag.step, lag.behind, lag.failing = max(self.carrier.stored_steps(), default=None), 0, 0.0
+        lag.step = max(self.jobs.uploads.stored_steps(), default=None)
+        lag.behind, lag.failing = 0, 0.0
         for path in (self.run / FOLDER).glob("*.fetching"):
             if time.time() - path.stat().st_ctime > PATIENCE_SECONDS:  # a process was killed in a download
                 path.unlink(missing_ok=True)
         mirrors[self.run] = self
-        for name, job in {"beat": self._beat, "record": self._record, "files": self._files}.items():
-            self._start(name, job)
+        self.threads.start("beat", self.jobs.beat)
+        self.threads.start("record", self.jobs.send_record)
+        self.threads.start("files", self.jobs.send_files)
 
     def _is_hopeless(self, began: float) -> bool:
         failing, now = self.standing.lag.failing, time.monotonic()
-        is_stuck = now - max(began, self.moved_at) > 6 * PATIENCE_SECONDS
+        is_stuck = now - max(began, self.jobs.moved_at) > 6 * PATIENCE_SECONDS
         has_failed = failing and min(time.time() - failing, now - began) > PATIENCE_SECONDS
-        return bool(is_stuck or (has_failed and (len(self.failures) > 1 or "files" in self.failures)))
+        return bool(is_stuck or (has_failed and (len(self.threads.failures) > 1 or "files" in self.threads.failures)))
 
     def _wait(self, hurried: Callable[[], bool]) -> None:
         began = time.monotonic()
         tell_at = began + TELL_SECONDS
         self.carrier.is_hurried = hurried()
         self.standing.closing = True
-        self._publish()
+        self.threads.publish()
         self.closing.set()
-        self.wake["files"].set()
-        while not self.over.wait(0.05) and not self._is_hopeless(began):
+        self.threads.wake["files"].set()
+        while not self.threads.over.wait(0.05) and not self._is_hopeless(began):
             self.carrier.is_hurried = hurried()
             files.check_claim(self.run)
             if time.monotonic() > tell_at:
                 tell_at += 60
                 text = f"Waiting for {files.shown(self.run)}: {lag_text(self.standing.lag)}."
-                why = f" {self.why}." * bool(self.failures)
+                why = f" {self.threads.why}." if self.threads.failures else ""
                 print(f"{text}{why} To leave without it, interrupt twice.", file=sys.stderr)
 
     def close(self, at_once: bool = False, hurried: Callable[[], bool] = never) -> None:
@@ -268,26 +287,27 @@ class Mirror(_Jobs):
                 with suppress(FileNotFoundError):  # the folder is gone, which the run has said
                     self._wait(hurried)
         finally:
-            self.end()
+            self.threads.end()
             del mirrors[self.run]
-            self.standing.unsent, self.standing.closing, self.standing.checked = not self.is_whole, False, time.time()
+            self.standing.unsent = not self.jobs.is_whole
+            self.standing.closing = False
+            self.standing.checked = time.time()
             self.standing.lag.failing = 0.0
-            with self.lock, suppress(OSError):
+            with self.threads.lock, suppress(OSError):
                 write_standing(self.run, self.standing)
             if text := not_whole(self.run):
-                warnings.warn(f"{text} The last failure: {self.why}" if self.failures else text, stacklevel=2)
-            deadline = time.monotonic() + (5 if self.is_whole else 0.5)
-            for thread in self.threads:
-                thread.join(max(0, deadline - time.monotonic()))
-        if self.taken:
+                why = f" The last failure: {self.threads.why}" if self.threads.failures else ""
+                warnings.warn(text + why, stacklevel=2)
+            self.threads.join(5 if self.jobs.is_whole else 0.5)
+        if self.threads.taken:
             (self.run / folder.STOP_FILE).unlink(missing_ok=True)
             raise RunError(
-                f"{files.shown(self.run)} has two writers: {self.taken}. This one has stopped and leaves the store "
-                f"alone. What it has trained is in {self.run}."
+                f"{files.shown(self.run)} has two writers: {self.threads.taken}. This one has stopped and leaves "
+                f"the store alone. What it has trained is in {self.run}."
             )
 
 
 def rewinding(run: Path, step: int) -> None:
     "Say that `run` is going back to its snapshot of `step`."
     if mirror := mirrors.get(run):
-        mirror.carrier.rewind(step)
+        mirror.carrier.record.rewind(step)

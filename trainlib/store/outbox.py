@@ -14,7 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from .crashes import MOST_BUNDLES
-from .ledger import NUMBERED, RECORD, SHARD, SNAPSHOT, Stamp, is_mirrored, stamp_of, step_of
+from .ledger import RECORD, SHARD, SNAPSHOT, Stamp, is_mirrored, stamp_of, step_of
+from .links import NUMBERED
 from .retention import past_room, thinned
 
 # %% ../../nbs/store/outbox.ipynb #faa0c5b4
@@ -49,7 +50,7 @@ def hold(source: Path, held: Path) -> Stamp | None:
     except FileNotFoundError:
         return None
     after = stamp_of(source)
-    if stamp and after and after.inode == stamp.inode and after.size > stamp.size <= held.stat().st_size:
+    if stamp and after and after.inode == stamp.inode and after.size > stamp.size and held.stat().st_size >= stamp.size:
         os.truncate(held, stamp.size)  # a log, which has grown meanwhile
         return stamp
     return stamp if stamp and after in (stamp, None) and held.stat().st_size == stamp.size else None
@@ -89,7 +90,8 @@ def surplus(
 ) -> list[str]:
     "What the store should not have, snapshots before shards. Files come with their sizes, and the `gone` were here."
     both = {**stored, **here}
-    spare = set(_of(stored, "state/")[: None if caught_up and _of(here, "state/") else -2]) - set(here)
+    working = _of(stored, "state/")
+    spare = set(working if caught_up and _of(here, "state/") else working[:-2]) - set(here)
     spare |= _surplus_past(both, gone, keep) | _surplus_numbered(stored, here, keep)
     spare |= set(sorted(name for name in both if name.startswith("crashes/"))[MOST_BUNDLES - 1 : -1]) - set(here)
     needed = ("state/", "past/", "frozen/", "best.pt")

@@ -38,10 +38,8 @@ class Record:
     def __init__(self, path: Path, info: RunInfo | None = None, writes: bool = False):
         self.path, self.writes = path, writes
         self.info = info or RunInfo()
-        self.history, self.usage = (
-            Table(path / "metrics.csv", original=path / "metrics.orig"),
-            Table(path / "usage.csv"),
-        )
+        self.history = Table(path / "metrics.csv", original=path / "metrics.orig")
+        self.usage = Table(path / "usage.csv")
         self.rates, self.changes = Rates(path), Changes(path)
         self.drawn = Drawn(path)
         self.notices: list[str] = []  # lines of the log that the user should see

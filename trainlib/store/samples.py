@@ -75,8 +75,8 @@ class Samples:
         self._lineage = lineage(record.info)
         self._other_data = [change.step for change in record.changes if change.name == "data"]
         self._noted: dict[int, list[Any]] | None = None
-        self._orders: dict[str, Order] = {}  # each by the id of its run, as is
-        self._checked: set[str] = set()
+        self._orders: dict[str, Order] = {}  # by the id of the run that had each
+        self._checked: set[str] = set()  # the ids of the runs whose data is as it was
 
     def _taker(self, step: int) -> dict[str, Any]:
         return next(each for each in self._lineage if step <= each["step"])

@@ -10,7 +10,7 @@ import os
 import uuid
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from ..base.world import World, retire
 from ..errors import RunError
 from ..step.step import nothing
 from . import copies, links, mirror, retention, sharded
-from .folder import all_snapshots, is_newest, snapshot_files
+from .folder import all_snapshots, is_newest, snapshot_files, snapshot_name
 from .frozen import Frozen, FrozenMissing, completed, frozen_file
 from .record import Record
 from .staging import Stage, Writer, unstaged
@@ -33,17 +33,76 @@ from .weight_files import share_with_equal
 # %% ../../nbs/store/snapshots.ipynb #3f32f97f
 def read_snapshot(path: Path, mesh: Any = None) -> dict[str, Any]:
     run, state = path.parent.parent, unstaged(files.load(path))
-    return completed(
-        sharded.filled(state, run / "state" / state["shards"], mesh) if state.get("shards") else state, run
-    )
+    if state.get("shards"):
+        state = sharded.filled(state, run / "state" / state["shards"], mesh)
+    return completed(state, run)
+
+
+def _read_if_whole(run: Path, path: Path, world: World, mesh: Any) -> dict[str, Any] | None:
+    "Every process calls this. None, with a warning, if any of them cannot read the snapshot."
+    state, problem = None, None
+    try:
+        state = read_snapshot(copies.fetch(run, path), mesh)
+    except (MemoryError, FrozenMissing):  # which the one before needs too
+        raise
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, files.Damaged) else error
+        problem = f"{type(cause).__name__}: {str(cause)[:200]}"
+    problem = next(filter(None, world.gather(problem)), None)
+    if problem and world.is_main:
+        warnings.warn(f"the snapshot {files.shown(path)} is damaged ({problem}). Trying the one before.", stacklevel=2)
+    return None if problem else state
 
 # %% ../../nbs/store/snapshots.ipynb #f2a37e17
-class _Saving:
+class _WeightFiles:
+    def __init__(self, run: Path, writer: Writer, frozen: Frozen, keep: int | None):
+        self.run, self.writer, self.frozen, self.keep = run, writer, frozen, keep
+        self.recent: deque[Path] = deque(maxlen=3)  # the files that a new one may be equal to
+
+    def write_frozen(self) -> None:
+        if self.frozen.unwritten:
+            (path := frozen_file(self.run, self.frozen.name)).parent.mkdir(exist_ok=True)
+            self.writer.save(self.frozen.unwritten, path)
+            self.frozen.unwritten = {}
+
+    def write(self, name: str, tensors: dict[str, Any], label: dict[str, Any]) -> None:
+        path = self.run / name
+        if self.frozen.kept.keys() - tensors.keys():
+            label = label | {"frozen": self.frozen.name}
+        if not share_with_equal(path, tensors, label, dict.fromkeys([*self.recent, self.run / "best.pt"])):
+            self.writer.save(tensors, path, label)
+        self.recent.append(path)
+        if links.is_numbered(path):
+            if is_newest(self.run):
+                links.link(path)
+            retention.prune_numbered(path.parent, self.keep, int(path.stem))
+
+# %% ../../nbs/store/snapshots.ipynb #addf3e8f
+def _prune(run: Path, step: int, shards: str | None, suspect: int, keep: int | None) -> None:
+    older = [at for at, _ in snapshot_files(run) if at < step]
+    second = [at for at in older if at < suspect][:1] or older[-1:]
+    retention.prune_shards(run, step, shards)
+    retention.prune_snapshots(run, [step, *second], keep)
+
+
+def _drop_after(run: Path, step: int) -> None:
+    found = all_snapshots(run)
+    for at, path in found:
+        if at == step and path.parent.name == "past":
+            os.replace(path, run / "state" / path.name)  # first, so that there is always one to resume from
+    for at, path in found:
+        if at > step:
+            bins.remove(path)
+
+# %% ../../nbs/store/snapshots.ipynb #405b49a8
+class Snapshots:
+    "The snapshots and weight files of one run. Every process calls its methods, and rank 0 writes."
+
     def __init__(self, record: Record, world: World, mesh: Any = None, keep: int | None = None):
         self.record, self.world, self.mesh, self.folder = record, world, mesh, record.path / "state"
         self.stage, self.writer, self.prepared = Stage(), Writer(), False
         self.frozen, self.keep = Frozen(record.path, world, sharded=mesh is not None), keep
-        self.recent: deque[Path] = deque(maxlen=3)  # the weight files that a new one may be equal to
+        self.weight_files = _WeightFiles(record.path, self.writer, self.frozen, keep)
         self.group = dist.new_group(backend="gloo") if mesh is not None else None  # the writer's own
         self.best = record.info.best  # what `best.pt` holds. The record's may be ahead of the disk
         self.unfinished: Callable[[], None] | None = None
@@ -80,82 +139,35 @@ class _Saving:
 
         def job() -> None:
             self.record.sync()
-            self._write_frozen()
+            self.weight_files.write_frozen()
             for name, tensors in staged["weights"].items():
                 is_best = name == "best.pt" and best is not None
-                self._write_weights(self.record.path / name, tensors, label | ({"best": vars(best)} if is_best else {}))
+                self.weight_files.write(name, tensors, label | ({"best": vars(best)} if is_best else {}))
                 self.best = best if is_best else self.best
             shards_written()
             if state is not None:
                 self.folder.mkdir(exist_ok=True)
-                self.writer.save(staged["state"], self.folder / f"step-{state['step']:09d}.pt")
+                self.writer.save(staged["state"], self.record.path / snapshot_name(state["step"]))
                 info.saved_step = state["step"]
-                self._prune(state["step"], state.get("shards"), suspect or state["step"])
+                _prune(self.record.path, state["step"], state.get("shards"), suspect or state["step"], self.keep)
             files.write_text(self.record.path / "run.json", text)
             self.unfinished = None
 
         self.unfinished = job
         self.writer.submit(job)
 
-    def _write_frozen(self) -> None:
-        if self.frozen.unwritten:
-            (path := frozen_file(self.record.path, self.frozen.name)).parent.mkdir(exist_ok=True)
-            self.writer.save(self.frozen.unwritten, path)
-            self.frozen.unwritten = {}
-
-    def _write_weights(self, path: Path, tensors: dict[str, Any], label: dict[str, Any]) -> None:
-        if self.frozen.kept.keys() - tensors.keys():
-            label = label | {"frozen": self.frozen.name}
-        if not share_with_equal(path, tensors, label, dict.fromkeys([*self.recent, self.record.path / "best.pt"])):
-            self.writer.save(tensors, path, label)
-        self.recent.append(path)
-        if links.is_numbered(path):
-            if is_newest(self.record.path):
-                links.link(path)
-            retention.prune_numbered(path.parent, self.keep, int(path.stem))
-
-    def _prune(self, step: int, shards: str | None, suspect: int) -> None:
-        older = [at for at, _ in snapshot_files(self.record.path) if at < step]
-        retention.prune_shards(self.record.path, step, shards)
-        working = [step, *([at for at in older if at < suspect][:1] or older[-1:])]
-        retention.prune_snapshots(self.record.path, working, self.keep)
-
     def finish(self) -> None:
         "A run that has ended rolls back no more, so `keep` counts its second snapshot among the past ones."
         if self.record.writes and self.keep is not None:
             retention.prune_numbered(self.record.path, self.keep)
-            retention.prune_snapshots(
-                self.record.path, [at for at, _ in snapshot_files(self.record.path)[:1]], self.keep
-            )
-
-# %% ../../nbs/store/snapshots.ipynb #addf3e8f
-class Snapshots(_Saving):
-    "The snapshots and weight files of one run. Every process calls its methods, and rank 0 writes."
-
-    def _whole(self, found: list[tuple[int, Path]]) -> Iterator[dict[str, Any]]:
-        for _, path in found:
-            state, problem = None, None
-            try:
-                state = read_snapshot(copies.fetch(self.record.path, path), self.mesh)
-            except (MemoryError, FrozenMissing):  # which the one before needs too
-                raise
-            except Exception as error:
-                cause = error.__cause__ if isinstance(error, files.Damaged) else error
-                problem = f"{type(cause).__name__}: {str(cause)[:200]}"
-            if problem := next(filter(None, self.world.gather(problem)), None):
-                if self.world.is_main:
-                    warnings.warn(
-                        f"the snapshot {files.shown(path)} is damaged ({problem}). Trying the one before.", stacklevel=2
-                    )
-            elif state is not None:
-                yield state
+            newest = [at for at, _ in snapshot_files(self.record.path)[:1]]
+            retention.prune_snapshots(self.record.path, newest, self.keep)
 
     def found(self, past: bool = False) -> list[tuple[int, Path]]:
         "The snapshots, newest first, and with `past` the older ones too."
         self.writer.wait()
-        return self.world.from_main(
-            copies.all_snapshots(self.record.path) if past else snapshot_files(self.record.path)
-        )
+        listing = copies.all_snapshots if past else snapshot_files
+        return self.world.from_main(listing(self.record.path))
 
     def has_one_before(self, step: int) -> bool:
         "One that only a store has counts if it can be fetched now."
@@ -167,8 +179,9 @@ class Snapshots(_Saving):
         found = self.found(past)
         if before is not None:
             found = [f for f in found if f[0] < before] + [f for f in found if f[0] >= before][::-1]
-        for state in self._whole(found):
-            return state
+        for _, path in found:
+            if (state := _read_if_whole(self.record.path, path, self.world, self.mesh)) is not None:
+                return state
         raise RunError(
             f"{files.shown(self.record.path)} has no snapshot that can be read, so it cannot go on. "
             "Start a new run from one of its weight files with init_from=."
@@ -178,13 +191,9 @@ class Snapshots(_Saving):
         "Remove snapshots of a future that a rollback or a fallback has given up."
         self.world.barrier()  # every process has finished reading
         files.check_claim(self.folder)
-        run = self.record.path
-        found = all_snapshots(run) if self.record.writes else []
-        for path in (path for at, path in found if at == step and path.parent != self.folder):
-            os.replace(path, self.folder / path.name)  # first, so that there is always one to resume from
-        for path in (path for at, path in found if at > step):
-            bins.remove(path)
-        mirror.rewinding(run, step)
+        if self.record.writes:
+            _drop_after(self.record.path, step)
+        mirror.rewinding(self.record.path, step)
 
     def close(self) -> None:
         self.writer.cancel()

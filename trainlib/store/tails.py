@@ -81,7 +81,10 @@ class Table:
             writer.writerows(self.rows[0 if anew else self.written :])
             data = text.getvalue().encode(errors="backslashreplace")
             for path in self.paths:
-                write_text(path, text.getvalue()) if anew else Tail(path).append(data)
+                if anew:
+                    write_text(path, text.getvalue())
+                else:
+                    Tail(path).append(data)
             self.size = len(data) + (0 if anew else self.size)
         self.columns, self.written, self.amended = columns, len(self.rows), False
 
