@@ -1,9 +1,12 @@
 """Drives JupyterLab in headless Chromium: runs the quickstart, watches the figure, stops, resumes and reloads.
+Then, in a window of 800 px: a sweep that is reloaded and stopped, a mistake, the help, a background run and `compare`.
 
 Usage: python browser.py [FOLDER], where FOLDER gets screenshots in both themes.
 """
 
+import inspect
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -15,10 +18,24 @@ import nbformat
 from kit import ENV, HERE, tmp, until
 from playwright.sync_api import sync_playwright
 
-from trainlib import Run
+from trainlib import Run, train
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 FIGURE = ".jp-OutputArea-output img"
+
+SWEEP = """from trainlib import compare
+slow, options = model.register_forward_hook(lambda *_: time.sleep(0.1)), dict(metrics={"acc": accuracy}, on_stop="raise")
+for lr in (1e-3, 1e-2):
+    train("out/sweep", model, train_set, val_set, lr=lr, epochs=50, run_valid_every_iters=320, **options)"""
+NARROW = {
+    "sweep": SWEEP,
+    "queued": 'open("went-on", "w").close()',
+    "mistake": 'wrong = Net()\nwrong.head[3] = nn.Linear(100, 10)\ntrain("out/wrong", wrong, train_set, val_set)',
+    "help": "train?",
+    "background": 'other = train("out/other", Net(), train_set, val_set, epochs=1, background=True, **options)',
+    "compare": 'other.wait()\ncompare("out")',
+    "again": '_ = train("out/digits", model, train_set, val_set, lr=3e-3, bs=32, epochs=15, resume=True, **options)',
+}
 
 
 def write_notebook(folder):
@@ -27,7 +44,7 @@ def write_notebook(folder):
     code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     at = next(i for i, source in enumerate(code) if "= train(" in source)
     slow = "import time\nslow = model.register_forward_hook(lambda *_: time.sleep(0.1))"
-    cells = ["\n".join([*code[:at], slow]), code[at], "slow.remove()\nrun = run.resume()", "run"]
+    cells = ["\n".join([*code[:at], slow]), code[at], "slow.remove()\nrun = run.resume()", "run", *NARROW.values()]
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in cells]
     nbformat.write(notebook, folder / "quickstart.ipynb")
 
@@ -53,21 +70,55 @@ def start_lab(folder):
     return lab, f"http://127.0.0.1:{port}/lab/tree/quickstart.ipynb?token={token}"
 
 
-def use(page, url, folder, shots):
-    def command(name, arguments=None):
-        page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments or {}])
+class Lab:
+    "The page, as a user works it."
 
-    def cell(i):
-        return page.locator(".jp-Notebook .jp-CodeCell").nth(i)
+    def __init__(self, page, folder, shots):
+        self.page, self.folder, self.shots = page, folder, shots
 
-    def screenshot(name, i):
-        if shots:
-            cell(i).locator(".jp-Cell-outputWrapper").screenshot(path=shots / f"{name}.png")
+    def command(self, name, arguments=None):
+        script = "([name, args]) => { window.jupyterapp.commands.execute(name, args) }"
+        self.page.evaluate(script, [name, arguments or {}])
 
-    def wait(condition):
-        until(lambda: page.wait_for_timeout(50) or condition())
+    def cell(self, which):
+        at = 4 + list(NARROW).index(which) if which in NARROW else which
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(at)
 
-    page.goto(url)
+    def output(self, which):
+        return self.cell(which).locator(".jp-Cell-outputWrapper")
+
+    def run(self, which):
+        self.cell(which).locator(".jp-InputPrompt").click()
+        self.command("notebook:run-cell")
+
+    def wait(self, condition):
+        until(lambda: self.page.wait_for_timeout(50) or condition())
+
+    def save_and_reload(self, is_saved):
+        self.command("docmanager:save")
+        self.wait(lambda: is_saved((self.folder / "quickstart.ipynb").read_text()))
+        self.page.wait_for_timeout(1000)
+        self.page.reload()
+
+    def screenshots(self, **cells):
+        for theme in ("Dark", "Light") if self.shots else ():
+            self.command("apputils:change-theme", {"theme": f"JupyterLab {theme}"})
+            self.page.wait_for_timeout(4000)
+            for name, which in cells.items():
+                self.page.screenshot(
+                    path=self.shots / f"{name}-{theme.lower()}.png", clip=self.output(which).bounding_box()
+                )
+
+    def cut_off(self, which):
+        "The text of all that reaches past the right edge of a cell's output."
+        return self.output(which).evaluate(
+            """output => [...output.querySelectorAll('.jp-OutputArea-output, .jp-OutputArea-output div')]
+                .filter(each => each.scrollWidth > each.clientWidth + 1).map(each => each.innerText)"""
+        )
+
+
+def quickstart(lab):
+    page, folder, command, cell, wait = lab.page, lab.folder, lab.command, lab.cell, lab.wait
     page.get_by_text("| Idle").wait_for()
     cell(0).locator(".jp-InputPrompt").click()
     command("notebook:run-cell-and-select-next")
@@ -84,14 +135,12 @@ def use(page, url, folder, shots):
             requestAnimationFrame(look) })() }"""
     )
     wait(lambda: pictures.add(figure.get_attribute("src")) or len(pictures) >= 4)
-    screenshot("running", 1)
     assert len(heights := page.evaluate("[...window.heights]")) == 1, heights
     assert Run(folder / "out" / "digits").status == "running"
 
     page.locator('[data-command="notebook:interrupt-kernel"]').click()
     cell(1).get_by_text("Continue with run.resume()").wait_for()
     assert Run(folder / "out" / "digits").status == "stopped"
-    screenshot("stopped", 1)
     command("notebook:run-cell-and-select-next")
     cell(2).get_by_text("finished after").wait_for()
     wait(lambda: "3" in cell(2).locator(".jp-InputPrompt").inner_text())
@@ -99,35 +148,79 @@ def use(page, url, folder, shots):
     cell(3).locator(FIGURE).first.wait_for()
     final = cell(2).locator(FIGURE).get_attribute("src")
 
-    command("docmanager:save")
-    wait(lambda: (folder / "quickstart.ipynb").read_text().count("image/png") >= 4)
-    page.wait_for_timeout(1000)
-    page.reload()
+    lab.save_and_reload(lambda text: text.count("image/png") >= 4)
     cell(2).locator(FIGURE).wait_for()
     assert [cell(i).locator(FIGURE).count() for i in (1, 2)] == [1, 1]
     assert cell(2).locator(FIGURE).get_attribute("src") == final and cell(2).locator("table").count() >= 1
-    for theme in ("Light", "Dark") if shots else ():
-        command("apputils:change-theme", {"theme": f"JupyterLab {theme}"})
-        page.wait_for_timeout(4000)
-        screenshot(f"finished-{theme.lower()}", 2)
-        screenshot(f"report-{theme.lower()}", 3)
+    lab.screenshots(stopped=1, finished=2, report=3)
+
+
+def sweep(lab):
+    "The view fits, says how old it is after a reload, and one press of stop ends the loop and the queued cell."
+    page, output = lab.page, lab.output("sweep")
+    page.get_by_text("| Idle").wait_for()
+    lab.run("sweep")
+    lab.run("queued")
+    output.get_by_text(" left").first.wait_for()
+    output.get_by_text("at step").first.wait_for()
+    output.locator("img").wait_for()
+    assert output.locator("progress").count() == 2 and not lab.cut_off("sweep"), lab.cut_off("sweep")
+    shrunk = output.locator("img").evaluate("image => image.width / image.naturalWidth")
+    assert shrunk > 0.8, shrunk
+    lab.screenshots(running="sweep")
+
+    lab.save_and_reload(lambda text: "Updated " in text)
+    output.get_by_text("Run('out/sweep/run-001').watch()").wait_for()
+    assert re.search(r"Updated \d+ \w+ \d\d:\d\d:\d\d", output.inner_text())
+    page.wait_for_function("window.jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel")
+    lab.command("notebook:interrupt-kernel")
+    lab.wait(lambda: Run(lab.folder / "out" / "sweep").status == "stopped")
+    page.get_by_text("| Idle").wait_for()
+
+
+def what_next(lab):
+    lab.run("mistake")
+    lab.output("mistake").get_by_text("The layer is head.3 of Net").wait_for()
+    lines = lab.output("mistake").inner_text().splitlines()
+    assert len(lines) < 50 and any("logits = self.head(" in line for line in lines), lines
+    assert len(list((lab.folder / "out" / "sweep").glob("run-*"))) == 1 and not (lab.folder / "went-on").exists()
+
+    lab.run("help")
+    lab.output("help").get_by_text("Examples").wait_for()
+    explained = set(map(str.strip, lab.output("help").inner_text().replace(",", "\n").splitlines()))
+    assert not set(inspect.signature(train).parameters) - explained
+
+    lab.run("background")
+    lab.output("background").get_by_text("run.watch()").wait_for()
+    lab.run("compare")
+    lab.output("compare").get_by_text("is the best of 3 runs").wait_for()
+    lab.run("again")
+    lab.output("again").get_by_text("finished after").wait_for()
+    assert lab.output("again").locator("img").count() == 1
+    assert not (hidden := lab.cut_off("compare") + lab.cut_off("again")), hidden
+    lab.screenshots(**{name: name for name in ("mistake", "help", "background", "compare", "again")})
 
 
 def main(shots=None):
     (folder := tmp()).mkdir()
     write_notebook(folder)
-    lab, url = start_lab(folder)
+    server, url = start_lab(folder)
     try:
         with sync_playwright() as playwright:
             chromium = shutil.which("chromium") or shutil.which("google-chrome")
             browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
             page = browser.new_page(viewport={"width": 1400, "height": 6000})
             page.set_default_timeout(180_000)
-            use(page, url, folder, shots and Path(shots))
+            page.goto(url)
+            quickstart(lab := Lab(page, folder, shots and Path(shots)))
+            lab.command("application:toggle-left-area")
+            page.set_viewport_size({"width": 800, "height": 16000})
+            sweep(lab)
+            what_next(lab)
     finally:
-        lab.terminate()
-        lab.wait()
-    print("JupyterLab: the figure updated in place, stopped, resumed and survived a reload.")
+        server.terminate()
+        server.wait()
+    print("JupyterLab: the view updated in place, stopped, resumed, survived two reloads and fits in 800 px.")
 
 
 if __name__ == "__main__":
