@@ -187,8 +187,9 @@ def what_next(lab):
 
     lab.run("help")
     lab.output("help").get_by_text("Examples").wait_for()
-    explained = set(map(str.strip, lab.output("help").inner_text().replace(",", "\n").splitlines()))
-    assert not set(inspect.signature(train).parameters) - explained
+    _, _, text = lab.output("help").inner_text().partition("Examples")
+    explained = set(re.findall(r"^(\w+)(?:=.+)?\n +\S", text, flags=re.MULTILINE))
+    assert not (unexplained := set(inspect.signature(train).parameters) - explained), unexplained
 
     lab.run("background")
     lab.output("background").get_by_text("run.watch()").wait_for()
