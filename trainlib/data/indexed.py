@@ -63,7 +63,8 @@ def _gathered(dataset: Any, indices: np.ndarray) -> Any:
 
 # %% ../../nbs/data/indexed.ipynb #49eeb059
 _SCRATCH = torch.empty((), dtype=torch.float64, device="cpu")
-_DRAWS: tuple[Callable[[], Any], ...] = (lambda: _SCRATCH.uniform_().item(), np.random.rand, random.random)
+# numpy imports its `random` at first use, which the lambda puts off.
+_DRAWS: tuple[Callable[[], Any], ...] = (lambda: _SCRATCH.uniform_().item(), lambda: np.random.rand(), random.random)
 _GOLDEN = 0x9E3779B1
 
 

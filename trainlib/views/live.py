@@ -145,7 +145,7 @@ class Follower:
             self.notices_seen += 1
 
 # %% ../../nbs/views/live.ipynb #2ee627f7
-DRAW_SHARE, FIRST_DRAWING, BAR_SECONDS, FILE_SECONDS = 0.004, 0.2, 0.2, 60.0
+DRAW_SHARE, FIRST_DRAWING, BAR_SECONDS, FILE_SECONDS = 0.003, 0.2, 0.2, 60.0
 ADVICE_SECONDS, ADVICE_SHARE = 10.0, 0.0005
 
 
@@ -195,7 +195,7 @@ class Live:
             if self.board.draws and now >= self.draw_at:
                 self._draw(final=False)
                 done = perf_counter()
-                self.draw_at = done + min(1.5 * (done - self.started), (done - now) / DRAW_SHARE)
+                self.draw_at = done + min(2 * (done - self.started), (done - now) / DRAW_SHARE)
             elif now - self.filed_at > FILE_SECONDS:
                 self._file(self.image)
             self.board.refresh()
