@@ -77,7 +77,7 @@ def _read(model: nn.Module) -> Fields:
     takes_any = any(p.kind is p.VAR_KEYWORD for p in own.values())
     is_theirs = any(kind.__name__ == "PreTrainedModel" for kind in type(inner).__mro__)
     is_rewritten = takes_any and not type(inner).forward.__module__.startswith("transformers")
-    names = {*outer, *own, *["adapter_names"] * (inner is not model)}
+    names = {*outer, *own} if inner is model else {*outer, *own, "adapter_names"}
     return Fields(frozenset(names), takes_any, is_theirs and not is_rewritten)
 
 

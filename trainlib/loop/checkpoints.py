@@ -57,9 +57,8 @@ class _Saving:
             "tally": setup.meters,
             "callbacks": callbacks,
         }
-        self.due: dict[
-            str, Mapping[str, Tensor] | None
-        ] = {}  # weight files for the next save, as `write_weights` takes
+        # The weight files for the next save, as `write_weights` takes them.
+        self.due: dict[str, Mapping[str, Tensor] | None] = {}
         self.saved: Any = None  # where the run stood at the last snapshot
         self.saved_at = 0.0
         self.never_finite = self._not_finite()  # such as a mask of -inf

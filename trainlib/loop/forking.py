@@ -80,7 +80,8 @@ def what_differs(target: Target, new: RunInfo, prints: Fingerprints) -> dict[str
     if split and world.is_main:
         warnings.warn(f"this fork has another split than its parent: {split}. Its scores may flatter it.", stacklevel=2)
     names = [name for name in now if now[name][0] != before[name][0]]
-    names += ["data"] * (TRAINING in sets or "train" in target.call.asked.given)
+    if TRAINING in sets or "train" in target.call.asked.given:
+        names.append("data")
     differing = {name: (before[name][1], now[name][1]) for name in names}
     sizes = old.summary.get("validation_samples"), new.summary["validation_samples"]
     if set(sets) - {TRAINING} or sizes[0] not in (None, sizes[1]) or "val" in target.call.asked.given:

@@ -66,7 +66,7 @@ class Loop:
                 self.hooks.call("on_epoch")
             progress.reviewed = True
             if plan.at(progress.step).checkpoints(progress.step):
-                self.save(*[f"{plan.samples(progress.step):08d}.pt"] * (self.setup.settings.keep != 0))
+                self.save(numbered=self.setup.settings.keep != 0)
             elif validates:
                 self.save()
             self.chores.do()
@@ -104,10 +104,11 @@ class Loop:
             self.chores.watch()
         add_usage(history.record, setup.clock, setup.engine.device, setup.world)
 
-    def save(self, *weight_files: str) -> None:
+    def save(self, numbered: bool = False) -> None:
         if not self.history.row:  # or else the validation has checked
             self.results.check()
-        self.checkpoints.due |= dict.fromkeys(weight_files)
+        if numbered:
+            self.checkpoints.due[f"{self.setup.plan.samples(self.progress.step):08d}.pt"] = None
         self.checkpoints.save()
 
     def was_extended_here(self) -> bool:

@@ -227,7 +227,7 @@ def _final_weights(path: Path, world: World) -> Any:
 def _not_in_force(target: Target, old: RunInfo) -> list[str]:
     now, skipped = target.changes.values(old.settings, math.inf), target.changes.skipped()
     other = [name for name, value in target.call.asked.values.items() if value != now[name]]
-    return other + ["skip"] * (not skipped.issuperset(target.settings.skip))
+    return other if skipped.issuperset(target.settings.skip) else [*other, "skip"]
 
 
 def has_ended(target: Target, new: RunInfo, prints: Fingerprints) -> bool:

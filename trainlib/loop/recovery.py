@@ -53,7 +53,8 @@ class Recovery:
             self.streak, self.errors, self.last_applied = [], 0, step
             if self.fruitless and step > self.failed_at:
                 self.applied_since += 1
-                self.fruitless *= self.applied_since < PROGRESS
+                if self.applied_since >= PROGRESS:
+                    self.fruitless = 0
         elif outcome is Outcome.NOT_FINITE:
             self.streak.append(step)
         elif outcome is Outcome.ERROR:

@@ -120,8 +120,11 @@ class _Telling:
 
     def _warn(self, text: str) -> None:
         splitter, world = self.splitter, self.engine.world
-        how = [f"micro_bs={splitter.size}"] * (splitter.size < splitter.share)
-        how += ["lengths="] * splitter.is_sorting + [f"{world.size} processes"] * world.many
+        how = [f"micro_bs={splitter.size}"] if splitter.size < splitter.share else []
+        if splitter.is_sorting:
+            how.append("lengths=")
+        if world.many:
+            how.append(f"{world.size} processes")
         if world.is_main:
             warnings.warn(f"splitting a batch of {self.name} ({', '.join(how)}) {text}", stacklevel=2)
 

@@ -63,7 +63,8 @@ def _ways(model: nn.Module, length: int) -> list[Way]:
     "A mask of ours would replace a model's sliding window, which a short trial does not show."
     windows = [getattr(getattr(module, "config", None), "sliding_window", None) for module in model.modules()]
     slides = any(isinstance(window, int) and 0 < window < length for window in windows)
-    return [Way(True, mask) for mask in [None, "padding"] + ["by head", "added", "square"] * (not slides)]
+    masks = [None, "padding"] if slides else [None, "padding", "by head", "added", "square"]
+    return [Way(True, mask) for mask in masks]
 
 # %% ../../nbs/tasks/separating.ipynb #7f1fa8b5
 def trial_rows(tokens: Tensor) -> dict[str, Tensor]:

@@ -94,7 +94,8 @@ class _Table:
         for name, values in self.settings.items():
             cells = _setting_column(name, [values[i] for i in places]).cells
             brief = name if name.removeprefix("config.") in self.settings else name.removeprefix("config.")
-            columns += [Column(brief, cells)] * (len(set(cells)) > 1 or len(names) == 1)
+            if len(set(cells)) > 1 or len(names) == 1:
+                columns.append(Column(brief, cells))
         texts = legend_settings(columns, LEGEND_ROOM - len(OFF) - max(map(len, titles))) or [""] * len(names)
         return {name: f"{title}: {text}" if text else title for name, title, text in zip(names, titles, texts)}
 
@@ -189,7 +190,9 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         (figure, off_scale), table = self._overlay(), self._table
-        above = self._verdict() + [f"Off the scale: {_listed(off_scale)}."] * bool(off_scale)
+        above = self._verdict()
+        if off_scale:
+            above.append(f"Off the scale: {_listed(off_scale)}.")
         if undrawn := [name for name in dict.fromkeys(self._offered) if name not in self._columns]:
             above.append(f"Drawn only if named in columns=: {_listed(undrawn)}.")
         marked = None if table.best is None else table.names.index(table.best)

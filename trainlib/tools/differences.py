@@ -67,6 +67,8 @@ def _found(info: RunInfo) -> dict[str, Any]:
 
     model = {"model": own(summary["model"]), "parameters": summary["trainable"] + summary["frozen"]}
     model |= {"trainable": summary["trainable"], "shapes": info.identity["shape of"]}
+    if "was_trained" in summary:  # as when a sweep does not make its model again
+        model["began_trained"] = summary["was_trained"]
     if "layers" in summary:
         model["layers"] = Counter[str]()
         for kind, count in summary["layers"].items():

@@ -88,9 +88,8 @@ class Report:
         lines += [text_table(HEADER, rows)] if (rows := metric_rows(record)) else []
         for exhibit in read_exhibits(record.path):
             captions = list(dict.fromkeys(item.caption[:200] for item in exhibit.items if item.caption))
-            lines += [f"{exhibit.title} at step {exhibit.step:,}:", *(f"  {text}" for text in captions[:4])] * bool(
-                captions
-            )
+            if captions:
+                lines += [f"{exhibit.title} at step {exhibit.step:,}:", *(f"  {text}" for text in captions[:4])]
         return printable("\n".join(filter(None, [*lines, time_line(record), f"Settings: {self._settings(True)}"])))
 
     def _time(self) -> str:
