@@ -28,7 +28,7 @@ from .base.world import local_rank
 from .data.curriculum import Curriculum
 from .data.opening import with_loader
 from .docstrings import completed
-from .errors import never
+from .errors import add_note, never
 from .loop.call import Asked, Call
 from .loop.callback import Callback
 from .loop.fit import fit
@@ -299,7 +299,12 @@ def evaluate(
     with ExitStack() as undo:
         engine = Engine(undo, model, replace(settings, seed=seed or 0))
         evaluator = undo.enter_context(closing(Evaluator(engine, val, drop_last)))
-        return evaluator.run()
+        try:
+            return evaluator.run()
+        except TypeError as error:
+            if "argument" in str(error) and loss_fn is None and task is None:
+                add_note(error, "A model that returns no loss needs loss_fn=, here as in train().")
+            raise
 
 
 @completed(ARGUMENTS)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .base import files
+from .base.adapters import warn_if_merged, warn_of_scales
 from .base.settings import Settings
 from .base.weights import load_own_state
 from .docstrings import completed
@@ -166,6 +167,10 @@ class _Weights(_Viewing):
         model
             A model of the same shapes. It is not put in eval mode.
         """
+        if not isinstance(model, nn.Module):
+            raise TypeError(f'load takes the model first, as in run.load(model, "best"), not a {type(model).__name__}.')
+        warn_of_scales(model, self._known.info.summary.get("adapter_scales"))
+        warn_if_merged(model)
         load_own_state(model, named_weights(self.path, name, self.step))
         return model
 
@@ -188,6 +193,7 @@ class _Weights(_Viewing):
         weights = named_weights(self.path, name, self.step)
         path.mkdir(parents=True, exist_ok=True)
         if model is not None and hasattr(model, "save_pretrained"):
+            warn_of_scales(model, self._known.info.summary.get("adapter_scales"))
             write_pretrained(model, weights, path)
             return path
         if model is None and self._known.info.summary.get("saves_pretrained"):

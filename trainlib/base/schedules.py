@@ -7,6 +7,7 @@ __all__ = ['CONSTANTS', 'FLAT', 'RAMP_SHARE', 'LONGEST_RAMP', 'Patience', 'Leg',
 
 # %% ../../nbs/base/schedules.ipynb #3f6def43
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -186,7 +187,18 @@ class Schedule(_Curve):
         return factor
 
     def attach(self, optimizers: Any) -> None:
-        "Told of the optimizers once they are made."
+        "Told of the optimizers once they are made. A momentum outside the default cycle was not meant to be cycled."
+        cycle = CONSTANTS["onecycle"]["momentum"]
+        if self.constants.get("momentum") != cycle or optimizers.switching:
+            return
+        own = [group["betas"][0] if "betas" in group else group.get("momentum") for group in optimizers.param_groups]
+        if lost := [value for value in own if value is not None and not min(cycle) <= value <= max(cycle)]:
+            warnings.warn(
+                f"the optimizer's momentum (or beta1) of {float(lost[0]):g} has no effect, because OneCycle moves it "
+                f'between {min(cycle)} and {max(cycle)}. To keep it, pass lr_schedule={{"name": "onecycle", '
+                '"momentum": None}.',
+                stacklevel=2,
+            )
 
     def peaks(self, optimizer: Any) -> list[float]:
         "What the last factor multiplied, for each group."

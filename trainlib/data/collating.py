@@ -80,6 +80,8 @@ class Collator:
             return self._tried(self._default, samples, reports_last=True)
         except (RuntimeError, TypeError) as error:
             remedy = "Pass a collate_fn that pads or lists them."
+            if len(samples) == 2:
+                remedy += " If these are all the inputs and all the targets, pass them as a tuple, (X, y)."
             add_note(error, f"The samples of {self.name} could not be stacked. {remedy}")
             raise
 

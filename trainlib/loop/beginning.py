@@ -58,6 +58,9 @@ def _take_changes(checkpoints: Checkpoints, target: Target) -> None:
     checkpoints.steering.set(target.call.asked.values, by)
     if steps := newly_skipped(target, setup.plan.total, step):
         checkpoints.steering.note(Change(step, "skip", None, steps, by))
+    if target.origin and (later := [each for each in record.changes if each.step > step and each.by != "callback"]):
+        listed = "; ".join(f"{each} after step {each.step}" for each in later[:4])
+        record.log(f"The fork also takes its parent's later changes: {listed}.", notice=not target.settings.quiet)
     checkpoints.recovery.passed_over |= record.changes.skipped()
     if record.changes and record.writes:
         record.sync()

@@ -54,7 +54,7 @@ def _warn_of_unused(optimizer: Optimizer, settings: Settings) -> None:
     if not any("names" in group for group in groups):
         warnings.warn(
             "the optimizer was not built from the groups that it was given, so lr, weight_decay and lr_scale do "
-            "not apply, and the recorded lr is not its own. Pass optimizer=lambda groups: SGD(groups), say.",
+            "not apply, and the recorded lr is not its own. Pass optimizer=lambda groups: Adam(groups), say.",
             stacklevel=2,
         )
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.adapters import adapter_scales
 from ..base.torch_private import CAN_COUNT, CPU_ATTENTION, CPU_RNN, CUDA_RNN, FLOP_FORMULAS, DispatchMode, eager
 from ..base.weights import uncompiled
 from ..data.batches import outline
@@ -102,6 +103,7 @@ def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
         "model": type(uncompiled(model)).__name__,
         "layers": _layers(model),
         "saves_pretrained": hasattr(model, "save_pretrained"),
+        "adapter_scales": adapter_scales(model),
         "trainable": sum(p.numel() for p in params if p.requires_grad),
         "frozen": sum(p.numel() for p in params if not p.requires_grad),
         "weight_bytes": _bytes([*params, *model.buffers()]),

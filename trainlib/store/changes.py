@@ -36,6 +36,8 @@ class Change:
         if self.name == "skip":
             return f"passing over {span(self.value)}"
         was, value = (f"{x:g}" if isinstance(x, float) else str(x) for x in (self.was, self.value))
+        if self.name in STEERABLE and self.was == self.value:  # in place of a later change
+            return f"{self.name} stays {value}"
         return f"{self.name} changed" if was == value else f"{self.name} from {was} to {value}"
 
 

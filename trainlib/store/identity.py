@@ -70,6 +70,6 @@ def check_same(path: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
             f"{shown(path)} cannot be resumed, because this call would compute something else:\n  "
             + "\n  ".join(listed)
             + "\nUndo the changes. To steer the run, add stop_at= its step, and call run.resume(lr=...) on the result. "
-            f"To branch off, pass fork_from=Run({shown(path)!r}).at(step), "
-            f"or for its weights alone init_from={shown(path)!r}."
+            f"To branch off with another schedule, length or data, pass fork_from=Run({shown(path)!r}).at(step). "
+            f"For any other change, start from its weights with init_from={shown(path)!r}."
         )

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..base import files
+from ..base.adapters import exported_names
 from ..base.weights import load_own_state, own_name, own_state, shapes
 from ..errors import StoreError
 from .copies import fetch, listed, snapshots
@@ -80,7 +81,8 @@ def named_weights(run: Path, name: str | int | None, step: int) -> dict[str, Any
 def _read(path: Path) -> Mapping[str, Any]:
     if run := find_run(path):
         return latest_weights(run)
-    file = path / "model.safetensors" if path.is_dir() else path
+    exported = (path / name for name in ("model.safetensors", "adapter_model.safetensors"))
+    file = next(filter(Path.is_file, exported), path)
     if not file.is_file():
         raise FileNotFoundError(f"init_from={files.shown(path)!r} is neither a weights file nor a run.")
     if read_label(file).get("frozen"):
@@ -104,6 +106,9 @@ def init_from(model: nn.Module, source: Any) -> str:
     "Load what fits of `source` into `model`. Returns a line for the log."
     with obtained(getattr(source, "path", source), "init_from") as path:
         theirs, ours = {own_name(k): v for k, v in _read(path).items()}, own_state(model)
+    adapter = exported_names(model, ours)
+    expected = list(adapter.values()) if (theirs.keys() - ours.keys()) & adapter.keys() else list(ours)
+    theirs = {name if name in ours else adapter.get(name, name): value for name, value in theirs.items()}
     prefix = "" if theirs.keys() & ours.keys() else prefix_of(theirs, ours)
     theirs = {name.removeprefix(prefix): value for name, value in theirs.items() if name.startswith(prefix)}
     mine, given = shapes(ours), shapes(theirs)
@@ -122,7 +127,7 @@ def init_from(model: nn.Module, source: Any) -> str:
             kept = fitting[max(found, key=tied.index)]
             untied += [name for name in found if not fitting[name].to(kept.dtype).equal(kept)]
     odd = {
-        "missing": [name for name in ours if name not in theirs and name not in loaded],
+        "missing": [name for name in expected if name not in theirs and name not in loaded],
         "overwritten by a weight that the model ties to it": untied,
         "unexpected": [name for name in theirs if name not in ours],
         "of another shape": resized,

@@ -23,7 +23,7 @@ from ..run import Run
 from ..store.copies import find_run
 from ..store.info import read_info
 from ..store.record import Record
-from ..store.remote import localized
+from ..store.remote import localized, remote_of
 from ..store.search import runs_below
 
 # %% ../../nbs/tools/choosing.ipynb #dd782eb2
@@ -60,6 +60,8 @@ def named(given: tuple[Any, ...]) -> dict[str, Run]:
     for run in _runs(given):
         distinct.setdefault(run.path.resolve(), run)
     parts = {run: Path(os.path.normpath(run.path)).parts for run in distinct.values()}
+    if any(remote_of(run.path) for run in parts):  # by their URLs, and not by the local copies
+        parts = {run: tuple(shown(run.path).split("/")) for run in parts}
     shared = len(os.path.commonprefix([each[:-1] for each in parts.values()]))
     return {"/".join(each[shared:]): run for run, each in parts.items()}
 

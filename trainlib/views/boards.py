@@ -30,12 +30,12 @@ class Board(MasterBar):
 
     def __init__(self, record: Record):
         MasterBar.__init__(self, range(record.info.epochs), self.pcls)
-        self.step_bar = self.pcls(range(record.info.total_steps), parent=self)  # the `child`, until a visual adds one
         self.record, self.names = record, ["train", "valid"]
         self.row: dict[str, float] = {}  # the latest validation that the visual has been given
         self.step, self.samples, self.seconds = 0, 0, 0.0  # as of the latest step
         self.replaying = False  # whether the rows are those of an earlier call
         self.footnote = ""  # of the table
+        self.step_bar = self.pcls(range(record.info.total_steps), parent=self)  # the `child`, until a visual adds one
 
     def on_iter_begin(self) -> None:
         "The run opens and closes a board, and no iteration does."
@@ -90,6 +90,9 @@ class Board(MasterBar):
 
 # %% ../../nbs/views/boards.ipynb #fbff857e
 class QuietBoard(Board, ConsoleMasterBar):
+    def add_child(self, child: Any) -> None:
+        self.child = child
+
     def notice(self, text: str) -> None:
         print(text, file=sys.stderr)
 
@@ -133,6 +136,11 @@ class TextBoard(Board, ConsoleMasterBar):
         self.header: list[str] = []
         self.widths: list[int] = []
         self.advised: set[str] = set()
+
+    def add_child(self, child: Any) -> None:
+        "A bar that a visual makes with `parent=` is drawn only in a terminal."
+        self.child, child.prefix = child, f"Epoch {self.epoch()[0]}/{self.main_bar.total} :"
+        child.display = isinstance(child, LineBar) or in_terminal()
 
     def _print(self, text: str) -> None:
         print("\x1b[K" * in_terminal() + _encodable(text), flush=True)

@@ -232,8 +232,10 @@ class Live:
                 save_charts(self.record)
             self.board.conclude(time_line(self.record), findings(self.record))
         finally:
-            self.board.close(status_line(self.record, has_model=self.model is not None))
-            self.visual.hide()
+            try:
+                self.visual.hide()  # which may still write to the board
+            finally:
+                self.board.close(status_line(self.record, has_model=self.model is not None))
             if isinstance(self.visual, SimpleVisual):
                 self.visual._close()
             _loosen(self.visual, self.model)

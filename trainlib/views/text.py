@@ -13,6 +13,7 @@ import numpy as np
 
 from ..base.files import shown
 from ..step.results import Outcome
+from ..store.info import Best
 from ..store.record import Record
 
 # %% ../../nbs/views/text.ipynb #8d1e77fb
@@ -44,6 +45,14 @@ def troubles(record: Record) -> list[str]:
     return found + [plural(n, noun) for noun, n in totals.items() if n]
 
 
+def _best_text(record: Record, best: Best) -> str:
+    "A fork has no `best.pt` of a shared validation that its parent later bettered."
+    sign, parent = -1 if record.info.settings.get("maximize") else 1, record.info.parent
+    shared = [row.get(best.monitor, math.nan) for row in record.rows if parent and row["step"] <= parent["step"]]
+    since = " since the fork" if any(sign * value < sign * best.value for value in shared) else ""
+    return f"Best {best.monitor}{since} {number(best.value)} at step {best.step:,}"
+
+
 def status_line(record: Record, has_model: bool = True) -> str:
     "Only a `Run` that `has_model` can `resume()`."
     info = record.info
@@ -53,7 +62,7 @@ def status_line(record: Record, has_model: bool = True) -> str:
     state = {"running": "is running", "early_stopped": "stopped early"}.get(status, status)
     parts = [f"{shown(record.path)} {state} {where}"]
     parts += [f"{plural(record.step - reached, 'more step')} ran, unsaved"] * (record.step > reached)
-    parts += [f"Best {best.monitor} {number(best.value)} at step {best.step:,}"] if best else []
+    parts += [_best_text(record, best)] if best else []
     parts += [", ".join(found)] if (found := troubles(record)) else []
     if status == "stopped" and info.paused_after:
         parts.append(f"Paused, since its max_time of {duration(math.ceil(info.paused_after))} is up")
