@@ -24,7 +24,8 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 FIGURE = ".jp-OutputArea-output img"
 
 SWEEP = """from trainlib import compare
-slow, options = model.register_forward_hook(lambda *_: time.sleep(0.1)), dict(metrics={"acc": accuracy}, on_stop="raise")
+model.register_forward_hook(lambda *_: time.sleep(0.1))
+options = dict(metrics={"acc": accuracy}, on_stop="raise")
 for lr in (1e-3, 1e-2):
     train("out/sweep", model, train_set, val_set, lr=lr, epochs=50, run_valid_every_iters=320, **options)"""
 NARROW = {
@@ -34,7 +35,7 @@ NARROW = {
     "help": "train?",
     "background": 'other = train("out/other", Net(), train_set, val_set, epochs=1, background=True, **options)',
     "compare": 'other.wait()\ncompare("out")',
-    "again": '_ = train("out/digits", model, train_set, val_set, lr=3e-3, bs=32, epochs=15, resume=True, **options)',
+    "again": '_ = train("out/digits", Net(), train_set, val_set, lr=3e-3, bs=32, epochs=15, resume=True, **options)',
 }
 
 
