@@ -73,13 +73,12 @@ class SimpleVisual:
 
     Examples
     --------
-    class Losses(SimpleVisual):
-        def plot(self):
-            self.loss_p.clear()
-            self.loss_p.plot(self.its, self.val_losses)
-            self.graph_out.update(self.graph_fig)
-
-    train("runs", model, data, val, visual_class=Losses)
+    >>> class Losses(SimpleVisual):
+    ...     def plot(self):
+    ...         self.loss_p.clear()
+    ...         self.loss_p.plot(self.its, self.val_losses)
+    ...         self.graph_out.update(self.graph_fig)
+    >>> run = train("runs", model, data, val, visual_class=Losses)
     """
 
     def __init__(self, model: Any, masterbar: Any, total_steps: int):
