@@ -176,7 +176,7 @@ def _execute(call: Call) -> Path:
 
     def view(record: Record) -> AbstractContextManager[Callable[[], bool]]:
         viewed.append(True)
-        return live(record, call.model, settings.visual_class, settings.quiet)
+        return live(record, call.model, settings.visual_class, settings.quiet, settings.on_stop == "return")
 
     path = fit(call, view)
     if not viewed and not settings.quiet and in_notebook():  # it had already ended, and still shows its plot

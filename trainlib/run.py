@@ -50,10 +50,10 @@ POLL_SECONDS = 0.1
 
 
 def follow(
-    record: Record, model: nn.Module | None, visual_class: Any, quiet: bool, output: Printed, going: Callable[[], bool]
+    record: Record, model: nn.Module | None, settings: Settings, output: Printed, going: Callable[[], bool]
 ) -> None:
     "Show a run that other processes write, and what they print, while it is `going`."
-    with live(record, model, visual_class, quiet) as update:
+    with live(record, model, settings.visual_class, settings.quiet, settings.on_stop == "return") as update:
         while True:
             more = going()
             record.refresh()
@@ -127,7 +127,8 @@ class _Viewing(RunTables):
             while self.status == "running" and not self._known.info.total_steps:
                 time.sleep(POLL_SECONDS)
             if self._known.info.total_steps:
-                follow(Record(self.path), None, visual_class, False, output, lambda: copies.is_running(self.path))
+                settings = Settings(visual_class=visual_class)
+                follow(Record(self.path), None, settings, output, lambda: copies.is_running(self.path))
         except KeyboardInterrupt:
             return
         self._raise_failure()

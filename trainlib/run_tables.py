@@ -139,7 +139,7 @@ class _Reading:
 class RunTables(_Reading):
     @property
     def groups(self) -> "pd.DataFrame":
-        "A row per parameter group: its peak rate, decay, size, names and any `optimizer`."
+        "A row per parameter group: its first peak rate and decay, size, names and any `optimizer`."
         import pandas as pd
 
         groups = self._record.info.groups

@@ -218,7 +218,7 @@ class _Foreground:
             record = Record(self.path)
             del record.notices[: int((self.exchange / "notices").read_text())]
             if not self.call.is_replay:
-                follow(record, self.call.model, settings.visual_class, settings.quiet, self.output, self.going)
+                follow(record, self.call.model, settings, self.output, self.going)
             while self.going():
                 time.sleep(POLL_SECONDS)
             (self.path / folder.STOP_FILE).unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from ..base.settings import is_torch_schedule
 from .checkpoints import Checkpoints
 from .forking import Branch, begin_fork
 from .modes import Modes, modes_of
-from .opening import Target
+from .opening import Target, config_changes
 from ..store.changes import Change
 from ..store.summary import summary_lines
 
@@ -21,17 +21,19 @@ from ..store.summary import summary_lines
 def _extend(checkpoints: Checkpoints, target: Target) -> None:
     record, step, total = checkpoints.record, checkpoints.progress.step, checkpoints.setup.plan.total
     before, smooth = target.length.has, target.call.asked.extends
-    checkpoints.progress.ending_early = False
+    had_ended_early, checkpoints.progress.ending_early = checkpoints.progress.ending_early, False
     if smooth or target.settings.rules > 1 or len(record.changes.legs(before)) > 1:
         had = record.changes.length(before, step + 1)
         record.changes.add(Change(step, "steps", had, total, "resume" if smooth else "train", smooth), record.writes)
     how = (
-        "The rate goes on from where it is."
+        "The rate moves to it smoothly."
         if smooth
         else "For a rate that does not jump, pass more_epochs= to run.resume()."
     )
     if is_torch_schedule(target.settings.lr_schedule):
         how = "torch's scheduler goes on as it was made."
+    if had_ended_early:
+        how += " The callback that ended it keeps its state, so leave that out of callbacks= to go further."
     record.log(f"Extended from {before} to {total} steps, on that schedule. {how}", notice=True)
 
 
@@ -96,6 +98,8 @@ def begin(checkpoints: Checkpoints, target: Target, description: dict[str, Any],
     if is_extended := target.resumes and not target.origin and total != target.length.has:
         _extend(checkpoints, target)
     record.info = replace(record.info, **description, status="running", error=None)
+    if target.old and target.resumes and not target.origin and (changed := config_changes(target.old, record.info)):
+        record.log(f"The config is another after step {progress.step}. {changed}.", notice=True)
     _take_changes(checkpoints, target)
     if is_extended and setup.schedule.warms_up_again(progress.step, target.length.has):
         record.log("The longer run's warm-up is not over yet, so the rate warms up again.", notice=True)

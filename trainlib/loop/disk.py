@@ -6,9 +6,11 @@
 __all__ = ['WORTH_A_FILE', 'PICTURES', 'stored_once', 'disk_facts', 'warn_of_full_disk']
 
 # %% ../../nbs/loop/disk.ipynb #71b95c31
+import math
 import shutil
 import warnings
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from torch import Tensor, nn
 
 from ..base.plan import CHECKPOINTS
 from ..base.weights import is_dense, local, own_name
+from .callback import Callback
 from .setup import Setup
 from ..store.info import RunInfo
 from ..store.retention import disk_needed
@@ -53,17 +56,27 @@ def stored_once(setup: Setup) -> dict[str, Tensor]:
 PICTURES = 10**6  # and the small files
 
 
-def disk_facts(setup: Setup, sizes: dict[str, Any]) -> dict[str, int]:
+def _numbered(setup: Setup, lengths: list[int]) -> int:
+    "By default each of a run's `lengths` spreads its own files over the whole, of which an extension writes a part."
+    settings, plan = setup.settings, setup.plan
+    if every := settings.chkpt_every_iters or settings.table_row_every_iters:
+        return min(plan.total, math.ceil(plan.samples(plan.total) / every))
+    ends = sorted({0, plan.total, *(length for length in lengths if length < plan.total)})
+    return min(plan.total, sum(math.ceil(CHECKPOINTS * (end - start) / end) for start, end in pairwise(ends)))
+
+
+def disk_facts(setup: Setup, sizes: dict[str, Any], lengths: list[int]) -> dict[str, int]:
     "For the summary, which has the `sizes` of the model and the optimizer."
     settings, plan = setup.settings, setup.plan
     whole, frozen = _bytes(_tensors(setup.engine.model).values()), _bytes(_untrained(setup).values())
     moments = 2 * sizes["gradient_bytes"] if sizes["optimizer_bytes"] is None else sizes["optimizer_bytes"]
-    every = settings.chkpt_every_iters or settings.table_row_every_iters
-    numbered = min(plan.total, -(-plan.samples(plan.total) // every) if every else CHECKPOINTS)
+    averages = sum(type(each).validation_weights is not Callback.validation_weights for each in settings.callbacks)
     rest = whole - frozen
+    first = rest + averages * 4 * sizes["trainable"]
     kept = rest if settings.save == "trainable" else whole
     record = PICTURES + STEP.itemsize * plan.total
-    return {"disk_bytes": record + disk_needed(kept, rest + moments, rest, frozen, numbered, settings.keep)}
+    files = disk_needed(kept, first + moments, first, frozen, _numbered(setup, lengths), settings.keep)
+    return {"disk_bytes": record + files + averages * kept}
 
 
 def warn_of_full_disk(folder: Path, info: RunInfo, begun: bool) -> None:

@@ -58,7 +58,7 @@ class Interrupts:
 
     def _answer_the_button(self) -> None:
         if self.on_stop == "raise":
-            raise KeyboardInterrupt("the run is saved, and the same call with resume=True goes on.")
+            raise KeyboardInterrupt("the run is saved. Repeat its one call with resume=True, not a loop of them.")
         if self.on_stop == "return" and in_notebook():
             print('That ended this train() alone. To halt a loop and queued cells too, pass on_stop="raise".')
 

@@ -57,14 +57,15 @@ def _download(remote: Remote, run: Path, name: str, entry: Entry, replace: bool 
 
 def fetch(run: Path, file: str | Path) -> Path:
     "The path of a run's `file`, given by its name in the run or by that path. It is there if the store has it."
-    name = (run / file).relative_to(run).as_posix() if (run / file).is_relative_to(run) else ""
+    path = file if isinstance(file, Path) and file.is_relative_to(run) else run / file
+    name = path.relative_to(run).as_posix() if path.is_relative_to(run) else ""
     if (remote := remote_of(run)) and not (run / name).exists() and name in (entries := read_entries(run)):
         shards = [each for each in entries if SHARD.fullmatch(each) and step_of(each) == step_of(name)]
         for each in [*shards, name]:
             with suppress(Missing):
                 if not (run / each).exists():
                     _download(remote, run, each, entries[each], replace=False)
-    return run / file
+    return path
 
 
 def is_at_hand(run: Path, file: str | Path) -> bool:

@@ -50,6 +50,8 @@ def latest_weights(run: Path) -> dict[str, Any]:
             raise
         except Exception as error:  # damaged, or just removed by a run that is still training
             warnings.warn(f"{path} cannot be read ({error}). Trying the one before.", stacklevel=2)
+    if found := ", ".join(map(_listed, listed(run, "*.pt"))):
+        raise FileNotFoundError(f"{files.shown(run)} has lost its latest weights. Name one of its files: {found}.")
     raise FileNotFoundError(f"{files.shown(run)} has no weights yet.")
 
 

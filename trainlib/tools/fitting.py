@@ -6,6 +6,7 @@
 __all__ = ['ROOM', 'shortened', 'Column', 'as_text', 'as_html', 'legend_settings']
 
 # %% ../../nbs/tools/fitting.ipynb #f11497fc
+import re
 from html import escape
 from typing import NamedTuple
 
@@ -13,9 +14,18 @@ from ..store.record import printable
 from ..views.markup import PLAIN, text_table
 
 # %% ../../nbs/tools/fitting.ipynb #07ad1759
+def _cut(text: str, most: int) -> str:
+    "The middle goes, and with it any decimal that it would cut."
+    start, end = most // 2, len(text) + 1 - most // 2
+    for number in re.finditer(r"\d+\.\d+(e-?\d+)?", text):
+        start = number.start() if number.start() < start < number.end() else start
+        end = number.end() if number.start() < end < number.end() else end
+    return f"{text[:start]}…{text[end:]}"
+
+
 def shortened(texts: list[str], most: int) -> list[str]:
     "Each of about `most` characters or fewer."
-    cut = {text: text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}" for text in texts}
+    cut = {text: text if len(text) <= most else _cut(text, most) for text in texts}
     alike = {short: [text for text in cut if cut[text] == short] for short in cut.values()}
     return [cut[text] + f" #{alike[cut[text]].index(text) + 1}" * (len(alike[cut[text]]) > 1) for text in texts]
 

@@ -7,6 +7,7 @@ __all__ = ['Board', 'QuietBoard', 'as_cells', 'LineBar', 'TextBoard']
 
 # %% ../../nbs/views/boards.ipynb #408a824c
 import io
+import re
 import shutil
 import sys
 from bisect import bisect_right
@@ -14,6 +15,7 @@ from collections.abc import Iterable
 from contextlib import redirect_stdout
 from functools import cached_property
 from itertools import accumulate
+from textwrap import shorten
 from typing import Any
 
 from fastprogress.fastprogress import ConsoleMasterBar, ConsoleProgressBar, MasterBar, ProgressBar
@@ -111,6 +113,16 @@ def _encodable(text: str) -> str:
     return text.encode(encoding, "replace").decode(encoding)
 
 
+_DISPENSABLE = (r"until [^,]*, ", r"epoch [\d/]+, ", r"(?<=, )[\d:]+, ")
+
+
+def _fitted(text: str, room: int) -> str:
+    "The loss matters more than the clock and the epoch, and no number is cut."
+    for pattern in _DISPENSABLE:
+        text = re.sub(pattern, "", text, count=1) if len(text) > room else text
+    return shorten(text, max(room, 4), placeholder=" ...", break_long_words=False, break_on_hyphens=False)
+
+
 class LineBar(ConsoleProgressBar):
     "fastprogress's bar, held to one line of a terminal. It would also write to a pipe, even as it is made."
 
@@ -122,9 +134,7 @@ class LineBar(ConsoleProgressBar):
         if in_terminal():
             self.cols, self.prefix = shutil.get_terminal_size().columns, ""
             self.length, self.fill = min(20, self.cols // 5), _encodable("█").replace("?", "#")
-            super().on_update(
-                val, _encodable(printable(text).replace("\n", " "))[: max(self.cols - self.length - 5, 0)]
-            )
+            super().on_update(val, _fitted(_encodable(printable(text)), self.cols - self.length - 5))
             print("\x1b[K", end="\r", flush=True)  # so that what the user prints replaces the bar
 
 
@@ -180,7 +190,7 @@ class TextBoard(Board, ConsoleMasterBar):
 
     def refresh(self) -> None:
         if in_terminal():
-            self.step_bar.on_update(self.step, f"{self.run_text()}  {self.step_bar.comment}")
+            self.step_bar.on_update(self.step, ", ".join(filter(None, [self.run_text(), str(self.step_bar.comment)])))
 
     def close(self, status: str) -> None:
         self._print(printable(status))

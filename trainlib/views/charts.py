@@ -50,7 +50,9 @@ def named_lines(record: Record) -> dict[str, list[tuple[str, str]]]:
     charts = chart_lines(record)
     labels = {column: label for lines in charts.values() for column, label in lines}
     columns = dict.fromkeys([*record.info.columns, *(column for row in record.rows for column in row)])
-    return charts | {column: [(column, labels.get(column, column))] for column in columns if column not in charts}
+    named = charts | {column: [(column, labels.get(column, column))] for column in columns if column not in charts}
+    headed = {column.removeprefix("val_"): named[column] for column in columns}  # as the live table heads them
+    return named | {name: lines for name, lines in headed.items() if name not in named}
 
 
 def unknown_name(problem: str, name: str, known: Iterable[str]) -> ValueError:

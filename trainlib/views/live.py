@@ -161,8 +161,9 @@ def _board(record: Record, quiet: bool, has_figure: bool) -> "Board":
 class Live:
     "Call `update` whenever the record may have grown."
 
-    def __init__(self, record: Record, model: Any, visual_class: Any, quiet: bool):
+    def __init__(self, record: Record, model: Any, visual_class: Any, quiet: bool, returns: bool = True):
         self.record, visual_class = record, visual_class or SimpleVisual
+        self.can_resume = model is not None and returns  # whether the user will have a `Run` that can
         self.board = _board(record, quiet, isinstance(visual_class, type) and issubclass(visual_class, SimpleVisual))
         if visual_class is not SimpleVisual:  # which may call fastprogress.core.format_time, and import only the top
             with suppress(ImportError):
@@ -235,16 +236,18 @@ class Live:
             try:
                 self.visual.hide()  # which may still write to the board
             finally:
-                self.board.close(status_line(self.record, has_model=self.model is not None))
+                self.board.close(status_line(self.record, has_model=self.can_resume))
             if isinstance(self.visual, SimpleVisual):
                 self.visual._close()
             _loosen(self.visual, self.model)
 
 # %% ../../nbs/views/live.ipynb #f93a4168
 @contextmanager
-def live(record: Record, model: Any, visual_class: Any, quiet: bool) -> Iterator[Callable[[], bool]]:
+def live(
+    record: Record, model: Any, visual_class: Any, quiet: bool, returns: bool = True
+) -> Iterator[Callable[[], bool]]:
     "A `Live` view for the length of the block. It gives the function that updates it."
-    view = Live(record, model, visual_class, quiet)
+    view = Live(record, model, visual_class, quiet, returns)
     try:
         yield view.update
     except BaseException:

@@ -166,8 +166,11 @@ class SimpleVisual:
         "The metrics of the latest validation. The table gains the columns that are new, while it has room."
         others = [each for each in table_columns(self.masterbar.record.info).items() if each[0] not in self._columns]
         room = MOST_COLUMNS - len(self._columns)
-        if left := [heading for _, heading in others[room:]]:
-            self.masterbar.footnote = f"Not in the table: {left_out(left, 60)}. See run.history."
+        sets, left = self.masterbar.record.info.sets, [heading for _, heading in others[room:]]
+        notes = [f"Results that name no set are of {sets[0]!r}."] if len(sets) > 1 else []
+        if left:
+            notes.append(f"Not in the table: {left_out(left, 60)}. See run.history.")
+        self.masterbar.footnote = " ".join(notes)
         if new := dict(others[:room]):
             self._columns.update(new)
             self.masterbar.add_columns(list(new.values()))
