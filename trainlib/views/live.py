@@ -117,7 +117,7 @@ class Follower:
         is_newest = row["samples"] == self.board.row["samples"] == self.data_it  # not one that a rollback does again
         if is_newest and (row != self.board.row or recorded != self.recorded_seen):
             self.board.row, self.recorded_seen = dict(row), recorded
-            self.visual._amend()
+            self.visual._table.amend()
 
     def has_news(self) -> bool:
         "Whether there is a validation or a notice to pass on."
