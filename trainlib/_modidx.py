@@ -19,6 +19,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': 'http://loc
                                                                                    'trainlib/base/adapters.py'),
                                         'trainlib.base.adapters.warn_if_merged': ( 'base/adapters.html#warn_if_merged',
                                                                                    'trainlib/base/adapters.py'),
+                                        'trainlib.base.adapters.warn_of_exported_scales': ( 'base/adapters.html#warn_of_exported_scales',
+                                                                                            'trainlib/base/adapters.py'),
                                         'trainlib.base.adapters.warn_of_scales': ( 'base/adapters.html#warn_of_scales',
                                                                                    'trainlib/base/adapters.py')},
             'trainlib.base.arguments': {},

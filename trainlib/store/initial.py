@@ -8,17 +8,18 @@ __all__ = ['latest_weights', 'named_weights', 'init_from']
 # %% ../../nbs/store/initial.ipynb #73e69ea2
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..base import files
-from ..base.adapters import exported_names
+from ..base.adapters import exported_names, warn_of_exported_scales, warn_of_scales
 from ..base.weights import load_own_state, own_name, own_state, shapes
-from ..errors import StoreError
+from ..errors import RunError, StoreError
 from .copies import fetch, listed, snapshots
-from .folder import find_run
+from .folder import find_run, is_run
 from .foreign import prefix_of, read_weights
 from .frozen import FrozenMissing
 from .info import read_info
@@ -108,6 +109,12 @@ def init_from(model: nn.Module, source: Any) -> str:
     "Load what fits of `source` into `model`. Returns a line for the log."
     with obtained(getattr(source, "path", source), "init_from") as path:
         theirs, ours = {own_name(k): v for k, v in _read(path).items()}, own_state(model)
+        folder = (find_run(path) or path) if path.is_dir() else path.parent
+        if is_run(folder):
+            with suppress(RunError, OSError):  # a weight file is of use without its record
+                warn_of_scales(model, read_info(folder).summary.get("adapter_scales"))
+        else:
+            warn_of_exported_scales(model, folder)
     adapter = exported_names(model, ours)
     expected = list(adapter.values()) if (theirs.keys() - ours.keys()) & adapter.keys() else list(ours)
     theirs = {name if name in ours else adapter.get(name, name): value for name, value in theirs.items()}
