@@ -18,29 +18,29 @@ from typing import Any
 
 from torch import nn
 
-from .base.arguments import ARGUMENTS
+from .arguments import ARGUMENTS
 from .base.console import in_notebook
-from .base.defaults import check_folder, refuse_unknown, with_defaults
+from .base.docstrings import completed
 from .base.files import shown
-from .base.settings import Settings, whole
 from .base.tracebacks import with_short_tracebacks
 from .base.world import local_rank
 from .data.curriculum import Curriculum
 from .data.opening import with_loader
-from .docstrings import completed
+from .defaults import check_folder, refuse_unknown, with_defaults
 from .errors import add_note, never
 from .loop.call import Asked, Call
 from .loop.callback import Callback
 from .loop.fit import fit
 from .loop.provenance import is_as_left, noting_weights
 from .loop.steering import checked
+from .remote.remote import localized, without_credentials
 from .run import Run
+from .settings import Settings, whole
 from .step.engine import Engine, check_model
 from .step.evaluation import Evaluator
 from .step.prediction import Predictions, are_sets, predictions
 from .store.changes import STEERABLE
 from .store.record import Record
-from .store.remote import localized, without_credentials
 from .store.samples import sources_of
 from .tasks.base import Task
 from .views.live import live
@@ -143,7 +143,7 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
         if at is None:
             run = Run(_execute(call))
         else:
-            from trainlib.launching.rebuilding import fork
+            from trainlib.launch.rebuilding import fork
 
             run = Run(fork(call, _checked_call(parents) if parents else call, _past_step(at), _execute))
     if call.settings.background and not call.settings.quiet:
@@ -167,7 +167,7 @@ def _in_background(run: Run) -> str:
 def _execute(call: Call) -> Path:
     settings = call.settings
     if _launches(settings):
-        from trainlib.launching import launch
+        from trainlib.launch import launch
 
         return launch.background(call) if settings.background else launch.foreground(call)
     if call.is_replay:  # which shows nothing

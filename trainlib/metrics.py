@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .docstrings import completed
+from .base.docstrings import completed
 
 # %% ../nbs/metrics.ipynb #961dcd4a
 class _Reading(NamedTuple):

@@ -17,24 +17,24 @@ from torch import nn
 
 from .base import files
 from .base.adapters import warn_if_merged, warn_of_scales
-from .base.settings import Settings
+from .base.docstrings import completed
 from .base.weights import load_own_state
-from .docstrings import completed
 from .errors import RunError
 from .loop.replay import replay
 from .loop.steering import checked
+from .remote import copies
+from .remote.mirror import warn_unless_whole
+from .remote.remote import localized
+from .remote.sources import obtained
 from .run_tables import RunTables
+from .settings import Settings
 from .shards.urls import local_path, url_of
 from .step.tracing import Finding
-from .store import copies
 from .store.export import write_pretrained, write_safetensors
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written_here
 from .store.initial import named_weights
-from .store.mirror import warn_unless_whole
 from .store.record import Record
-from .store.remote import localized
 from .store.requests import request
-from .store.sources import obtained
 from .store.tails import Printed
 from .views.forecast import Forecast, forecast
 from .views.live import live

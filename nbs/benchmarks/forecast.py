@@ -31,8 +31,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from trainlib import lr_find, metrics, train
-from trainlib.base.schedules import Schedule
 from trainlib.errors import DivergedError
+from trainlib.step.schedules import Schedule
 from trainlib.store.info import RunInfo
 from trainlib.store.record import Record
 from trainlib.views.forecast import forecast, levelling

@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 from step import TakeTurns
 
-from trainlib.base.plan import Plan
 from trainlib.bench.workloads import hand_steps, mlp, with_trainlib
+from trainlib.data.plan import Plan
 from trainlib.loop.steering import Steering
 from trainlib.store import retention
 from trainlib.store.requests import request

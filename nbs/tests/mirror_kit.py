@@ -15,7 +15,7 @@ import torch
 from kit import Augmented, Net, fit, same, same_run, tmp
 
 from trainlib import EMA, Callback, Run
-from trainlib.store import copies
+from trainlib.remote import copies
 
 
 class Shelf(fsspec.AbstractFileSystem):
@@ -97,11 +97,11 @@ def machine(disk=None, beat=0.2, patience=30):
     with (
         mock.patch.dict(os.environ, TRAINLIB_CACHE=str(disk := disk or tmp())),
         mock.patch("os.fsync", bool),
-        mock.patch.multiple("trainlib.store.beats", BEAT_SECONDS=beat, SILENT_TO_READ=int(30 / beat)),
-        mock.patch.multiple("trainlib.store.copies", POLL_SECONDS=0.05),
-        mock.patch.multiple("trainlib.store.remote", FIRST_PAUSE=0.001),
+        mock.patch.multiple("trainlib.remote.beats", BEAT_SECONDS=beat, SILENT_TO_READ=int(30 / beat)),
+        mock.patch.multiple("trainlib.remote.copies", POLL_SECONDS=0.05),
+        mock.patch.multiple("trainlib.remote.remote", FIRST_PAUSE=0.001),
         mock.patch.multiple(
-            "trainlib.store.mirror", LOOK_SECONDS=0.005, RECORD_SECONDS=2 * beat, PATIENCE_SECONDS=patience
+            "trainlib.remote.mirror", LOOK_SECONDS=0.005, RECORD_SECONDS=2 * beat, PATIENCE_SECONDS=patience
         ),
     ):
         yield disk
@@ -191,7 +191,7 @@ def go(path, model=None, callbacks=(), **more):
 
 def mirrored(state):
     "Wait until the store has the newest snapshot."
-    from trainlib.store.mirror import mirrors
+    from trainlib.remote.mirror import mirrors
 
     state._checkpoints.snapshots.writer.wait()
     if mirror := mirrors.get(state.path):

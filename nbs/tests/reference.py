@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 import trainlib
-from trainlib.docstrings import PROSE, entries, explained, names_in, sections, with_default
+from trainlib.base.docstrings import PROSE, entries, explained, names_in, sections, with_default
 from trainlib.loop.state import State
 
 PAGE = Path(__file__).parent.parent / "guides" / "reference.ipynb"

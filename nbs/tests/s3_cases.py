@@ -17,8 +17,8 @@ from s3_killing import SECRET, Server, forked, scratch, warm_up
 
 from trainlib import Run
 from trainlib.errors import RunError, StoreError
-from trainlib.store import copies
-from trainlib.store.mirror import mirrors
+from trainlib.remote import copies
+from trainlib.remote.mirror import mirrors
 
 
 def downloaded(url):

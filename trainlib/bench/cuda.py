@@ -22,11 +22,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from ..api import train
 from .workloads import MLP, by_hand, mlp, race, transformer, with_trainlib
 from ..callbacks.ema import EMA
-from ..device.flags import torch_flags
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..metrics import accuracy
 from ..run import Run
+from ..step.device import torch_flags
 from ..tasks.base import Output
 
 # %% ../../nbs/bench/cuda.ipynb #427c7741

@@ -9,10 +9,10 @@ __all__ = ['EarlyStopping']
 import math
 from typing import Any
 
-from ..base.schedules import Patience
-from ..base.settings import amount, whole
 from ..loop.callback import Callback
 from ..loop.state import State
+from ..settings import amount, whole
+from ..step.schedules import Patience
 
 # %% ../../nbs/callbacks/early_stopping.ipynb #139a84d7
 class EarlyStopping(Callback):

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.settings import amount
 from ..base.torch_private import foreach_lerp_
 from ..base.weights import local, own_name, placed_like
 from ..loop.callback import Callback
 from ..loop.state import State
+from ..settings import amount
 
 # %% ../../nbs/callbacks/ema.ipynb #eea497fe
 class EMA(Callback):

@@ -18,14 +18,14 @@ import torch
 from torch import Tensor
 
 from ..base.buffers import Buffers
+from ..base.docstrings import completed
 from ..base.rng import derive, seed_all
-from ..base.settings import whole
 from ..base.trees import leaves, map_tensors
 from ..data.batches import outline, to_device
 from ..data.packing import is_packed_rows
-from ..docstrings import completed
 from ..loop.callback import Callback
 from ..loop.state import State
+from ..settings import whole
 from ..store.exhibits import captioned, encoded
 from ..tasks.sampling import Absent, Sampler, absences
 from ..tasks.tokens import CompoundTokens, Tokens, TokenTask

@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from ..base import files
-from ..base.settings import amount
+from ..base.docstrings import completed
 from ..base.weights import own_name
-from ..docstrings import completed
 from ..errors import RunError
 from ..loop.callback import Callback
 from ..loop.state import State
+from ..remote.copies import fetch
+from ..settings import amount
 from ..step.results import Outcome
-from ..store.copies import fetch
 from ..store.tails import Tail
 
 # %% ../../nbs/callbacks/gradient_health.ipynb #d75343f3

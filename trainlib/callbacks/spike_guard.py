@@ -8,9 +8,9 @@ __all__ = ['LEAD', 'SpikeGuard']
 # %% ../../nbs/callbacks/spike_guard.ipynb #ad1a5e9b
 from itertools import islice
 
-from ..base.settings import whole
 from ..loop.callback import Callback
 from ..loop.state import State
+from ..settings import whole
 from ..step.results import Outcome
 from ..views.spikes import LONGEST, Detector, Spike, changed_before
 from ..views.text import number, plural

@@ -12,8 +12,8 @@ import re
 import time
 from typing import Any
 
+from ..base.docstrings import completed
 from .tracking import TRACKER_ARGUMENTS, Report, Tracker, description, final_status, require
-from ..docstrings import completed
 from ..shards.urls import local_path
 from ..store.exhibits import Item
 from ..store.record import Record

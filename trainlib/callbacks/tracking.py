@@ -21,9 +21,9 @@ import numpy as np
 
 from ..base import files
 from ..base.config import flat
-from ..base.settings import whole
 from ..loop.callback import Callback
 from ..loop.state import State
+from ..settings import whole
 from ..store.exhibits import Exhibit, Exhibits
 from ..store.record import Record
 from ..views.marks import in_force

@@ -17,16 +17,16 @@ import torch
 from torch import Tensor
 
 from ..base import files
-from ..base.settings import one_of, whole
 from ..base.trees import map_leaves
 from ..data.batches import is_column
 from ..errors import RunError, add_note
 from ..loop.callback import Callback
 from ..loop.state import State
+from ..remote.copies import fetch
+from ..settings import one_of, whole
 from ..step.cases import Case
 from ..step.checks import more_is_better
 from ..step.meters import Meters
-from ..store.copies import fetch
 from ..tasks.base import Output
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #c96bcd6b

@@ -15,9 +15,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset
 
-from ..base.plan import Plan, StepSizes
 from ..base.rng import derive, permutation
-from ..base.settings import whole
 from .batches import Batch
 from .changes import UNCHANGED, Changes, Version
 from .datasets import OrderedDataset, is_stream
@@ -26,8 +24,10 @@ from .feed import Loading
 from .indexed import IndexedFeed, in_memory
 from .mix import Mix, MixOrder, apportion, lowest_terms
 from .order import SamplerOrder
+from .plan import Plan, StepSizes
 from .readers import keeps_batches
 from .streamed import Collating, StreamFeed
+from ..settings import whole
 
 # %% ../../nbs/data/blending.ipynb #c2060f2f
 class Member(StreamFeed):

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from ..base.plan import StepSizes
 from ..base.rng import derive, permutation, preserved, seed_all
-from ..base.settings import whole
 from .datasets import is_stream, shuffle_of
 from .order import Order
+from .plan import StepSizes
 from .tables import are_columns, is_pandas
 from ..errors import SampleError, add_note
+from ..settings import whole
 
 # %% ../../nbs/data/buckets.ipynb #1d27da47
 def _measured(dataset: Any, length: Callable[[Any], Any]) -> list[Any]:

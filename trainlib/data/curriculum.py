@@ -18,7 +18,6 @@ import numpy as np
 import torch
 
 from ..base.rng import derive, preserved, seed_all
-from ..base.settings import Settings
 from ..base.world import World
 from .batches import Batch
 from .buckets import BucketOrder
@@ -27,6 +26,7 @@ from .feed import Feed
 from .indexed import IndexedFeed
 from .order import Order, SamplerOrder
 from ..errors import SampleError, add_note
+from ..settings import Settings
 
 # %% ../../nbs/data/curriculum.ipynb #4dcc77f5
 def _growing(e: int, epochs: int) -> tuple[Fraction, Fraction]:

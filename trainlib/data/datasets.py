@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
-from ..base.settings import Settings
 from .order import Order
 from ..errors import SampleError
+from ..settings import Settings
 
 # %% ../../nbs/data/datasets.ipynb #838850cd
 class OrderedDataset(Dataset):

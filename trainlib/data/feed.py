@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from ..base.plan import Plan, StepSizes
 from ..base.world import World
 from .batches import Batch
 from .changes import Changes, Version, warn_of_lost
 from .collating import Collator
 from .epochs import Epochs
 from .fields import Fields
+from .plan import Plan, StepSizes
 from .sorting import Cut
 from ..errors import never
 

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from ..base.plan import StepSizes
 from ..base.rng import SEEDERS, derive, preserved, seed_all
 from .batches import Batch
 from .changes import Changes, as_of
@@ -27,6 +26,7 @@ from .epochs import Epochs
 from .fallback import OptionalWorkers
 from .feed import Feed, Loading
 from .order import Order, SamplerOrder, share
+from .plan import StepSizes
 from .sorting import Cut
 from .workers import Workers, caught
 from ..errors import SampleError

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..base.plan import StepSizes
-from ..base.settings import whole
 from ..base.trees import leaves
 from .batches import Batch, is_column, outline, take
 from .epochs import Epochs
 from .feed import Loading
 from .order import share
+from .plan import StepSizes
 from .streamed import StreamFeed
+from ..settings import whole
 
 # %% ../../nbs/data/kept.ipynb #ba394b32
 def rows_of(data: Any) -> int | None:

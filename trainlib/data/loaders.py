@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from ..base.plan import StepSizes
 from ..base.rng import derive, seed_all
 from ..base.trees import leaves
 from .batches import Batch, is_column, take
@@ -25,6 +24,7 @@ from .epochs import Epochs
 from .feed import Feed, Loading
 from .items import Copier
 from .overrun import checksum
+from .plan import StepSizes
 
 # %% ../../nbs/data/loaders.ipynb #0c6546bc
 def iterates_itself(loader: DataLoader[Any]) -> bool:

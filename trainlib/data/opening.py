@@ -21,7 +21,6 @@ import torch
 from torch.utils import data as torch_data
 
 from ..base.rng import derive
-from ..base.settings import Settings
 from ..base.world import World
 from .blending import BlendFeed
 from .buckets import Buckets
@@ -40,6 +39,7 @@ from .spawning import would_rerun_script
 from .streamed import StreamFeed
 from .tables import are_columns, as_dataset, is_pandas
 from ..errors import never
+from ..settings import Settings
 
 # %% ../../nbs/data/opening.ipynb #fcc225ef
 def _batching(loader: torch_data.DataLoader[Any]) -> torch_data.BatchSampler | None:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..base.plan import StepSizes
 from ..base.rng import derive, permutation, preserved, seed_all
+from .plan import StepSizes
 
 # %% ../../nbs/data/order.ipynb #164f20ec
 def share(n: int, rank: int, world: int) -> slice:

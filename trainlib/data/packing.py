@@ -19,11 +19,11 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from ..base.rng import preserved, seed_all
-from ..base.settings import whole
 from .batches import outline
 from .datasets import OrderedDataset
 from .order import Order
 from ..errors import SampleError, add_note
+from ..settings import whole
 
 # %% ../../nbs/data/packing.ipynb #273fcaba
 _READ = ("input_ids", "attention_mask", "labels")

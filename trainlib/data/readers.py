@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..base.rng import derive, seed_all
-from ..base.settings import whole
 from ..base.torch_private import CAN_POSE_AS_WORKER, as_worker
 from .feed import Loading
 from .items import Copier, Unbatcher, looks_batched
 from .pipelines import Traits, seeded
 from .workers import Workers, caught
+from ..settings import whole
 
 # %% ../../nbs/data/readers.ipynb #f23827de
 BLOCK = 1024

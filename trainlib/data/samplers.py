@@ -19,7 +19,6 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from ..base.plan import StepSizes
 from ..base.rng import derive, preserved, seed_all
 from ..base.world import World
 from .batches import Batch
@@ -27,6 +26,7 @@ from .epochs import nested
 from .feed import Loading
 from .indexed import IndexedFeed
 from .order import Order, SamplerOrder
+from .plan import StepSizes
 from .survey import Survey
 from ..errors import add_note
 

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from ..base.plan import Plan, StepSizes
 from ..base.rng import derive, seed_all
 from ..base.world import World
 from .batches import Batch
@@ -21,6 +20,7 @@ from .feed import Feed, Loading
 from .items import has_listed, unlisted
 from .order import share
 from .overrun import checksum
+from .plan import Plan, StepSizes
 from .sorting import Cut
 from .streams import Stream, blocks_as_read, in_order
 from ..errors import add_note

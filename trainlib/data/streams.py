@@ -20,7 +20,6 @@ from typing import Any
 import numpy as np
 
 from ..base.rng import derive, permutation
-from ..base.settings import whole
 from .changes import UNCHANGED, Changes, Version, as_of
 from .fallback import OptionalWorkers
 from .feed import Loading
@@ -29,6 +28,7 @@ from .readers import Part, Readers, blocks
 from .survey import Survey
 from .workers import Workers
 from ..errors import add_note
+from ..settings import whole
 
 # %% ../../nbs/data/streams.ipynb #3d94239d
 def _has_position(value: Any) -> bool:

@@ -16,12 +16,12 @@ from pathlib import Path
 from ..base.files import shown
 from ..base.weights import own_name, own_state
 from ..data.batches import Batch, Pieces
-from ..device.precision import WIDER
 from ..errors import Failure, Interrupted, PeerError, add_note
 from .checkpoints import Checkpoints
 from .recovery import IN_A_ROW, Rollback
 from .setup import Setup
 from ..step.checks import finite_in_fp32
+from ..step.device import WIDER
 from ..step.results import Outcome, StepResult
 from ..step.tracing import all_finite
 from ..store.changes import Change, span

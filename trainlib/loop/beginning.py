@@ -9,11 +9,11 @@ __all__ = ['check_skip', 'newly_skipped', 'begin']
 from dataclasses import replace
 from typing import Any
 
-from ..base.settings import is_torch_schedule
 from .checkpoints import Checkpoints
 from .forking import Branch, begin_fork
 from .modes import Modes, modes_of
 from .opening import Target, config_changes
+from ..settings import is_torch_schedule
 from ..store.changes import Change
 from ..store.summary import summary_lines
 

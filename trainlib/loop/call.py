@@ -20,12 +20,12 @@ from torch import nn
 
 import trainlib
 from ..base import files
-from ..base.defaults import in_use
 from ..base.rng import derive
-from ..base.settings import Settings
-from ..store import copies
+from ..defaults import in_use
+from ..remote import copies
+from ..remote.remote import remote_of
+from ..settings import Settings
 from ..store.info import RunInfo, read_info
-from ..store.remote import remote_of
 
 # %% ../../nbs/loop/call.ipynb #f80a8716
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from trainlib.loop.state import State
-from ..docstrings import completed
+from ..base.docstrings import completed
 
 # %% ../../nbs/loop/callback.ipynb #9663a3e9
 _HOOK_ARGUMENTS = """

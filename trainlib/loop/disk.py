@@ -16,8 +16,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..base.plan import CHECKPOINTS
 from ..base.weights import is_dense, local, own_name
+from ..data.plan import CHECKPOINTS
 from .callback import Callback
 from .setup import Setup
 from ..store.info import RunInfo

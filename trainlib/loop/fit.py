@@ -14,10 +14,9 @@ from typing import Any
 
 from torch import nn
 
-from ..base.plan import Plan
 from ..base.world import joined, local_rank
+from ..data.plan import Plan
 from ..data.splits import Fingerprints
-from ..device.backend import choose_device
 from ..errors import never
 from .beginning import begin, newly_skipped
 from .call import Call
@@ -33,6 +32,7 @@ from .opening import Target, describe, has_ended
 from .progress import Progress
 from .setup import Setup
 from .state import State
+from ..step.device import choose_device
 from ..step.engine import Engine
 from ..step.optimizers import Optimizers
 from ..store.info import RunInfo

@@ -9,7 +9,7 @@ __all__ = ['Length']
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..base.plan import Plan
+from ..data.plan import Plan
 
 # %% ../../nbs/loop/length.ipynb #e475e1cd
 @dataclass(frozen=True)

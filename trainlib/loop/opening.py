@@ -31,11 +31,12 @@ from .interrupts import Interrupts
 from .length import Length
 from .setup import Setup
 from .steering import mixes_decay
+from ..remote import claims
+from ..remote.copies import fetch
 from ..step.checks import choose_monitor, warn_of_surprises
 from ..step.summary import data_facts, sizes
-from ..store import claims, folder
+from ..store import folder
 from ..store.changes import STEERABLE, Changes
-from ..store.copies import fetch
 from ..store.family import copy_past
 from ..store.frozen import FrozenMissing
 from ..store.identity import check_same, differences, identity

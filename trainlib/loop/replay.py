@@ -16,10 +16,10 @@ import torch
 from torch import nn
 
 from ..base.rng import seed_all
-from ..base.settings import Settings
 from ..base.weights import load_own_state, own_name
 from ..data.batches import Pieces
 from ..errors import Restart, RunError
+from ..settings import Settings
 from ..step.engine import Engine
 from ..step.pieces import Splitter
 from ..step.tracing import Finding, Tracer, all_finite

@@ -18,14 +18,13 @@ import torch
 from torch import Tensor
 
 from ..base.clock import Clock
-from ..base.plan import Plan
-from ..base.schedulers import schedule_for
 from ..base.weights import in_mode, swapped
 from ..data.batches import Batch
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.datasets import rules_in_force
 from ..data.opening import open_feed
 from ..data.padding import padding_facts
+from ..data.plan import Plan
 from ..data.tables import check_same_columns
 from ..errors import ShardError, never
 from .length import Length
@@ -40,6 +39,7 @@ from ..step.loss_state import check_loss_parameters
 from ..step.meters import Meters
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.recipe import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
+from ..step.schedules import schedule_for
 from ..step.step import Stepper, TaskWithStep
 from ..store.initial import init_from
 from ..tasks.base import LossError

@@ -17,13 +17,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..base.settings import Settings
 from ..base.weights import load_own_state
 from .checkpoints import Checkpoints
 from .recovery import Rollback
 from .steering import checked
+from ..remote.copies import fetch
+from ..settings import Settings
 from ..step.cases import Case, each_case, first_samples
-from ..store.copies import fetch
 from ..store.exhibits import write_exhibit
 from ..store.record import Record
 from ..store.weight_files import load_weights

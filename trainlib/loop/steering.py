@@ -11,9 +11,9 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
-from ..base.settings import Settings
 from .progress import Progress
 from .setup import Setup
+from ..settings import Settings
 from ..step.groups import free_of_decay
 from ..store.changes import STEERABLE, Change
 from ..store.info import RunInfo

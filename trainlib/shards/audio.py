@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..base.settings import whole
+from ..settings import whole
 from .images import plain
 
 # %% ../../nbs/shards/audio.ipynb #54df144e

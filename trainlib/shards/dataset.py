@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from ..base.settings import whole
+from ..base.docstrings import completed
 from ..data.datasets import OrderedDataset
-from ..docstrings import completed
 from ..errors import ShardError
+from ..settings import whole
 from .cache import Cache, digest
 from .decoding import Decoders, alternatives
 from .order import VERSION, ShardOrder, lanes_for

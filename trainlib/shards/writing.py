@@ -24,7 +24,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ..base.files import partial_name, sync_folder
-from ..base.settings import whole
+from ..settings import whole
 from .audio import SOUNDS, encode_audio
 from .dataset import Shards, field_names
 from .decoding import BUILT_IN, alternatives, decode_int, decode_json, decode_text

@@ -18,16 +18,16 @@ import torch
 from torch import Tensor
 
 from .. import metrics
-from ..base.plan import Plan
 from ..base.rng import preserved, seed_all
-from ..base.settings import Settings
 from ..base.torch_private import BATCH_NORMS
 from ..base.trees import leaves, map_tensors
 from ..base.weights import in_mode
 from ..data.batches import Batch, outline, take
 from ..data.order import share
 from ..data.packing import is_packed_rows
+from ..data.plan import Plan
 from ..errors import add_note
+from ..settings import Settings
 from .boundaries import check_boundaries
 from .engine import Engine
 from .meters import Meters

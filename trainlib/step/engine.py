@@ -16,16 +16,14 @@ from torch import Tensor, nn
 
 from ..base.compiling import compile_keywords, uses_cuda_graphs
 from ..base.rng import preserved
-from ..base.settings import Settings
 from ..base.trees import map_tensors
 from ..base.world import World, local_rank
 from ..data.batches import to_device
-from ..device.backend import Backend
-from ..device.flags import torch_flags
 from ..errors import Restart
-from ..parallel.replicated import Replicated
-from ..parallel.sharded import Sharded
-from ..parallel.single import Single
+from ..settings import Settings
+from .device import Backend, torch_flags
+from .fsdp import Sharded
+from .parallel import Replicated, Single
 from .pieces import Splitter
 from ..tasks.base import Output, Reading, choose_task, run_task
 from ..tasks.moments import Moment, afterwards, takes_state

@@ -22,10 +22,10 @@ from ..data.batches import Batch, outline
 from ..data.digests import batch_digests
 from ..data.feed import Feed
 from ..data.opening import open_feed
-from ..device.precision import WIDER
 from ..errors import Interrupted, Restart, add_note, never
 from .boundaries import check_boundaries
 from .checks import trial
+from .device import WIDER
 from .engine import Engine
 from .functions import NotRecordable, without_clashes
 from .meters import Entry, Meters

@@ -15,8 +15,8 @@ from typing import Any
 
 from torch import nn
 
-from ..base.settings import Settings, amount
 from ..base.weights import own_name, uncompiled
+from ..settings import Settings, amount
 
 # %% ../../nbs/step/groups.ipynb #84ef1776
 def _frozen_ids(model: nn.Module, settings: Settings) -> set[int]:

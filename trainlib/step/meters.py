@@ -18,9 +18,9 @@ from ..base.trees import map_tensors
 from ..base.world import World
 from ..data.batches import outline
 from ..data.joining import Collection
-from ..device.precision import widened
 from ..metrics import _WholeSet
 from .averaging import AveragingCheck, Scored
+from .device import widened
 from .functions import Function, NotRecordable, Sums, columns, weighted, without_clashes
 from .objects import MetricObject, is_object
 from ..tasks.base import Output, Reading, Task

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..base.settings import Settings
 from ..base.trees import map_tensors
 from ..base.weights import is_sharded, own_name, placed_like
+from ..settings import Settings
 from .adamw import AdamW
 from .fusing import has_fused_form, is_fusable, set_fused, step_unless, takes_a_flag
 from .muon import Muon

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from ..base.buffers import Buffers
 from ..base.clock import Clock
-from ..base.settings import whole
 from ..base.trees import map_tensors
 from ..base.weights import own_name
 from ..data.batches import Batch
+from ..settings import whole
 from .engine import Engine
 from .functions import without_clashes
 from .meters import Meters

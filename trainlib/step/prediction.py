@@ -23,10 +23,10 @@ from ..data.fields import fields_taken
 from ..data.joining import Collection
 from ..data.opening import open_feed
 from ..data.tables import as_dataset, as_tensor, is_pandas
-from ..device.precision import widened
 from ..errors import Restart, add_note
 from ..shards.progress import Progress
 from .boundaries import check_boundaries
+from .device import widened
 from .engine import Engine
 from .evaluation import Pass
 from .pieces import Splitter

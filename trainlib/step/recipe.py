@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..base.settings import Settings
 from ..base.weights import local, own_name, uncompiled
+from ..settings import Settings
 
 # %% ../../nbs/step/recipe.ipynb #1e2aa4d1
 def _is_from(module: nn.Module, package: str, name: str) -> bool:

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ..base.files import write_text
-from ..base.schedules import Leg
 from ..errors import RunError
+from ..step.schedules import Leg
 from .tails import Tail
 
 # %% ../../nbs/store/changes.ipynb #7383ea4c

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from ..base import files
-from .copies import fetch
+from ..remote.copies import fetch
 from .tails import Tail
 
 # %% ../../nbs/store/exhibits.ipynb #cc97bd43

@@ -18,8 +18,9 @@ from typing import Any
 
 from ..base import files
 from ..data.splits import TRAINING
+from ..remote.copies import fetch
+from ..remote.remote import remote_of
 from .changes import Changes
-from .copies import fetch
 from .drawn import copy_drawn
 from .exhibits import copy_exhibits
 from .folder import is_run
@@ -27,7 +28,6 @@ from .frozen import frozen_file
 from .info import RunInfo, read_info
 from .labels import read_label
 from .record import Record
-from .remote import remote_of
 from .tails import Tail
 
 # %% ../../nbs/store/family.ipynb #8e3fb043

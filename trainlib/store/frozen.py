@@ -18,7 +18,7 @@ from ..base import files
 from ..base.weights import is_dense, local, placed_like, same_bits
 from ..base.world import World
 from ..errors import RunError
-from .copies import fetch
+from ..remote.copies import fetch
 from .staging import Stage
 
 # %% ../../nbs/store/frozen.ipynb #a5d59b87

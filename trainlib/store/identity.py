@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..base.files import shown
-from ..base.settings import Settings
 from ..errors import ResumeError
+from ..settings import Settings
 from ..step.optimizers import Optimizers
 
 # %% ../../nbs/store/identity.ipynb #cc7b627f

@@ -18,14 +18,14 @@ from ..base import files
 from ..base.adapters import exported_names, warn_of_exported_scales, warn_of_scales
 from ..base.weights import load_own_state, own_name, own_state, shapes
 from ..errors import RunError, StoreError
-from .copies import fetch, listed, snapshots
+from ..remote.copies import fetch, listed, snapshots
+from ..remote.sources import obtained
 from .folder import find_run, is_run
 from .foreign import prefix_of, read_weights
 from .frozen import FrozenMissing
 from .info import read_info
 from .labels import read_label
 from .snapshots import read_snapshot
-from .sources import obtained
 from .weight_files import load_weights
 
 # %% ../../nbs/store/initial.ipynb #34141135

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from ..base.files import explained, write_text
+from ..remote.copies import is_running, snapshots
 from .changes import Changes
-from .copies import is_running, snapshots
 from .drawn import Drawn
 from .info import RunInfo, read_info
 from .rates import Rates

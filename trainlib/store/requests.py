@@ -12,7 +12,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from .copies import ask
+from ..remote.copies import ask
 
 # %% ../../nbs/store/requests.ipynb #85e39841
 def request(run: Path, values: dict[str, Any]) -> Path:

@@ -21,7 +21,7 @@ from ..data.indexed import unwrapped
 from ..data.order import Order, StoredOrder
 from ..data.splits import Fingerprint
 from ..errors import RunError
-from .copies import listed
+from ..remote.copies import listed
 from .drawn import STREAMS, is_noted, read_drawn
 from .family import lineage
 from .record import Record

@@ -22,8 +22,9 @@ from ..base import bins, files
 from ..base.trees import leaves
 from ..base.world import World, retire
 from ..errors import RunError
+from ..remote import copies, mirror
 from ..step.step import nothing
-from . import copies, links, mirror, retention, sharded
+from . import links, retention, sharded
 from .folder import all_snapshots, is_newest, snapshot_files, snapshot_name
 from .frozen import Frozen, FrozenMissing, completed, frozen_file
 from .record import Record

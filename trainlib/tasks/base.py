@@ -16,13 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base.settings import Settings
 from ..base.weights import uncompiled
 from ..data.batches import outline
 from ..data.datasets import rules_in_force
 from ..data.fields import fields_taken
 from ..data.packing import is_packed_rows
 from ..metrics import _Reading as Reading
+from ..settings import Settings
 from .probes import labels_reading, scored_labels
 from .separating import Rows, Way, labels_within, way_for
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..base.plan import Plan
+from ..data.plan import Plan
 
 # %% ../../nbs/tasks/moments.ipynb #408c08c3
 class Moment(NamedTuple):

@@ -12,9 +12,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base.settings import one_of, whole
 from ..base.trees import leaves, map_tensors
 from ..data.batches import outline
+from ..settings import one_of, whole
 from .base import Output, Task, WithLoss
 from .moments import takes_state
 

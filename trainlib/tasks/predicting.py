@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base.settings import Settings
 from ..base.weights import uncompiled
 from ..data.batches import outline
 from ..data.fields import fields_taken
+from ..settings import Settings
 from .base import TARGET_NAMES, Output, call, fields_of
 from .moments import takes_state
 

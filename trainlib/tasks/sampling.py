@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.settings import amount, whole
 from ..base.weights import uncompiled
 from ..data.batches import outline
+from ..settings import amount, whole
 from .tokens import CompoundTokens, Tokens, forward, logits_in
 
 # %% ../../nbs/tasks/sampling.ipynb #697f1ebb

@@ -19,12 +19,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..base.settings import amount
+from ..base.docstrings import completed
 from ..base.trees import leaves
 from ..base.weights import is_sharded, uncompiled
 from ..data.batches import outline, take
 from ..data.packing import is_packed_rows
-from ..docstrings import completed
+from ..settings import amount
 from .base import LossError, Output, Reading
 from .probes import tried
 from .separating import Rows, Way, labels_within, way_for

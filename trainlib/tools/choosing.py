@@ -19,12 +19,12 @@ from typing import Any
 from ..base.durations import seconds
 from ..base.files import shown
 from ..errors import RunError
+from ..remote.copies import find_run
+from ..remote.remote import localized, remote_of
+from ..remote.search import runs_below
 from ..run import Run
-from ..store.copies import find_run
 from ..store.info import read_info
 from ..store.record import Record
-from ..store.remote import localized, remote_of
-from ..store.search import runs_below
 
 # %% ../../nbs/tools/choosing.ipynb #dd782eb2
 def _is_readable(path: Path) -> bool:

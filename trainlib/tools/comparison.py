@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from datetime import date, timedelta
 from typing import TYPE_CHECKING, Any
 
-from ..base.settings import whole
 from ..run import Run
+from ..settings import whole
 from ..store.record import Record, printable
 from .choosing import created, moment, named, ranking, results
 from .differences import differences

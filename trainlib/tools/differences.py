@@ -12,7 +12,7 @@ from itertools import combinations
 from typing import Any
 
 from ..base.config import flat
-from ..base.settings import Settings
+from ..settings import Settings
 from ..store.info import Group, RunInfo
 from ..store.record import Record
 from ..views.marks import in_force

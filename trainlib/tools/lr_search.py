@@ -18,15 +18,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..base.arguments import ARGUMENTS
+from ..arguments import ARGUMENTS
 from ..base.borrowing import borrowed
-from ..base.defaults import with_defaults
-from ..base.settings import Settings, amount, whole
+from ..base.docstrings import completed
 from ..base.tracebacks import with_short_tracebacks
 from ..data.opening import with_loader
-from ..docstrings import completed
+from ..defaults import with_defaults
 from ..loop.call import default_seed
 from ..loop.recovery import IN_A_ROW
+from ..settings import Settings, amount, whole
 from ..step.engine import check_model
 from ..step.groups import plan_groups
 from ..step.optimizers import Optimizers, make_optimizers
@@ -116,7 +116,8 @@ class RangeTest:
         "The loss against the rate."
         from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-        from trainlib.views.curves import COLORS, GREY, Picture, fit_axis
+        from trainlib.views.curves import Picture, fit_axis
+        from trainlib.views.legends import COLORS, GREY
 
         figure = Picture(7.2, 3.2)
         grid = figure.add_gridspec(left=0.1, right=0.97, top=0.88, bottom=0.16)

@@ -92,7 +92,7 @@ class Overlay(NamedTuple):
 
 
 def _styles(names: list[str], labels: dict[str, str], best: str | None) -> dict[str, dict[str, Any]]:
-    from trainlib.views.curves import COLORS, GREY
+    from trainlib.views.legends import COLORS, GREY
 
     styles: dict[str, dict[str, Any]] = {name: {"color": GREY, "alpha": 0.35, "zorder": 1.5} for name in names}
     for i, name in enumerate(sorted(labels, key=lambda name: name != best)):
@@ -103,7 +103,8 @@ def _styles(names: list[str], labels: dict[str, str], best: str | None) -> dict[
 
 def _add_legend(figure: Any, entries: list[tuple[Any, str]]) -> float:
     "Above the panels, in as many columns as fit. Returns its height in inches."
-    from trainlib.views.curves import GREY, literal
+    from trainlib.views.curves import literal
+    from trainlib.views.legends import GREY
 
     style: Any = {"frameon": False, "fontsize": 9, "labelcolor": GREY, "borderaxespad": 0.2, "columnspacing": 1.4}
     lines, texts = [line for line, _ in entries], [literal(text) for _, text in entries]

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..base.defaults import with_defaults
-from ..base.settings import Settings, whole
 from ..base.tracebacks import with_short_tracebacks
 from ..data.opening import with_loader
+from ..defaults import with_defaults
+from ..settings import Settings, whole
 from ..shards.urls import local_path
 from ..step.engine import check_model
 from .rehearsal import rehearsal, steps_of

@@ -13,9 +13,9 @@ from typing import Any
 
 from torch import nn
 
-from ..base.settings import Settings
 from ..errors import Failure
 from ..loop.setup import Setup
+from ..settings import Settings
 from ..step.engine import Engine
 from ..step.results import StepResult
 

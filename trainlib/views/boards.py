@@ -21,7 +21,7 @@ from typing import Any
 from fastprogress.fastprogress import ConsoleMasterBar, ConsoleProgressBar, MasterBar, ProgressBar
 
 from ..base.console import in_terminal
-from ..store.mirror import mirror_text
+from ..remote.mirror import mirror_text
 from ..store.record import Record, printable
 from .text import duration, number
 from .timing import finish_text

@@ -17,8 +17,9 @@ import numpy as np
 
 from ..base import files
 from ..store.record import Record
-from .curves import COLORS, GREY, Picture, column_points, fit_axis, legend, literal, png
+from .curves import Picture, column_points, fit_axis, legend, literal, png
 from .layout import families, first_few, is_monitored, val_columns
+from .legends import COLORS, GREY
 from .marks import draw_marks, marks_of
 
 # %% ../../nbs/views/charts.ipynb #1dcb10d1

@@ -13,7 +13,7 @@ from html import escape
 from itertools import groupby
 
 from ..errors import StoreError
-from ..store.copies import fetch
+from ..remote.copies import fetch
 from ..store.exhibits import Exhibit, Item
 from ..store.record import printable
 from .markup import FAINT, PLAIN, data_uri, html_image

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..base.schedules import Schedule
 from ..step.results import Outcome
+from ..step.schedules import Schedule
 from ..store.changes import Change
 from ..store.record import Record
 from .markup import html_figure, html_text
@@ -147,7 +147,8 @@ class Forecast:
 
     def plot(self) -> "Picture":
         "The monitored values so far, and the forecast."
-        from trainlib.views.curves import COLORS, GREY, Picture, fit_axis, legend, thinned
+        from trainlib.views.curves import Picture, fit_axis, legend, thinned
+        from trainlib.views.legends import COLORS, GREY
 
         figure = Picture(7.2, 3.0)
         axes = figure.panel(figure.add_gridspec(left=0.1, right=0.97, top=0.9, bottom=0.16)[0], self.monitor[:30])

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 
-from .curves import GREY, Picture, literal
+from .curves import Picture, literal
+from .legends import GREY
 
 # %% ../../nbs/views/gradients.ipynb #09a95507
 LOW, HIGH, BROKEN, MOST_LABELS = "#d9538c", "#f08a24", "#e02020", 40

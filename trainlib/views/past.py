@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from ..base import files
-from ..base.settings import whole
+from ..remote.copies import all_snapshots
+from ..settings import whole
 from ..step.results import Outcome
-from ..store.copies import all_snapshots
 from ..store.record import Record
 from ..store.samples import NoSuchNames, Samples, SamplesUnknown, Sources
 from .spikes import recorded_cause, spikes_of

@@ -11,10 +11,10 @@ import re
 from html import escape
 
 from ..base.config import flat
-from ..base.settings import Settings
-from ..store.copies import is_running
+from ..remote.copies import is_running
+from ..remote.mirror import mirror_text, not_whole
+from ..settings import Settings
 from ..store.exhibits import read_exhibits
-from ..store.mirror import mirror_text, not_whole
 from ..store.record import Record, printable
 from ..store.summary import summary_lines
 from .exhibits import html_of

@@ -15,8 +15,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..base.schedules import LONGEST_RAMP, RAMP_SHARE
 from ..step.results import Outcome
+from ..step.schedules import LONGEST_RAMP, RAMP_SHARE
 from ..store.changes import STEERABLE, Change
 from ..store.record import Record
 from .text import number, plural

@@ -10,7 +10,7 @@ import math
 import time
 
 from ..base.clock import PHASES
-from ..base.plan import VALIDATIONS
+from ..data.plan import VALIDATIONS
 from ..store.record import Record
 from ..store.summary import scaled
 from ..store.usage import training_seconds
