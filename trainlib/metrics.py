@@ -25,7 +25,6 @@ class _Reading(NamedTuple):
     ignored: int = -100  # the label that the loss leaves out
     time_first: bool = False  # whether the samples are along dimension 1
     checked: bool = False  # whether a batch's values have been looked at, which on a GPU costs a wait
-    version_1: bool = False  # whether the run began in that version, whose scores it keeps
 
 
 def _reading(tensor: Tensor) -> _Reading:
@@ -48,7 +47,7 @@ def _aligned(preds: Tensor, target: Tensor, dim: int | None) -> tuple[Tensor, in
 
 
 def _check_yes_or_no(preds: Tensor, target: Tensor) -> None:
-    if _reading(target).checked or _reading(target).version_1:
+    if _reading(target).checked:
         return
     values = target.float()
     if (((values < 0) | (values > 1)) & (values != -100) & (values != 255)).any():

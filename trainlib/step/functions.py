@@ -149,7 +149,7 @@ class Function:
         return {key: np.divide(*_summed(v)) if hasattr(v, "_counts") else v for key, v in values.items()}
 
     def _kind(self, key: str, value: Tensor, given: tuple[Any, Any, Reading], size: int) -> str | int:
-        if hasattr(value, "_counts") or given[2].version_1:
+        if hasattr(value, "_counts"):
             return "items"
         if key not in self.kinds:
             self.kinds[key] = self._tried(key, value, given, size)

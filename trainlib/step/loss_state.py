@@ -49,7 +49,7 @@ def outside_the_model(engine: Engine, optimizers: Optimizers) -> list[nn.Paramet
 
 def check_loss_parameters(engine: Engine, optimizers: Optimizers) -> None:
     remedy = "To train it, make the loss an attribute of the model too."
-    if (outside := outside_the_model(engine, optimizers)) and engine.world.many and engine.settings.rules > 1:
+    if (outside := outside_the_model(engine, optimizers)) and engine.world.many:
         raise ValueError(
             f"the optimizer has a parameter that is not the model's, whose gradient is not shared. {remedy}"
         )

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from ..base.weights import uncompiled
 from ..data.batches import outline
-from ..data.datasets import rules_in_force
 from ..data.fields import fields_taken
 from ..data.packing import is_packed_rows
 from ..metrics import _Reading as Reading
@@ -195,7 +194,7 @@ _ELEMENTWISE = {
 
 def _paired(preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     "A column of n predictions and n targets make n pairs, where torch would compare each with all."
-    if rules_in_force.get() > 1 and {preds.shape, target.shape} == {preds.shape[:1], (*preds.shape[:1], 1)}:
+    if {preds.shape, target.shape} == {preds.shape[:1], (*preds.shape[:1], 1)}:
         target = target.reshape(preds.shape)
     if not target.is_floating_point() and not target.is_complex():
         target = target.to(torch.promote_types(preds.dtype, torch.float32))
