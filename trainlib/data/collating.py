@@ -32,13 +32,12 @@ def _rows(data: Any) -> int | None:
 
 # %% ../../nbs/data/collating.ipynb #bf489e25
 class Collator:
-    "Makes batches of the samples of the set `name`. Unless it `counts`, every sample is taken to be kept."
+    "Makes batches of the samples of the set `name`."
 
     def __init__(
         self,
         collate_fn: Callable[[Any], Any] | None,
         name: str,
-        counts: bool = True,
         fields: Fields | None = None,
         lengths: Callable[[Any], Any] = len,
         keeps_order: bool = False,
@@ -46,7 +45,7 @@ class Collator:
         self.lengths = lengths
         self.order_checks = 8 * keeps_order  # the pairs of samples that are still to be tried both ways round
         self.fields = fields or Fields()
-        self.collate_fn, self.name, self.counts = collate_fn, name, counts
+        self.collate_fn, self.name = collate_fn, name
         self.reshapes = False  # whether the rows are known not to be the samples
 
     def __call__(self, samples: Any, most: Cut = None, indices: Any = None) -> Batch:
@@ -126,8 +125,6 @@ class Collator:
 
     def _kept(self, samples: list[Any], data: Any) -> list[bool]:
         "For each sample, whether it is in `data`."
-        if not self.counts:
-            return [True] * len(samples)
         rows, present = _rows(data), [each is not None for each in samples]
         if rows == 0:
             return [False] * len(samples)

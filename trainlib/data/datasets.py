@@ -16,7 +16,6 @@ from torch.utils.data import Dataset, IterableDataset
 
 from .order import Order
 from ..errors import SampleError
-from ..settings import Settings
 
 # %% ../../nbs/data/datasets.ipynb #838850cd
 class OrderedDataset(Dataset):
@@ -109,4 +108,4 @@ def loader_of(dataset: Any, rows: list[int]) -> Callable[[int], Any]:
     return (_has_shortcuts(dataset) and dataset._loader(np.array(rows))) or (lambda place: dataset[rows[place]])
 
 # %% ../../nbs/data/datasets.ipynb #5bf974da
-rules_in_force: ContextVar[int] = ContextVar("rules", default=Settings.rules)
+rules_in_force: ContextVar[int] = ContextVar("rules", default=2)

@@ -53,15 +53,11 @@ def listeners(dataset: Any) -> list[Any]:
 
 # %% ../../nbs/data/epochs.ipynb #fedc00e6
 class Epochs:
-    "Calls `set_epoch`. A stream that has one is told by its readers instead, and under `rules` 1 nothing else is."
+    "Calls `set_epoch`. A stream that has one is told by its readers instead."
 
-    def __init__(self, dataset: Any, name: str, seed: int, rules: int = 2, is_stream: bool = False):
-        self.dataset, self.name, self.seed, self.rules = dataset, name, seed, rules
+    def __init__(self, dataset: Any, name: str, seed: int, is_stream: bool = False):
+        self.dataset, self.name, self.seed = dataset, name, seed
         self.listeners = [each for each in listeners(dataset) if not (is_stream and each is dataset)]
-        if self.listeners and rules == 1:
-            text = f"set_epoch() of {name} is not called, since the release that began this run did not call it."
-            warnings.warn(f"{text} A new run does, also with init_from=.", stacklevel=2)
-            self.listeners = []
         self.told: int | None = None
         self.shares_with: Epochs | None = None  # the training set's, if this set has a dataset of that
         self.tell(0)
@@ -107,7 +103,7 @@ class Epochs:
                     f"the len() of {self.name} went from {was} to {now}, but a run's steps are laid out at its start. "
                     "Keep the length and change what an index stands for, or pass curriculum=."
                 )
-                if now < was and self.rules > 1:
+                if now < was:
                     raise ValueError(text)
                 warnings.warn(f"{text} Only the first {was} samples are used.", stacklevel=2)
                 self.sized = []

@@ -39,7 +39,6 @@ class Loading:
     pin: bool = False
     rank: int = 0
     processes: int = 1
-    rules: int = 2  # as in `Settings`
     fields: Fields | None = None  # those that the model takes
     keeps_order: bool = False  # whether a stream must come as a plain `for` gives it, and so from one reader
     stopping: Callable[[], bool] = field(default=never, compare=False)  # whether a stop has been asked for
@@ -48,7 +47,7 @@ class Loading:
         return {**vars(self), "stopping": never}
 
     def collator(self) -> Collator:
-        return Collator(self.collate_fn, self.name, self.rules > 1, self.fields, self.lengths or len, self.keeps_order)
+        return Collator(self.collate_fn, self.name, self.fields, self.lengths or len, self.keeps_order)
 
 # %% ../../nbs/data/feed.ipynb #ac639b0c
 class Feed:

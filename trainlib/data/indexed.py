@@ -212,7 +212,7 @@ class IndexedFeed(Feed):
             sizes = order.step_sizes(0)
             loading = replace(loading, bs=max(sizes.distinct(sizes.steps)))  # which a validation makes room for
         self.dataset, self.loading, self.order = dataset, loading, order
-        self.epochs = epochs or Epochs(dataset, loading.name, loading.seed, loading.rules)
+        self.epochs = epochs or Epochs(dataset, loading.name, loading.seed)
         sampler = order.sampler if isinstance(order, SamplerOrder) else None
         self.changes = Changes(loading.name, dataset=dataset, collate_fn=loading.collate_fn, sampler=sampler)
         work = Fetch(dataset, loading), loading.workers, dataset, loading.worker_init_fn, loading.pin

@@ -73,14 +73,10 @@ def with_loader(settings: Settings, data: Any) -> Settings:
     return replace(settings, bs=batcher.batch_size, drop_last=settings.drop_last or batcher.drop_last)
 
 
-def _to_run(loader: torch_data.DataLoader[Any], name: str, settings: Settings) -> torch_data.DataLoader[Any] | None:
+def _to_run(loader: torch_data.DataLoader[Any], name: str) -> torch_data.DataLoader[Any] | None:
     "`loader`, if it cannot be taken apart."
     if not iterates_itself(loader):
         warn_of_len(loader, name)
-        return None
-    if settings.rules == 1:
-        text = f"the __iter__ of {name} is not used, since the release that began this run did not use it."
-        warnings.warn(f"{text} A new run does, also with init_from=.", stacklevel=2)
         return None
     return loader
 
@@ -214,8 +210,6 @@ def _choose_workers(dataset: Any, collate: Any, device: torch.device, bs: int) -
 def _check_lengths(loading: Loading, is_batched: bool) -> None:
     if loading.lengths is None:
         return
-    if loading.rules == 1:
-        raise ValueError("this run began in a release without lengths=. Leave it out, or start anew with init_from=.")
     if is_batched:
         raise ValueError(f"lengths= sorts samples, but {loading.name} gives finished batches. Leave it out.")
     if loading.collate_fn is None:
@@ -248,7 +242,7 @@ def open_feed(
     own_batcher = None
     _check_buckets(data, name)
     if isinstance(data, torch_data.DataLoader):
-        loader, check_loader = _to_run(data, name, settings), _watcher(data, name)
+        loader, check_loader = _to_run(data, name), _watcher(data, name)
         if (batcher := _batching(data)) is not None:
             bs, sampler = batcher.batch_size, batcher.sampler
         else:
@@ -260,13 +254,13 @@ def open_feed(
     buckets = data if isinstance(data, Buckets) else None
     data = data if buckets is None else buckets.dataset
     data = _usable(data, name, torch.nn.Identity() if model is None else model)
-    if keeps_batches(data, settings.rules) and (isinstance(data, Mix) or not is_stream(data)):
+    if keeps_batches(data) and (isinstance(data, Mix) or not is_stream(data)):
         raise ValueError(
             f"{name} has keep_batches, which a {type(data).__name__} cannot honour. Yield the batches from an "
             "IterableDataset that has it, or choose their samples with a DataLoader's batch_sampler."
         )
     seed = settings.seed if training else derive(settings.seed, "validation")
-    epochs = Epochs(data, name, seed, settings.rules, is_stream(data))  # before len(), which may depend on it
+    epochs = Epochs(data, name, seed, is_stream(data))  # before len(), which may depend on it
     if not is_stream(data) and len(data) == 0:
         raise ValueError(f"{name} is empty. Check its paths, filters and split.")
     loading = Loading(
@@ -283,18 +277,17 @@ def open_feed(
         pin=device.type == "cuda",
         rank=world.rank,
         processes=world.size,
-        rules=settings.rules,
         fields=_fields(model, settings),
         keeps_order=keeps_order,
         stopping=stopping,
     )
-    _check_lengths(loading, loader is not None or keeps_batches(data, settings.rules))
+    _check_lengths(loading, loader is not None or keeps_batches(data))
     if loader is not None:
         feed: Feed = LoaderFeed(loader, loading, epochs)
     elif isinstance(data, Mix) and is_stream(data):
         feed = BlendFeed(data, loading)
     elif is_stream(data):
-        feed = (KeptFeed if keeps_batches(data, settings.rules) else StreamFeed)(data, loading, epochs)
+        feed = (KeptFeed if keeps_batches(data) else StreamFeed)(data, loading, epochs)
     elif buckets is not None:
         feed = IndexedFeed(data, loading, buckets._order(seed, bs, training, loading.drop_last), epochs)
     else:

@@ -116,14 +116,12 @@ def _with_shared_buffers(stages: list[Any], readers: int) -> list[Any]:
 _SPLITTERS = ("split_by_worker", "split_by_node", "single_node_only")
 
 
-def seeded(
-    dataset: Any, seed: int, reader: int = 0, readers: int = 1, depth: int = 0, shares_buffers: bool = True
-) -> Any:
+def seeded(dataset: Any, seed: int, reader: int = 0, readers: int = 1, depth: int = 0) -> Any:
     "`dataset`, with each pipeline in it replaced by a seeded copy. Of `readers` copies, each has its own shards."
     if is_pipeline(dataset):
         # One reader's shards may all be empty. An empty set is reported by the feed.
         kept = [stage for stage in _stages(dataset) if _name(stage) not in (*_SPLITTERS, "check_empty")]
-        kept = _with_shared_buffers(kept, readers) if shares_buffers else kept
+        kept = _with_shared_buffers(kept, readers)
         new = copy.copy(dataset)
         new.pipeline = [_seeded_stage(stage, derive(seed, i), reader, readers) for i, stage in enumerate(kept)]
         return new

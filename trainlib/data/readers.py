@@ -28,8 +28,8 @@ BLOCK = 1024
 Job = tuple[int, int, int, int, float, int, int]  # the worker and the round, then the arguments of `blocks`
 
 
-def keeps_batches(dataset: Any, rules: int = 2) -> bool:
-    return bool(getattr(dataset, "keep_batches", False)) and rules > 1
+def keeps_batches(dataset: Any) -> bool:
+    return bool(getattr(dataset, "keep_batches", False))
 
 
 class Part(NamedTuple):
@@ -47,7 +47,7 @@ class Readers:
     def __init__(self, dataset: Any, loading: Loading):
         self.dataset, self.loading = dataset, loading
         self.traits = Traits(dataset)
-        self.keeps = keeps_batches(dataset, loading.rules)  # and then a block is a few batches, each as one sample
+        self.keeps = keeps_batches(dataset)  # and then a block is a few batches, each as one sample
         self.block = 8 if self.keeps else BLOCK
         # Several readers would each end on a short batch.
         count = 1 if self.keeps and not self.traits.endless else self.traits.readers
@@ -78,7 +78,7 @@ class Readers:
         "The samples of each item of one reader's pass."
         dataset = self.dataset
         if self.traits.plain:
-            dataset = seeded(dataset, derive(seed, reader), reader, self.count, shares_buffers=self.loading.rules > 1)
+            dataset = seeded(dataset, derive(seed, reader), reader, self.count)
             # the feed repeats and counts, over all readers
             dataset.repetitions = 1
             dataset.nsamples = -1
@@ -87,7 +87,7 @@ class Readers:
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
         unbatched = Unbatcher(self.loading.name, lists=not self.loading.collate_fn)
-        for item in map(Copier(), dataset) if self.loading.rules > 1 else dataset:
+        for item in map(Copier(), dataset):
             if self.batched is None:
                 self.batched = looks_batched(item, self.loading.name)
             yield unbatched(item) if self.batched else [item]

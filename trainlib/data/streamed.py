@@ -117,7 +117,7 @@ class Collating(Feed):
 class StreamFeed(Collating):
     def __init__(self, dataset: Any, loading: Loading, epochs: Epochs | None = None):
         super().__init__(dataset, loading)
-        self.epochs = epochs or Epochs(dataset, loading.name, loading.seed, loading.rules, is_stream=True)
+        self.epochs = epochs or Epochs(dataset, loading.name, loading.seed, is_stream=True)
         self.stream = Stream(dataset, loading)
         self.streams = [self.stream]
         self.processes = self.stream.readers.processes

@@ -58,7 +58,7 @@ class Stream:
         if loading.workers_optional and self.readers.processes:
             self.workers = OptionalWorkers(*work, name=loading.name, complaint=_first_error, replays=True)
         # A Hugging Face stream's state is that of its last iterator, which a new one does not go on from.
-        self.is_hugging_face = hasattr(dataset, "_starting_state_dict") and loading.rules > 1
+        self.is_hugging_face = hasattr(dataset, "_starting_state_dict")
         self.initial = (dataset._starting_state_dict or {}) if self.is_hugging_face else self.state()
         self.said: set[str] = set()
         self.dropped: list[str] = []
@@ -69,7 +69,7 @@ class Stream:
         self.parts = Survey({"dataset": dataset}, places=1000, items=0).found
         self.has_position = any(map(_has_position, self.parts))
         self.overrun = self._overrun()
-        self.is_new = loading.rules > 1  # whether its seeding is still to be checked
+        self.is_new = True  # whether its seeding is still to be checked
         if loading.workers > 1 and self.readers.count == 1 and not self.readers.traits.plain:
             self.warn_once(
                 f"{loading.name} is read by one process, so that no sample is doubled. If it splits itself "
@@ -97,7 +97,7 @@ class Stream:
         "One of no length never looks. A stream with a state goes on by itself, and `with_epoch` is meant to cut."
         traits = self.readers.traits
         is_cut = traits.endless or traits.passes != 1 or (self.readers.stateful and not self.is_hugging_face)
-        length = 0 if is_cut or self.loading.rules == 1 else self.length or 0
+        length = 0 if is_cut else self.length or 0
         claims_end = traits.endless is False or self.declared is None
         return Overrun(self.loading.name, length, claims_end, self.is_hugging_face, self.unit)
 

@@ -16,7 +16,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -26,7 +26,6 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from ..base.processes import end_with_parent
 from ..base.torch_private import no_sigchld_handler, taken_apart
-from .datasets import rules_in_force
 from .spawning import for_worker, script_hidden, would_rerun_script
 from ..errors import add_note
 
@@ -113,7 +112,6 @@ class _Work:
     shared_from: float
     host_only: bool = False
     most_bytes: float = float("inf")  # of a spawned worker's copy
-    rules: int = field(default_factory=rules_in_force.get)
 
     def __getitem__(self, job: Any) -> _Pickled:
         result = self.f(job)
@@ -178,7 +176,6 @@ def _start_worker(number: int) -> None:
     info: Any = get_worker_info()
     work = info.dataset
     object.__setattr__(info, "dataset", work.dataset)  # what the user's code expects to find there
-    rules_in_force.set(work.rules)
     if work.init:
         work.init(number)
 
