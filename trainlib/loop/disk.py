@@ -21,8 +21,8 @@ from ..data.plan import CHECKPOINTS
 from .callback import Callback
 from .setup import Setup
 from ..store.info import RunInfo
+from ..store.record import STEP
 from ..store.retention import disk_needed
-from ..store.steps import STEP
 from ..store.summary import scaled
 
 # %% ../../nbs/loop/disk.ipynb #bddcf7bd

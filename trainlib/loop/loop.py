@@ -21,7 +21,7 @@ from .recording import Results
 from .recovery import Rollback
 from ..step.results import Outcome, StepResult
 from ..store.drawn import is_noted
-from ..store.usage import add_usage
+from ..store.record import add_usage
 
 # %% ../../nbs/loop/loop.ipynb #f12627d0
 class Loop:

@@ -11,9 +11,8 @@ import time
 
 from ..base.clock import PHASES
 from ..data.plan import VALIDATIONS
-from ..store.record import Record
+from ..store.record import Record, training_seconds
 from ..store.summary import scaled
-from ..store.usage import training_seconds
 from .text import duration
 
 # %% ../../nbs/views/timing.ipynb #3340612f
