@@ -75,7 +75,7 @@ def _key(feed: Feed, index: int, batch: Any) -> str | None:
 
 
 def _singles(evaluator: Evaluator, feed: Feed) -> Splitter:
-    splitter = Splitter(1, feed.loading.bs, evaluator.world, cuts_samples=evaluator.settings.rules > 1)
+    splitter = Splitter(1, feed.loading.bs, evaluator.world)
     feed.most = splitter.most
     return splitter
 

@@ -25,7 +25,7 @@ from .device import Backend, torch_flags
 from .fsdp import Sharded
 from .parallel import Replicated, Single
 from .pieces import Splitter
-from ..tasks.base import Output, Reading, choose_task, run_task
+from ..tasks.base import Output, choose_task, run_task
 from ..tasks.moments import Moment, afterwards, takes_state
 
 # %% ../../nbs/step/engine.ipynb #27039c26
@@ -78,7 +78,7 @@ class Engine:
     def splitter(self, bs: int) -> Splitter:
         "For batches of up to `bs` samples."
         settings, sorts = self.settings, self.settings.lengths is not None
-        return Splitter(settings.micro_bs, bs, self.world, settings.rules > 1, sorts, self.backend.on_cpu)
+        return Splitter(settings.micro_bs, bs, self.world, sorts, self.backend.on_cpu)
 
     def run(self, model: Any, data: Any, size: int) -> Output:
         "The task, at whatever precision is in force."
@@ -98,9 +98,7 @@ class Engine:
                 self.differentiates = True
                 raise Restart from error
             raise
-        if self.settings.rules == 1:
-            output._reading = Reading(version_1=True)
-        elif reading := self.learnt.get("reading"):
+        if reading := self.learnt.get("reading"):
             output._reading = output._reading._replace(**reading)
         if not self.backend.on_cpu:  # the task may have made either on the host
             output.loss = to_device(output.loss, self.device)

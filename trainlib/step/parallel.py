@@ -42,9 +42,8 @@ class Single:
         self.backend, self.world = backend, world
 
     def stateful(self) -> nn.Module:
-        "The model together with the loss, if that is a module. A run from version 1 leaves the loss alone."
-        settings = self.backend.settings
-        return nn.ModuleList([self.model, *(settings.loss_modules().values() if settings.rules > 1 else ())])
+        "The model together with the loss, if that is a module."
+        return nn.ModuleList([self.model, *self.backend.settings.loss_modules().values()])
 
     def place(self) -> None:
         "Put the model on the device, before `freeze` and `init_from` apply."

@@ -40,13 +40,12 @@ class Splitter:
         micro_bs: int | str | None,
         bs: int,
         world: World,
-        cuts_samples: bool = True,
         sorts: bool = False,
         on_cpu: bool = True,
     ):
         check_micro_bs(micro_bs, world.size)
         self.world, self.auto = world, micro_bs == "auto"
-        self.cuts_samples = cuts_samples  # before a `collate_fn` has them, or else its batch
+        self.cuts_samples = True  # before a `collate_fn` has them, or else its batch
         self.sorts, self.on_cpu = sorts, on_cpu  # by length, if it cuts samples
         self.wants_sorting = sorts
         self.allowed: dict[int, tuple[bool, bool]] = {}

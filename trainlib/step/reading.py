@@ -121,7 +121,7 @@ def _is_plain(output: Output, size: int) -> bool:
 def learn_reading(engine: Engine, batch: Batch, tried: Output, size: int, always: bool = False) -> bool:
     "Fill in `engine.learnt`, once. `tried` is from `size` samples of `batch`. Returns whether it is now out of date."
     given = engine.settings.all_metrics().values()
-    if engine.learnt or not (given or always) or engine.settings.rules == 1 or batch.feed is None:
+    if engine.learnt or not (given or always) or batch.feed is None:
         return False
     engine.learnt = {"target": None}
     if engine.world.from_main(_is_plain(tried, size)):

@@ -71,7 +71,7 @@ def _is_random(probe: Prober, batch: Batch, size: int, collation: bool) -> bool:
 class _Telling:
     def __init__(self, engine: Engine, splitter: Splitter, name: str):
         self.engine, self.splitter, self.name = engine, splitter, name
-        self.found = Findings(splitter.cuts_samples, done=engine.settings.rules == 1)
+        self.found = Findings()
         self.must_split = False  # whether the batch would be in pieces without `lengths` too
 
     def _give_up(self, groups: list[Comparison], cut: bool, rules: dict[str, Any], is_random: Any) -> None:

@@ -126,7 +126,7 @@ class Stepper:
         self.scaler = make_scaler(engine, optimizers)
         self.gradient = Gradient(engine, meters, self.scaler, clock, largest_step)
         self.loss_state = LossState(engine)
-        for i, p in enumerate(outside_the_model(engine, optimizers) if engine.settings.rules > 1 else ()):
+        for i, p in enumerate(outside_the_model(engine, optimizers)):
             self.gradient.named[f"parameter {i} of the optimizer"] = p
             self.gradient.params.append(p)
         self.norms: tuple[Tensor, ...] = ()  # of each gradient that is not None: unscaled, and before clipping
