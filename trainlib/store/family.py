@@ -32,7 +32,7 @@ from .tails import Tail
 
 # %% ../../nbs/store/family.ipynb #8e3fb043
 def id_of(info: RunInfo) -> str:
-    return info.id or f"{info.created} {info.seed}"
+    return info.id
 
 
 def parent_of(run: Path, info: RunInfo) -> Path | None:
@@ -43,7 +43,7 @@ def parent_of(run: Path, info: RunInfo) -> Path | None:
     if remote_of(path) and not is_run(path):
         return path
     with suppress(OSError):
-        if id_of(read_info(path)) == info.parent["id"]:
+        if read_info(path).id == info.parent["id"]:
             return path
     return None
 
@@ -54,7 +54,7 @@ _ORDER = ("seed", "bs", "drop_last", "data length", "data order", "data layout",
 def lineage(info: RunInfo) -> list[dict[str, Any]]:
     "The runs that took this one's steps, oldest first. It is the last of them itself."
     order = {name: info.identity.get(name) for name in _ORDER} | {"fingerprint": info.fingerprints.get(TRAINING)}
-    return [*info.ancestors, {"id": id_of(info), "step": math.inf, "order": order}]
+    return [*info.ancestors, {"id": info.id, "step": math.inf, "order": order}]
 
 
 def shared_steps(a: RunInfo, b: RunInfo) -> int | None:

@@ -14,6 +14,7 @@ from typing import Any
 from ..base.files import check_format
 from ..errors import RunError
 from .labels import read_label
+from .upgrade import upgraded_identity, upgraded_info
 
 # %% ../../nbs/store/info.ipynb #6d0d75dd
 FORMAT = 2
@@ -42,7 +43,7 @@ class Group:
 @dataclass
 class RunInfo:
     format: int = FORMAT
-    rules: int = FORMAT  # the version that the run began in, whose way of training it keeps
+    rules: int = FORMAT  # the version that the run began in, for the upgrade
     created: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     note: str = ""
@@ -85,6 +86,10 @@ class RunInfo:
     fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)  # of each set, by what messages call it
     summary: dict[str, Any] = field(default_factory=dict)  # the model's sizes, and what the trial found
 
+    def identity_for(self, now: dict[str, Any]) -> dict[str, Any]:
+        "What a call whose identity is `now` must match, to go on from this run."
+        return upgraded_identity(self.rules, self.identity, now)
+
     def text(self) -> str:
         return json.dumps(self, indent=1, default=_plain) + "\n"
 
@@ -98,8 +103,8 @@ def read_info(run: Path) -> RunInfo:
         stored = json.loads((run / "run.json").read_text(encoding="utf-8-sig"))
         writer = stored.get("versions", {}).get("trainlib", "of a later date")
         check_format(run, stored["format"], FORMAT, f"trainlib {writer}")
+        stored = upgraded_info(stored, run)
         info = RunInfo(**{each.name: stored[each.name] for each in fields(RunInfo) if each.name in stored})
-        info.rules = stored.get("rules", stored["format"])
         labelled = read_label(run / "best.pt").get("best")
         best = labelled if labelled and labelled["monitor"] == info.monitor else stored["best"]
         info.best = best and Best(**best)

@@ -26,6 +26,7 @@ from .frozen import FrozenMissing
 from .info import read_info
 from .labels import read_label
 from .snapshots import read_snapshot
+from .upgrade import is_unlabelled_latest
 from .weight_files import load_weights
 
 # %% ../../nbs/store/initial.ipynb #34141135
@@ -37,7 +38,7 @@ def _last_is_latest(run: Path) -> bool:
         return True
     if label := read_label(last):
         return label["rewinds"] == info.rewinds
-    return info.format == 1 and last.stat().st_mtime >= fetch(run, newest[0][1]).stat().st_mtime
+    return is_unlabelled_latest(info.format, last, fetch(run, newest[0][1]))
 
 
 def latest_weights(run: Path) -> dict[str, Any]:

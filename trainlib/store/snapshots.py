@@ -23,12 +23,12 @@ from ..base.trees import leaves
 from ..base.world import World, retire
 from ..errors import RunError
 from ..remote import copies, mirror
-from ..step.step import nothing
 from . import links, retention, sharded
 from .folder import all_snapshots, is_newest, snapshot_files, snapshot_name
 from .frozen import Frozen, FrozenMissing, completed, frozen_file
 from .record import Record
 from .staging import Stage, Writer, unstaged
+from .upgrade import upgraded_snapshot
 from .weight_files import share_with_equal
 
 # %% ../../nbs/store/snapshots.ipynb #3f32f97f
@@ -36,7 +36,7 @@ def read_snapshot(path: Path, mesh: Any = None) -> dict[str, Any]:
     run, state = path.parent.parent, unstaged(files.load(path))
     if state.get("shards"):
         state = sharded.filled(state, run / "state" / state["shards"], mesh)
-    return completed(state, run)
+    return upgraded_snapshot(completed(state, run))
 
 
 def _read_if_whole(run: Path, path: Path, world: World, mesh: Any) -> dict[str, Any] | None:
@@ -123,12 +123,12 @@ class Snapshots:
         files.check_claim(self.folder)
         if self.unfinished:
             self.unfinished()
-        shards_written: Callable[[], Any] = nothing
+        shards_written = None
         if state is not None and self.mesh is not None:
             name = self.world.from_main(f"step-{state['step']:09d}-{uuid.uuid4().hex[:8]}")
             state, shards_written = sharded.start_saving({**state, "shards": name}, self.folder / name, self.group)
         if not self.record.writes:
-            return self.writer.submit(shards_written)
+            return self.writer.submit(shards_written) if shards_written else None
         self.stage.ready = list(self.frozen.kept.values())
         staged = self.stage({"state": state, "weights": weights}, part=state is None)
         self.record.flush()
@@ -145,7 +145,8 @@ class Snapshots:
                 is_best = name == "best.pt" and best is not None
                 self.weight_files.write(name, tensors, label | ({"best": vars(best)} if is_best else {}))
                 self.best = best if is_best else self.best
-            shards_written()
+            if shards_written:
+                shards_written()
             if state is not None:
                 self.folder.mkdir(exist_ok=True)
                 self.writer.save(staged["state"], self.record.path / snapshot_name(state["step"]))
