@@ -18,6 +18,7 @@ from torch import nn
 from .base import files
 from .base.adapters import warn_if_merged, warn_of_scales
 from .base.docstrings import completed
+from .base.urls import local_path, url_of
 from .base.weights import load_own_state
 from .errors import RunError
 from .loop.replay import replay
@@ -28,7 +29,6 @@ from .remote.remote import localized
 from .remote.sources import obtained
 from .run_tables import RunTables
 from .settings import Settings
-from .shards.urls import local_path, url_of
 from .step.tracing import Finding
 from .store.export import write_pretrained, write_safetensors
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written_here

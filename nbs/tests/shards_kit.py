@@ -15,6 +15,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
+from filelock import lock_descriptor
 
 from trainlib.data.order import share
 
@@ -83,10 +84,9 @@ def read_epoch(data, bs, epoch=0, rank=0, world=1, start=0, stop=None, each=lamb
 
 def bytes_in(cache):
     "The bytes of shards in a cache, counted while no download can claim more."
-    from trainlib.shards.cache import locked
-
     sizes = {}
-    with suppress(FileNotFoundError), locked(cache / "shards-v1/locks/room"):
+    with suppress(FileNotFoundError), open(cache / "shards-v1/locks/room", "ab") as lock:
+        lock_descriptor(lock.fileno(), poll_interval=0.005)
         for path in (cache / "shards-v1/tars").iterdir():
             with suppress(FileNotFoundError):
                 sizes[path.stem] = path.stat().st_size
@@ -141,6 +141,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_error(404)
         if not head:
             site.gets[name] += 1
+            site.times.append(time.monotonic())
         fault = site.faults[name].pop(0) if site.faults[name] and not head else None
         if isinstance(fault, int):
             return self.send_error(fault)
@@ -174,7 +175,7 @@ def serving(folder, login=None, query="", heads=True, ranges=False, lengths=True
     site = ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False)
     vars(site).update(folder=folder, login=login, query=query, heads=heads, ranges=ranges, lengths=lengths)
     site.gets, site.faults, site.sent, site.over = Counter(), defaultdict(list), [], threading.Event()
-    site.moved = {}
+    site.moved, site.times = {}, []
     site.request_queue_size = 64
     site.server_bind()
     site.server_activate()

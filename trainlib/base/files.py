@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['PARTIAL', 'claims', 'aliases', 'is_private', 'shown', 'partial_name', 'check_claim', 'lack_of_room', 'explained',
-           'atomic', 'sync_folder', 'write_text', 'save', 'share', 'check_format', 'Damaged', 'check_archive', 'load']
+           'atomic', 'sync_folder', 'write_text', 'save', 'share', 'check_format', 'Damaged', 'check_archive', 'load',
+           'NoLocks', 'locked']
 
 # %% ../../nbs/base/files.ipynb #e9787958
 import errno
 import os
 import shutil
+import threading
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ from typing import IO, Any
 import torch
 
 from . import bins
+from .downloads import Stopped
 from ..errors import RunError
 
 # %% ../../nbs/base/files.ipynb #4344267a
@@ -166,3 +169,25 @@ def load(path: Path) -> Any:
         if file.read(len(_ZIP)) == _ZIP:
             check_archive(file, path)
     return torch.load(path, map_location="cpu", weights_only=True)
+
+# %% ../../nbs/base/files.ipynb #97dd0c8e
+class NoLocks(OSError):
+    "The file system cannot lock a file. Each caller decides what that means for it."
+
+
+@contextmanager
+def locked(path: Path, stop: threading.Event | None = None) -> Iterator[None]:
+    "Hold `path` against other threads and processes. The wait ends with `Stopped` once `stop` is set."
+    from filelock import lock_descriptor, unlock_descriptor
+
+    with open(path, "ab") as file:
+        try:
+            while not lock_descriptor(file.fileno(), blocking=stop is None, poll_interval=0.005):
+                if stop and stop.wait(0.005):
+                    raise Stopped
+        except OSError as error:
+            raise NoLocks(error.errno, error.strerror) from None
+        try:
+            yield
+        finally:
+            unlock_descriptor(file.fileno())  # Closing would not end it while a forked worker has the descriptor.

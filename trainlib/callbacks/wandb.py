@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ..base.docstrings import completed
+from ..base.urls import local_path
 from .tracking import TRACKER_ARGUMENTS, Report, Tracker, description, final_status, require
-from ..shards.urls import local_path
 from ..store.exhibits import Item
 from ..store.record import Record
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base import files
+from ..base.downloads import Stopped
 from ..errors import StoreError
 from .beats import Owner
 from trainlib.remote.ledger import (
@@ -33,7 +34,6 @@ from trainlib.remote.ledger import (
 )
 from .outbox import hold, hold_snapshot, scan, surplus
 from .remote import Stored
-from ..shards.transfer import Stopped
 from ..store import folder
 from ..store.labels import read_label
 from ..store.links import NUMBERED

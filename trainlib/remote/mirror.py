@@ -18,13 +18,13 @@ from functools import partial
 from pathlib import Path
 
 from ..base import files
+from ..base.downloads import Stopped
 from ..errors import RunError, StoreError, never
 from .beats import REQUEST, Owner, Taken
 from .carrier import Carrier, Uploads, can_wait
 from .copies import versions
 from .ledger import FOLDER, RECORD, Lag, read_standing, write_standing
 from .remote import Missing, patiently, remote_of, said
-from ..shards.transfer import Stopped
 from ..store import folder
 
 # %% ../../nbs/remote/mirror.ipynb #3f781164

@@ -21,11 +21,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..base import files
+from ..base.downloads import Stopped
+from ..base.urls import default_folder, is_http, links, local_path, scrubbed, shown, url_of
 from ..errors import RunError, StoreError
-from ..shards.cache import default_folder
-from ..shards.sources import is_http, links, scrubbed, shown
-from ..shards.transfer import Stopped
-from ..shards.urls import local_path, url_of
 from ..step.step import nothing
 
 T = TypeVar("T")

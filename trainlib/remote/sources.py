@@ -15,12 +15,11 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ..base import files
+from ..base.downloads import Transfer, naming, retried
+from ..base.urls import default_folder, is_http, links
 from ..errors import StoreError
 from .copies import fetch, find_run
 from .remote import Remote, localized, remote_of
-from ..shards.cache import default_folder
-from ..shards.sources import is_http, links
-from ..shards.transfer import Transfer, naming, retried
 from ..store import folder
 
 # %% ../../nbs/remote/sources.ipynb #38d9150a

@@ -6,6 +6,7 @@
 __all__ = ['field_names', 'height_and_width', 'listed_in', 'find_shards', 'described', 'Numbering', 'Shards']
 
 # %% ../../nbs/shards/dataset.ipynb #f092c8c6
+import io
 import operator
 import os
 import time
@@ -20,6 +21,8 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from ..base.docstrings import completed
+from ..base.downloads import check_scheme, download
+from ..base.urls import is_local, local_path, shown, url_of
 from ..data.datasets import OrderedDataset
 from ..errors import ShardError
 from ..settings import whole
@@ -28,11 +31,9 @@ from .decoding import Decoders, alternatives
 from .order import VERSION, ShardOrder, lanes_for
 from .progress import Progress
 from .reading import ABOUT, Reader, by_column, read_ahead
-from .sources import Shard, expand, is_local, is_manifest, parse_manifest, shown, write_manifest
+from .sources import Shard, expand, is_manifest, parse_manifest, write_manifest
 from .store import Store
 from .tars import Limits
-from .transfer import check_scheme, read_all
-from .urls import local_path, url_of
 
 # %% ../../nbs/shards/dataset.ipynb #48135470
 def field_names(fields: str | Sequence[str]) -> tuple[str, ...]:
@@ -50,7 +51,8 @@ def height_and_width(size: Any) -> tuple[int, int]:
 
 
 def listed_in(manifest: str, retries: int) -> list[Shard]:
-    shards = parse_manifest(read_all(manifest, retries), manifest)
+    download(manifest, text := io.BytesIO(), retries)
+    shards = parse_manifest(text.getvalue(), manifest)
     for url, _, size in shards:
         check_scheme(url)
         if is_local(url) and not os.path.exists(url):

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from ..base.urls import shown
 from ..errors import SampleError, ShardError
 from .decoding import Decoders, decode_int, decode_npy, stack_npy
-from .sources import shown
 from .store import Store
 from .tars import Index
 

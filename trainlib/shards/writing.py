@@ -24,6 +24,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ..base.files import partial_name, sync_folder
+from ..base.urls import local_path
 from ..settings import whole
 from .audio import SOUNDS, encode_audio
 from .dataset import Shards, field_names
@@ -32,7 +33,6 @@ from .images import IMAGES, encode_image, plain
 from .progress import Progress
 from .sources import Shard, write_manifest
 from .tars import NOTICE, PROSE, split_name
-from .urls import local_path
 
 # %% ../../nbs/shards/writing.ipynb #4834f32b
 def listed(value: Any) -> Any:

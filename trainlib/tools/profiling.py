@@ -16,10 +16,10 @@ import torch
 from torch import nn
 
 from ..base.tracebacks import with_short_tracebacks
+from ..base.urls import local_path
 from ..data.opening import with_loader
 from ..defaults import with_defaults
 from ..settings import Settings, whole
-from ..shards.urls import local_path
 from ..step.engine import check_model
 from .rehearsal import rehearsal, steps_of
 
