@@ -45,7 +45,7 @@ def check_shared(path: Path, world: World) -> None:
 def check_writable(root: Path) -> None:
     "Raise now if new runs cannot go under `root`."
     if (remote := remote_of(root)) is None:
-        return folder.check_writable(root)
+        return folder.RunFolder(root).check_writable()
     check_store(can_list(remote), root)
     _, is_run = remote_runs(remote, root)
     if is_run:
@@ -53,10 +53,11 @@ def check_writable(root: Path) -> None:
         raise ValueError(f"{shown} is itself a run. Pass its parent folder for a new run, or resume=True to go on.")
 
 # %% ../../nbs/remote/claims.ipynb #bc88c32e
-def make_run(root: Path, info: RunInfo) -> Path:
+def make_run(root: Path, info: RunInfo | str) -> Path:
     "The next run folder."
     if (remote := remote_of(root)) is None:
-        return folder.make_run(root)
+        return folder.RunFolder(root).make_run("")
+    text = info if isinstance(info, str) else info.text()
     with turn(root / "new"):
         for attempt in range(10):
             runs, _ = remote_runs(remote, root)
@@ -67,8 +68,8 @@ def make_run(root: Path, info: RunInfo) -> Path:
                 clear_away(run, "is no longer in the store")
                 with suppress(Taken):
                     Owner(remote, run, None)
-                    files.write_text(run / "run.json", info.text())
-                    patiently(lambda: remote.write(run / "run.json", info.text().encode()))  # noqa: B023
+                    files.write_text(run / "run.json", text)
+                    patiently(lambda: remote.write(run / "run.json", text.encode()))  # noqa: B023
                     links.unlink_all(root)
                     return run
                 shutil.rmtree(run)

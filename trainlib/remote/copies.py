@@ -223,8 +223,7 @@ def _sync_twice(remote: Remote, run: Path, to_resume: bool = False) -> None:
 def runs_at(path: Path, intact: bool = False) -> Iterator[Path]:
     "The run at `path`, or else those under it, newest first. Each is brought up to date as it is reached."
     if (remote := remote_of(path)) is None:
-        if folder.find_run(path, intact):
-            yield from [path] if folder.is_run(path) else folder.runs_under(path)
+        yield from folder.RunFolder(path).runs(intact)
         return
     with reading():
         runs, is_run = remote_runs(remote, path)

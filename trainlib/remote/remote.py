@@ -280,9 +280,13 @@ def localized(given: str | os.PathLike[str], argument: str) -> Path:
     if root := _RUN_URL.fullmatch(url):  # a fork's parent is beside it
         return localized(root[1], argument) / root[2]
     remote = Remote(url)
-    for known in (_remotes, files.aliases):
+    from trainlib.remote.remote_folder import RemoteFolder
+    from trainlib.store.folder import url_folders
+
+    for known in (_remotes, files.aliases, url_folders):
         known.pop(remote.folder, None)  # the latest counts
     _remotes[remote.folder], files.aliases[remote.folder] = remote, shown(url).rstrip("/")
+    url_folders[remote.folder] = RemoteFolder(remote.folder)
     return remote.folder
 
 
