@@ -21,11 +21,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..base import files
+from ..base.downloads import Stopped
+from ..base.urls import default_folder, is_http, links, local_path, scrubbed, shown, url_of
 from ..errors import RunError, StoreError
-from ..shards.cache import default_folder
-from ..shards.sources import is_http, links, scrubbed, shown
-from ..shards.transfer import Stopped
-from ..shards.urls import local_path, url_of
 from ..step.step import nothing
 
 T = TypeVar("T")
@@ -280,9 +278,13 @@ def localized(given: str | os.PathLike[str], argument: str) -> Path:
     if root := _RUN_URL.fullmatch(url):  # a fork's parent is beside it
         return localized(root[1], argument) / root[2]
     remote = Remote(url)
-    for known in (_remotes, files.aliases):
+    from trainlib.remote.remote_folder import RemoteFolder
+    from trainlib.store.folder import url_folders
+
+    for known in (_remotes, files.aliases, url_folders):
         known.pop(remote.folder, None)  # the latest counts
     _remotes[remote.folder], files.aliases[remote.folder] = remote, shown(url).rstrip("/")
+    url_folders[remote.folder] = RemoteFolder(remote.folder)
     return remote.folder
 
 
