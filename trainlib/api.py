@@ -25,7 +25,7 @@ from .base.files import shown
 from .base.tracebacks import with_short_tracebacks
 from .base.world import local_rank
 from .data.curriculum import Curriculum
-from .data.opening import with_loader
+from .data.inputs import with_loader
 from .defaults import check_folder, refuse_unknown, with_defaults
 from .errors import add_note, never
 from .loop.call import Asked, Call

@@ -26,9 +26,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from trainlib import Shards, write_shards
-from trainlib.data.feed import Loading
-from trainlib.data.indexed import Fetch, Job
-from trainlib.data.order import Order, share
+from trainlib.data.feed import Fetch, Job, Loading
+from trainlib.data.samplers import Order, share
 from trainlib.shards.order import ShardOrder
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))

@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 from filelock import lock_descriptor
 
-from trainlib.data.order import share
+from trainlib.data.samplers import share
 
 SCRATCH = tempfile.TemporaryDirectory()
 os.environ["TRAINLIB_CACHE"] = f"{SCRATCH.name}/cache"

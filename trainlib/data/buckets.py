@@ -14,30 +14,24 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from ..base.rng import derive, permutation, preserved, seed_all
-from .datasets import is_stream, shuffle_of
-from .order import Order
+from ..base.rng import derive, permutation
+from .datasets import has_index, is_stream, measured, shuffle_of
 from .plan import StepSizes
-from .tables import are_columns, is_pandas
-from ..errors import SampleError, add_note
+from .samplers import Order
+from .tables import are_columns, is_frame
+from ..errors import SampleError
 from ..settings import whole
 
 # %% ../../nbs/data/buckets.ipynb #1d27da47
 def _measured(dataset: Any, length: Callable[[Any], Any]) -> list[Any]:
     is_hugging_face = type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None)
     samples = iter(dataset) if is_hugging_face else None  # which reads several rows at a time
-    lengths = []
-    with preserved():
-        seed_all(0)  # so that a random transform gives the same lengths to a resume
-        for i in range(len(dataset)):
-            try:
-                lengths.append(length(dataset[i] if samples is None else next(samples)))
-            except Exception as error:
-                if not (isinstance(error, SampleError) and error.skip):
-                    add_note(error, f"This came from the length of sample {i}, for Buckets.")
-                    raise
-                lengths.append(0)
-    return lengths
+    lengths = measured(
+        lambda i: length(dataset[i] if samples is None else next(samples)),
+        range(len(dataset)),
+        "the length of sample {}, for Buckets",
+    )
+    return [0 if isinstance(each, SampleError) else each for each in lengths]
 
 
 def _lengths(dataset: Any, given: Any) -> np.ndarray:
@@ -142,13 +136,12 @@ class Buckets(Dataset):
     """
 
     def __init__(self, dataset: Any, lengths: Callable[[Any], int] | Iterable[int], max_tokens: int | None = None):
-        is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        if not is_indexed or is_stream(dataset) or isinstance(dataset, str | Mapping):
+        if not has_index(dataset) or is_stream(dataset) or isinstance(dataset, str | Mapping):
             raise TypeError(
                 f"Buckets picks samples by their index, which this {type(dataset).__name__} cannot give it. Pass a "
                 "dataset with len() and [i], such as Shards. A stream may bucket itself, and set keep_batches = True."
             )
-        if are_columns(dataset) or is_pandas(dataset) or is_pandas(dataset, "Series"):
+        if are_columns(dataset) or is_frame(dataset):
             raise TypeError("Buckets takes samples, not columns or a table. Pass a list, such as list(zip(X, y)).")
         self.dataset = dataset
         self.max_tokens = None if max_tokens is None else whole("max_tokens", max_tokens)

@@ -17,16 +17,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..base.rng import derive, preserved, seed_all
+from ..base.rng import derive, seed_all
 from ..base.world import World
 from .batches import Batch
 from .buckets import BucketOrder
-from .datasets import shuffle_of
-from .feed import Feed
-from .indexed import IndexedFeed
-from .order import Order, SamplerOrder
-from ..errors import SampleError, add_note
-from ..settings import Settings
+from .datasets import measured, shuffle_of
+from .feed import Feed, IndexedFeed
+from .samplers import Order, SamplerOrder
+from ..errors import SampleError
+from ..settings import Recipe
 
 # %% ../../nbs/data/curriculum.ipynb #4dcc77f5
 def _growing(e: int, epochs: int) -> tuple[Fraction, Fraction]:
@@ -154,20 +153,15 @@ class CurriculumOrder(Order):
         self.chosen = np.unpackbits(state["chosen"].numpy(), count=self.n).astype(bool)
 
 # %% ../../nbs/data/curriculum.ipynb #63642a7d
-def _measured(f: Callable[[Any], Any], feed: IndexedFeed, world: World) -> np.ndarray:
-    n = len(feed.dataset)
-    scores = []
-    with preserved():
-        for i in range(n * world.rank // world.size, n * (world.rank + 1) // world.size):
-            seed_all(derive("difficulty", i))
-            try:
-                score = f(feed.dataset[i])
-                scores.append(float(score.detach() if isinstance(score, torch.Tensor) else score))
-            except Exception as error:
-                if not isinstance(error, SampleError) or not (error.skip or feed.loading.skip_bad):
-                    add_note(error, f"This came from the difficulty of sample {i}, which must be one number.")
-                    raise
-                scores.append(math.inf)
+def _measured(f: Callable[[Any], Any], dataset: Any, world: World, skip_bad: bool) -> np.ndarray:
+    def score(i: int) -> float:
+        seed_all(derive("difficulty", i))
+        value = f(dataset[i])
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+
+    mine = range(len(dataset) * world.rank // world.size, len(dataset) * (world.rank + 1) // world.size)
+    scores = measured(score, mine, "the difficulty of sample {}, which must be one number", skip_bad)
+    scores = [math.inf if isinstance(each, SampleError) else each for each in scores]
     return _scores(np.concatenate(world.gather(np.array(scores))))
 
 
@@ -195,12 +189,11 @@ class CurriculumFeed(IndexedFeed):
         shuffle = shuffle_of(dataset, loading.seed, loading.bs)
         if type(shuffle) is not Order and np.bincount(shuffle.indices(0)).max() > 1:
             raise ValueError("a curriculum and the weights of a Mix both choose the samples. Leave the weights out.")
-        super().__init__(
-            dataset, loading, CurriculumOrder(shuffle, bounds, curriculum.kind == "hard_first"), feed.epochs
-        )
+        order = CurriculumOrder(shuffle, bounds, curriculum.kind == "hard_first")
+        super().__init__(dataset, loading, order, feed.epochs)
         self.check_loader = feed.check_loader
         scores = curriculum.difficulty
-        scores = _measured(scores, feed, world) if callable(scores) else scores
+        scores = _measured(scores, dataset, world, loading.skip_bad) if callable(scores) else scores
         if not isinstance(scores, str) and len(scores) != n:
             raise ValueError(f"difficulty has {len(scores)} scores, but {loading.name} has {n} samples. Give one each.")
         self.ranking = None if isinstance(scores, str) else self.order.ranked(scores)
@@ -230,11 +223,11 @@ class CurriculumFeed(IndexedFeed):
         return super().identity() | {"curriculum": self.described}
 
 
-def with_curriculum(feed: Feed, settings: Settings, world: World) -> Feed:
+def with_curriculum(feed: Feed, recipe: Recipe, world: World) -> Feed:
     "The training `feed` under the run's curriculum, if it has one."
-    if settings.curriculum is None:
+    if recipe.curriculum is None:
         return feed
-    if not isinstance(settings.curriculum, Curriculum):
+    if not isinstance(recipe.curriculum, Curriculum):
         raise TypeError('curriculum must be a Curriculum, such as Curriculum("easy_first", "loss").')
     if not isinstance(feed, IndexedFeed):
         raise ValueError(
@@ -245,6 +238,6 @@ def with_curriculum(feed: Feed, settings: Settings, world: World) -> Feed:
         raise ValueError("a curriculum and the DataLoader's sampler both choose the samples. Leave one out.")
     if isinstance(feed.order, BucketOrder):
         raise ValueError("a curriculum and Buckets both lay out an epoch's steps. Leave one out.")
-    if settings.steps is not None:
+    if recipe.steps is not None:
         raise ValueError("a curriculum is laid out over epochs. Pass epochs= instead of steps=, and stop_at= to pause.")
-    return CurriculumFeed(feed, settings.curriculum, settings.epochs, world)
+    return CurriculumFeed(feed, recipe.curriculum, recipe.epochs, world)

@@ -18,11 +18,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from ..base.rng import preserved, seed_all
 from .batches import outline
-from .datasets import OrderedDataset
-from .order import Order
-from ..errors import SampleError, add_note
+from .datasets import OrderedDataset, has_index, measured
+from .samplers import Order
+from ..errors import SampleError
 from ..settings import whole
 
 # %% ../../nbs/data/packing.ipynb #273fcaba
@@ -110,26 +109,19 @@ def is_packed_rows(batch: Any) -> bool:
 
 # %% ../../nbs/data/packing.ipynb #1819a9c0
 def _lengths(dataset: Any) -> list[int]:
-    lengths, bad, unread = [], [], set()
-    with preserved():
-        seed_all(0)  # so that every process, and a resume, makes the same rows
-        for i in range(len(dataset)):
-            try:
-                lengths.append(len(tokens_and_labels(sample := dataset[i])[0]))
-            except Exception as error:
-                if not (isinstance(error, SampleError) and error.skip):
-                    add_note(error, f"This came from sample {i} of the dataset of Packed.")
-                    raise
-                lengths.append(0)
-                bad.append(str(error))
-                continue
-            if isinstance(sample, Mapping):
-                unread |= {k for k in sample if k not in _READ and isinstance(sample[k], list | np.ndarray | Tensor)}
-    if bad:
+    unread: set[str] = set()
+
+    def length(i: int) -> int:
+        if isinstance(sample := dataset[i], Mapping):
+            unread.update(k for k in sample if k not in _READ and isinstance(sample[k], list | np.ndarray | Tensor))
+        return len(tokens_and_labels(sample)[0])
+
+    lengths = measured(length, range(len(dataset)), "sample {} of the dataset of Packed")
+    if bad := [each for each in lengths if isinstance(each, SampleError)]:
         warnings.warn(f"bad samples skipped: {len(bad)}. The first: {bad[0]}", stacklevel=3)
     if unread:
         warnings.warn(f"Packed leaves out {sorted(unread)}. Take those out of the samples.", stacklevel=3)
-    return lengths
+    return [0 if isinstance(each, SampleError) else each for each in lengths]
 
 
 class Packed(OrderedDataset):
@@ -156,8 +148,7 @@ class Packed(OrderedDataset):
     """
 
     def __init__(self, dataset: Any, length: int):
-        is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        if not is_indexed or isinstance(dataset, IterableDataset | str | Mapping):
+        if not has_index(dataset) or isinstance(dataset, IterableDataset | str | Mapping):
             raise TypeError(
                 f"Packed picks sequences by their index, which this {type(dataset).__name__} cannot give it. "
                 'Pass a list or a dataset with len() and [i], such as tokenizer(texts)["input_ids"].'

@@ -15,8 +15,8 @@ from typing import Any
 from torch import nn
 
 from ..base.world import joined, local_rank
+from ..data.fingerprints import Fingerprints
 from ..data.plan import Plan
-from ..data.splits import Fingerprints
 from ..errors import never
 from .beginning import begin, newly_skipped
 from .call import Call

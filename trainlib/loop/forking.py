@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base import bins
-from ..data.splits import TRAINING, Fingerprints
+from ..data.fingerprints import TRAINING, Fingerprints
 from ..errors import ResumeError, RunError
 from .checkpoints import Checkpoints
 from .disk import stored_once

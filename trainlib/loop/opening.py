@@ -23,7 +23,7 @@ from ..base.adapters import warn_if_merged, warn_of_scales
 from ..base.config import flat
 from ..base.weights import load_own_state, own_name, shapes
 from ..base.world import World
-from ..data.splits import TRAINING, Fingerprints
+from ..data.fingerprints import TRAINING, Fingerprints
 from ..errors import ResumeError, RunError
 from .call import Call, default_seed, first_info
 from .disk import disk_facts, warn_of_full_disk

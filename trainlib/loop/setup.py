@@ -20,10 +20,10 @@ from torch import Tensor
 from ..base.clock import Clock
 from ..base.weights import in_mode, swapped
 from ..data.batches import Batch
+from ..data.collation import padding_facts
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.datasets import rules_in_force
-from ..data.opening import open_feed
-from ..data.padding import padding_facts
+from ..data.inputs import open_feed
 from ..data.plan import Plan
 from ..data.tables import check_same_columns
 from ..errors import ShardError, never

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..base import slurm
 from ..base.rng import derive, permutation, scramble
-from ..data.order import Order, share
+from ..data.samplers import Order, share
 from .store import Ahead, Store
 
 # %% ../../nbs/shards/order.ipynb #68c7cbe7

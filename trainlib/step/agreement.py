@@ -14,8 +14,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..base.trees import leaves
-from ..data.batches import Batch, take
-from ..data.joining import size_of
+from ..data.batches import Batch, size_of, take
 from .probing import Prober
 
 # %% ../../nbs/step/agreement.ipynb #4eb910db

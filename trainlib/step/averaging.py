@@ -19,7 +19,7 @@ from torch import Tensor
 from ..base.rng import preserved
 from ..base.trees import map_tensors
 from ..base.world import World
-from ..data.joining import joined, size_of
+from ..data.batches import joined, size_of
 from .functions import Function, Sums, columns
 from ..tasks.base import Reading
 

@@ -19,9 +19,8 @@ from torch import Tensor
 from ..base.rng import derive, seed_all
 from ..base.trees import map_tensors
 from ..data.batches import Batch, is_column
-from ..data.feed import Feed
-from ..data.indexed import IndexedFeed
-from ..data.order import StoredOrder
+from ..data.feed import Feed, IndexedFeed
+from ..data.samplers import StoredOrder
 from .evaluation import Evaluator
 from .pieces import Splitter
 from ..tasks.base import Output

@@ -23,9 +23,9 @@ from ..base.torch_private import BATCH_NORMS
 from ..base.trees import leaves, map_tensors
 from ..base.weights import in_mode
 from ..data.batches import Batch, outline, take
-from ..data.order import share
 from ..data.packing import is_packed_rows
 from ..data.plan import Plan
+from ..data.samplers import share
 from ..errors import add_note
 from ..settings import Settings
 from .boundaries import check_boundaries

@@ -19,9 +19,9 @@ import torch
 from ..base.rng import derive, preserved, seed_all
 from ..base.weights import in_mode
 from ..data.batches import Batch, outline
-from ..data.digests import batch_digests
 from ..data.feed import Feed
-from ..data.opening import open_feed
+from ..data.fingerprints import batch_digests
+from ..data.inputs import open_feed
 from ..errors import Interrupted, Restart, add_note, never
 from .boundaries import check_boundaries
 from .checks import trial

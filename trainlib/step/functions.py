@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..base.rng import preserved
 from ..base.trees import leaves, map_tensors
-from ..data.joining import joined
+from ..data.batches import joined
 from ..errors import add_note
 from ..tasks.base import Reading
 

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from ..base.trees import map_tensors
 from ..base.world import World
-from ..data.batches import outline
-from ..data.joining import Collection
+from ..data.batches import Collection, outline
 from ..metrics import _WholeSet
 from .averaging import AveragingCheck, Scored
 from .device import widened

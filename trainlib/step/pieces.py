@@ -13,8 +13,7 @@ import torch
 
 from ..base.rng import preserved
 from ..base.world import World
-from ..data.batches import Batch, Pieces, take
-from ..data.sorting import ByLength, Cut
+from ..data.batches import Batch, ByLength, Cut, Pieces, take
 from ..errors import Restart
 
 T = TypeVar("T")

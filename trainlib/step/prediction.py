@@ -17,11 +17,10 @@ from torch.utils.data import StackDataset
 
 from ..base.rng import derive, seed_all
 from ..base.trees import map_tensors
-from ..data.batches import Batch, outline
+from ..data.batches import Batch, Collection, outline
+from ..data.collation import fields_taken
 from ..data.feed import Feed
-from ..data.fields import fields_taken
-from ..data.joining import Collection
-from ..data.opening import open_feed
+from ..data.inputs import open_feed
 from ..data.tables import as_dataset, as_tensor, is_pandas
 from ..errors import Restart, add_note
 from ..shards.progress import Progress

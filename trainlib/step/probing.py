@@ -22,7 +22,7 @@ from ..base.torch_private import BATCH_NORMS, eager
 from ..base.trees import map_tensors
 from ..base.weights import in_mode
 from ..data.batches import Batch, take, to_device
-from ..data.order import share
+from ..data.samplers import share
 from ..data.workers import dumps
 from .counting import Counting
 from .engine import Engine

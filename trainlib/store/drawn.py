@@ -17,7 +17,7 @@ import numpy as np
 
 from ..base.files import explained
 from ..data.batches import Batch, is_column
-from ..data.indexed import Job
+from ..data.feed import Job
 from ..remote.copies import fetch
 
 # %% ../../nbs/store/drawn.ipynb #2f7e61b6

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base import files
-from ..data.splits import TRAINING
+from ..data.fingerprints import TRAINING
 from ..remote.copies import fetch
 from ..remote.remote import remote_of
 from .changes import Changes

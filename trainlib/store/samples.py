@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 from ..base.files import shown
 from ..data.buckets import Buckets
 from ..data.datasets import OrderedDataset, is_stream
-from ..data.indexed import unwrapped
-from ..data.order import Order, StoredOrder
-from ..data.splits import Fingerprint
+from ..data.feed import unwrapped
+from ..data.fingerprints import Fingerprint
+from ..data.samplers import Order, StoredOrder
 from ..errors import RunError
 from ..remote.copies import listed
 from .drawn import STREAMS, is_noted, read_drawn

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..base.weights import uncompiled
 from ..data.batches import outline
-from ..data.fields import fields_taken
+from ..data.collation import fields_taken
 from ..data.packing import is_packed_rows
 from ..metrics import _Reading as Reading
 from ..settings import Settings

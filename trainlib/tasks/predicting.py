@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..base.weights import uncompiled
 from ..data.batches import outline
-from ..data.fields import fields_taken
+from ..data.collation import fields_taken
 from ..settings import Settings
 from .base import TARGET_NAMES, Output, call, fields_of
 from .moments import takes_state

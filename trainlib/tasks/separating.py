@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 
 from ..base.weights import is_sharded, uncompiled
 from ..data.batches import to_device
-from ..data.fields import fields_taken
+from ..data.collation import fields_taken
 from ..data.packing import SEQUENCE, row_of
 from .probes import tried
 

@@ -22,7 +22,7 @@ from ..arguments import ARGUMENTS
 from ..base.borrowing import borrowed
 from ..base.docstrings import completed
 from ..base.tracebacks import with_short_tracebacks
-from ..data.opening import with_loader
+from ..data.inputs import with_loader
 from ..defaults import with_defaults
 from ..loop.call import default_seed
 from ..loop.recovery import IN_A_ROW

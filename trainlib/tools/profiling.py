@@ -17,7 +17,7 @@ from torch import nn
 
 from ..base.tracebacks import with_short_tracebacks
 from ..base.urls import local_path
-from ..data.opening import with_loader
+from ..data.inputs import with_loader
 from ..defaults import with_defaults
 from ..settings import Settings, whole
 from ..step.engine import check_model
