@@ -19,11 +19,10 @@ from typing import Any
 from torch import nn
 
 from .arguments import ARGUMENTS
-from .base.console import in_notebook
+from .base.distributed import local_rank
 from .base.docstrings import completed
 from .base.files import shown
-from .base.tracebacks import with_short_tracebacks
-from .base.world import local_rank
+from .base.frontend import in_notebook, with_short_tracebacks
 from .data.curriculum import Curriculum
 from .data.opening import with_loader
 from .defaults import check_folder, refuse_unknown, with_defaults

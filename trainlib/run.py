@@ -16,10 +16,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .base import files
-from .base.adapters import warn_if_merged, warn_of_scales
 from .base.docstrings import completed
 from .base.urls import local_path, url_of
-from .base.weights import load_own_state
+from .base.weights import load_own_state, warn_if_merged, warn_of_scales
 from .errors import RunError
 from .loop.replay import replay
 from .loop.steering import checked

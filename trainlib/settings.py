@@ -6,7 +6,6 @@
 __all__ = ['whole', 'amount', 'one_of', 'is_torch_schedule', 'Recipe', 'Execution', 'CallOptions', 'Settings']
 
 # %% ../nbs/settings.ipynb #fb1d50d7
-import functools
 import json
 import math
 import numbers
@@ -17,9 +16,7 @@ from typing import Any
 
 from torch import nn
 
-from .base.compiling import checked_compile
-from .base.config import describe, plain_config
-from .base.durations import seconds
+from .base.setting_values import checked_compile, describe, plain_config, seconds
 from .metrics import _WholeSet
 
 # %% ../nbs/settings.ipynb #fae35c14

@@ -29,7 +29,7 @@ from trainlib import Shards, write_shards
 from trainlib.data.feed import Loading
 from trainlib.data.indexed import Fetch, Job
 from trainlib.data.order import Order, share
-from trainlib.shards.order import ShardOrder
+from trainlib.shards.shuffle import ShardOrder
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 BS, SIDE = 64, 160

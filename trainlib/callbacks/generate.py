@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.buffers import Buffers
 from ..base.docstrings import completed
+from ..base.restoring import Buffers
 from ..base.rng import derive, seed_all
 from ..base.trees import leaves, map_tensors
 from ..data.batches import outline, to_device

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from ..base import files
-from ..base.config import flat
+from ..base.setting_values import flat
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..settings import whole

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.distributed import World
 from ..base.rng import derive, preserved, seed_all
-from ..base.world import World
 from .batches import Batch
 from .buckets import BucketOrder
 from .datasets import shuffle_of

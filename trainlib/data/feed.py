@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.world import World
+from ..base.distributed import World
 from .batches import Batch
 from .changes import Changes, Version, warn_of_lost
 from .collating import Collator

@@ -16,8 +16,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from ..base.distributed import World
 from ..base.trees import leaves, map_tensors, same_kind
-from ..base.world import World
 from .batches import is_column
 
 # %% ../../nbs/data/joining.ipynb #9ad4490a

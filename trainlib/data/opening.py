@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from torch.utils import data as torch_data
 
+from ..base.distributed import World
 from ..base.rng import derive
-from ..base.world import World
 from .blending import BlendFeed
 from .buckets import Buckets
 from .datasets import is_stream, shuffle_of

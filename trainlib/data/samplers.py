@@ -19,8 +19,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from ..base.distributed import World
 from ..base.rng import derive, preserved, seed_all
-from ..base.world import World
 from .batches import Batch
 from .epochs import nested
 from .feed import Loading

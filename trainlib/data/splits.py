@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from ..base.distributed import World
 from ..base.rng import preserved
-from ..base.world import World
 from .digests import digest, pieces, roots_of, shard_heads
 from .feed import Feed
 from .peeking import Peek, peek

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
+from ..base.distributed import World
 from ..base.rng import derive, seed_all
-from ..base.world import World
 from .batches import Batch
 from .changes import Changes, Version
 from .epochs import Epochs

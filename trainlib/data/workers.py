@@ -24,7 +24,7 @@ import psutil
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from ..base.processes import end_with_parent
+from ..base.distributed import end_with_parent
 from ..base.torch_private import no_sigchld_handler, taken_apart
 from .spawning import for_worker, script_hidden, would_rerun_script
 from ..errors import add_note

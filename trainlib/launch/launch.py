@@ -23,9 +23,9 @@ from typing import IO, Any
 
 import torch
 
-from ..base import slurm
+from ..base import distributed as slurm
+from ..base.distributed import is_alive
 from ..base.files import lack_of_room
-from ..base.processes import is_alive
 from ..base.trees import leaves
 from ..errors import RunError
 from .launched import Terms

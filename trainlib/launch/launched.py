@@ -20,8 +20,8 @@ from pathlib import Path
 
 import torch
 
+from ..base.distributed import is_alive
 from ..base.files import write_text
-from ..base.processes import is_alive
 from ..data.workers import dumps, portable
 from ..errors import PeerError, RunError, add_note
 from .parcel import unpack

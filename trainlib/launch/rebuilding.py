@@ -20,9 +20,10 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from ..base import bins, files
+from ..base import files
+from ..base import files as bins
+from ..base.distributed import local_rank
 from ..base.weights import own_name
-from ..base.world import local_rank
 from ..callbacks.spike_guard import SpikeGuard
 from ..callbacks.tracking import Reporter
 from ..errors import RunError

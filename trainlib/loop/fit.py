@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from ..base.world import joined, local_rank
+from ..base.distributed import joined, local_rank
 from ..data.plan import Plan
 from ..data.splits import Fingerprints
 from ..errors import never

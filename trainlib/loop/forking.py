@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..base import bins
+from ..base import files as bins
 from ..data.splits import TRAINING, Fingerprints
 from ..errors import ResumeError, RunError
 from .checkpoints import Checkpoints

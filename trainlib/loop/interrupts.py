@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from ..base.console import in_notebook
+from ..base.frontend import in_notebook
 
 # %% ../../nbs/loop/interrupts.ipynb #4504192f
 class Interrupts:

@@ -18,11 +18,11 @@ from typing import Any
 
 from torch import nn
 
-from ..base import bins, files
-from ..base.adapters import warn_if_merged, warn_of_scales
-from ..base.config import flat
-from ..base.weights import load_own_state, own_name, shapes
-from ..base.world import World
+from ..base import files
+from ..base import files as bins
+from ..base.distributed import World
+from ..base.setting_values import flat
+from ..base.weights import load_own_state, own_name, shapes, warn_if_merged, warn_of_scales
 from ..data.splits import TRAINING, Fingerprints
 from ..errors import ResumeError, RunError
 from .call import Call, default_seed, first_info

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..base.clock import Clock
-from ..base.weights import in_mode, swapped
+from ..base.restoring import in_mode, swapped
 from ..data.batches import Batch
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.datasets import rules_in_force

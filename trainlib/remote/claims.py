@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base import files
-from ..base.world import World
+from ..base.distributed import World
 from ..errors import RunError, StoreError
 from .beats import Owner, Taken, await_silence
 from .copies import clear_away, has_unsent, remote_runs, turn

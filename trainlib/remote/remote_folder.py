@@ -9,7 +9,7 @@ __all__ = ['RemoteFolder']
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..base.world import World
+from ..base.distributed import World
 from ..errors import never
 from . import claims, copies, mirror, search
 from .ledger import read_standing

@@ -21,8 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .audio import AudioDecoder
-from .images import IMAGES, MODES, ImageDecoder
+from .media import IMAGES, MODES, AudioDecoder, ImageDecoder
 
 # %% ../../nbs/shards/decoding.ipynb #92087d08
 def decode_text(data: bytes) -> str:

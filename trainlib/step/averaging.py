@@ -16,9 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..base.distributed import World
 from ..base.rng import preserved
 from ..base.trees import map_tensors
-from ..base.world import World
 from ..data.joining import joined, size_of
 from .functions import Function, Sums, columns
 from ..tasks.base import Reading

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from .. import metrics
+from ..base.restoring import in_mode
 from ..base.rng import preserved, seed_all
 from ..base.torch_private import BATCH_NORMS
 from ..base.trees import leaves, map_tensors
-from ..base.weights import in_mode
 from ..data.batches import Batch, outline, take
 from ..data.order import share
 from ..data.packing import is_packed_rows

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.compiling import compile_keywords, uses_cuda_graphs
+from ..base.distributed import World, local_rank
 from ..base.rng import preserved
+from ..base.setting_values import compile_keywords, uses_cuda_graphs
 from ..base.trees import map_tensors
-from ..base.world import World, local_rank
 from ..data.batches import to_device
 from ..errors import Restart
 from ..settings import Settings

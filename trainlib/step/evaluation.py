@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
+from ..base.restoring import in_mode
 from ..base.rng import derive, preserved, seed_all
-from ..base.weights import in_mode
 from ..data.batches import Batch, outline
 from ..data.digests import batch_digests
 from ..data.feed import Feed

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..base.buffers import Buffers
+from ..base.restoring import Buffers
 from ..base.torch_private import may_be_view
 from ..base.trees import map_leaves
 from ..base.weights import is_sharded, load_own_state, local, own_state

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.distributed import World
 from ..base.trees import map_tensors
-from ..base.world import World
 from ..data.batches import outline
 from ..data.joining import Collection
 from ..metrics import _WholeSet

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..base.distributed import World
 from ..base.graph import operations
-from ..base.world import World
 from ..errors import Failure, PeerError, Restart
 from .device import Backend
 
@@ -25,7 +25,7 @@ from .device import Backend
 import math
 from typing import TypeVar
 
-from ..base.borrowing import borrowed
+from ..base.restoring import borrowed
 from ..base.torch_private import foreach_norm
 
 T = TypeVar("T")

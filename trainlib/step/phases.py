@@ -17,8 +17,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..base.buffers import Buffers
 from ..base.clock import Clock
+from ..base.restoring import Buffers
 from ..base.trees import map_tensors
 from ..base.weights import own_name
 from ..data.batches import Batch

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..base.distributed import World
 from ..base.rng import preserved
-from ..base.world import World
 from ..data.batches import Batch, Pieces, take
 from ..data.sorting import ByLength, Cut
 from ..errors import Restart

@@ -15,6 +15,7 @@ import numpy as np
 from torch import nn
 from torch.utils.data import StackDataset
 
+from ..base.frontend import Progress
 from ..base.rng import derive, seed_all
 from ..base.trees import map_tensors
 from ..data.batches import Batch, outline
@@ -24,7 +25,6 @@ from ..data.joining import Collection
 from ..data.opening import open_feed
 from ..data.tables import as_dataset, as_tensor, is_pandas
 from ..errors import Restart, add_note
-from ..shards.progress import Progress
 from .boundaries import check_boundaries
 from .device import widened
 from .engine import Engine

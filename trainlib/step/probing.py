@@ -17,10 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..base.restoring import in_mode
 from ..base.rng import preserved, seed_all
 from ..base.torch_private import BATCH_NORMS, eager
 from ..base.trees import map_tensors
-from ..base.weights import in_mode
 from ..data.batches import Batch, take, to_device
 from ..data.order import share
 from ..data.workers import dumps

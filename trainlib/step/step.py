@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.buffers import Buffers
 from ..base.clock import Clock
+from ..base.restoring import Buffers
 from ..base.rng import derive, seed_all
 from ..base.torch_private import foreach_mul_
 from ..base.trees import map_tensors

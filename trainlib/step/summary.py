@@ -17,9 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.adapters import adapter_scales
 from ..base.torch_private import CAN_COUNT, CPU_ATTENTION, CPU_RNN, CUDA_RNN, FLOP_FORMULAS, DispatchMode, eager
-from ..base.weights import uncompiled
+from ..base.weights import adapter_scales, uncompiled
 from ..data.batches import outline
 from ..data.feed import Feed
 from .optimizers import Optimizers

@@ -10,7 +10,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from ..base import bins, files
+from ..base import files
+from ..base import files as bins
 from ..base.trees import map_leaves
 from .frozen import completed
 from .staging import Stage, unstaged

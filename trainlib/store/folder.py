@@ -20,10 +20,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..base import bins, locks
+from ..base import files as bins
+from ..base import locks
+from ..base.distributed import World, is_alive
 from ..base.files import PARTIAL, check_claim, claims, explained, is_private, shown, write_text
-from ..base.processes import is_alive
-from ..base.world import World
 from ..errors import RunError, StoreError, never
 from . import links
 

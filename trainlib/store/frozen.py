@@ -15,8 +15,8 @@ from typing import Any
 from torch import Tensor
 
 from ..base import files
+from ..base.distributed import World
 from ..base.weights import is_dense, local, placed_like, same_bits
-from ..base.world import World
 from ..errors import RunError
 from ..remote.copies import fetch
 from .staging import Stage

@@ -15,8 +15,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..base import files
-from ..base.adapters import exported_names, warn_of_exported_scales, warn_of_scales
-from ..base.weights import load_own_state, own_name, own_state, shapes
+from trainlib.base.weights import (
+    exported_names,
+    load_own_state,
+    own_name,
+    own_state,
+    shapes,
+    warn_of_exported_scales,
+    warn_of_scales,
+)
 from ..errors import RunError, StoreError
 from ..remote.copies import fetch, listed, snapshots
 from ..remote.sources import obtained

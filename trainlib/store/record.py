@@ -21,8 +21,8 @@ import psutil
 import torch
 
 from ..base.clock import PHASES, Clock
+from ..base.distributed import World
 from ..base.files import explained, write_text
-from ..base.world import World
 from ..remote.copies import is_running, snapshots
 from .changes import Changes
 from .drawn import Drawn

@@ -10,7 +10,7 @@ import math
 import os
 from pathlib import Path
 
-from ..base import bins
+from ..base import files as bins
 from . import links
 from .folder import snapshot_files
 

@@ -18,9 +18,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..base import bins, files
+from ..base import files
+from ..base import files as bins
+from ..base.distributed import World, retire
 from ..base.trees import leaves
-from ..base.world import World, retire
 from ..errors import RunError
 from ..remote import copies, mirror
 from . import links, retention, sharded

@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-from ..base import bins, files
+from ..base import files
+from ..base import files as bins
 from ..base.weights import same_bits
 from .frozen import frozen_file, read_frozen
 from .labels import read_label

@@ -13,9 +13,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ..base.restoring import in_mode
 from ..base.rng import preserved
 from ..base.torch_private import uncounted
-from ..base.weights import in_mode, uncompiled
+from ..base.weights import uncompiled
 from ..metrics import _Reading as Reading
 
 # %% ../../nbs/tasks/probes.ipynb #4eba1521

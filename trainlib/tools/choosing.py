@@ -16,8 +16,8 @@ from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from ..base.durations import seconds
 from ..base.files import shown
+from ..base.setting_values import seconds
 from ..errors import RunError
 from ..remote.copies import find_run
 from ..remote.remote import localized, remote_of

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from itertools import combinations
 from typing import Any
 
-from ..base.config import flat
+from ..base.setting_values import flat
 from ..settings import Settings
 from ..store.info import Group, RunInfo
 from ..store.record import Record

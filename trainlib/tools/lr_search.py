@@ -19,9 +19,9 @@ import torch
 from torch import nn
 
 from ..arguments import ARGUMENTS
-from ..base.borrowing import borrowed
 from ..base.docstrings import completed
-from ..base.tracebacks import with_short_tracebacks
+from ..base.frontend import with_short_tracebacks
+from ..base.restoring import borrowed
 from ..data.opening import with_loader
 from ..defaults import with_defaults
 from ..loop.call import default_seed

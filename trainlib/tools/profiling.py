@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..base.tracebacks import with_short_tracebacks
+from ..base.frontend import with_short_tracebacks
 from ..base.urls import local_path
 from ..data.opening import with_loader
 from ..defaults import with_defaults

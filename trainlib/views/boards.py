@@ -20,7 +20,7 @@ from typing import Any
 
 from fastprogress.fastprogress import ConsoleMasterBar, ConsoleProgressBar, MasterBar, ProgressBar
 
-from ..base.console import in_terminal
+from ..base.frontend import in_terminal
 from ..remote.mirror import mirror_text
 from ..store.record import Record, printable
 from .text import duration, number

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..base import files
-from ..base.console import in_notebook
+from ..base.frontend import in_notebook
 from ..store.record import Record
 from ..store.summary import summary_lines
 from .findings import findings

@@ -10,7 +10,7 @@ import math
 import re
 from html import escape
 
-from ..base.config import flat
+from ..base.setting_values import flat
 from ..remote.copies import is_running
 from ..remote.mirror import mirror_text, not_whole
 from ..settings import Settings
