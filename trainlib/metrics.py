@@ -25,6 +25,7 @@ class _Reading(NamedTuple):
     ignored: int = -100  # the label that the loss leaves out
     time_first: bool = False  # whether the samples are along dimension 1
     checked: bool = False  # whether a batch's values have been looked at, which on a GPU costs a wait
+    unused: bool = False  # a saved model may hold a tensor whose note has seven fields
 
 
 def _reading(tensor: Tensor) -> _Reading:

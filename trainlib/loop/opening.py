@@ -34,7 +34,7 @@ from .steering import mixes_decay
 from ..remote import claims
 from ..remote.copies import fetch
 from ..step.checks import choose_monitor, warn_of_surprises
-from ..step.summary import data_facts, sizes
+from ..step.model_cost import data_facts, sizes
 from ..store import folder
 from ..store.changes import STEERABLE, Changes
 from ..store.family import copy_past

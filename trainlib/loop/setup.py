@@ -34,12 +34,12 @@ from ..step.checks import try_single_sample, try_training_batch
 from ..step.engine import Engine
 from ..step.evaluation import Evaluator
 from ..step.groups import freezing, plan_groups
-from ..step.hidden import shared_out
 from ..step.loss_state import check_loss_parameters
 from ..step.meters import Meters
+from ..step.muon import shared_out
 from ..step.optimizers import Optimizers, make_optimizers
-from ..step.recipe import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
 from ..step.schedules import schedule_for
+from ..step.setup_warnings import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
 from ..step.step import Stepper, TaskWithStep
 from ..store.initial import init_from
 from ..tasks.base import LossError

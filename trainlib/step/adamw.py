@@ -6,21 +6,38 @@
 __all__ = ['AdamW']
 
 # %% ../../nbs/step/adamw.ipynb #1e1984fc
+import inspect
 from typing import Any
 
 import torch
 
-from ..base.torch_private import BaseAdamW, foreach_add_, foreach_sub_, fused_adamw_
+from ..base.torch_private import GLOBAL_POST_HOOKS, GLOBAL_PRE_HOOKS, foreach_add_, foreach_sub_, fused_adamw_
 
 # %% ../../nbs/step/adamw.ipynb #91fc7697
-class AdamW(BaseAdamW):
+_ONE = torch.tensor(1.0, dtype=torch.float32, device="cpu")  # a number would be made into a tensor for each parameter
+
+
+class AdamW(torch.optim.AdamW):
     "For groups whose parameters share one device and one dtype, with the default options."
 
     __module__ = "trainlib.compute.adamw"  # the name in models that were saved whole
 
-    def update(self, closure: Any) -> Any:
+    # Without the wrappers that import torch's compiler.
+    add_param_group = inspect.unwrap(torch.optim.AdamW.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.AdamW.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.AdamW.load_state_dict)
+
+    def step(self, closure: Any = None) -> Any:
+        if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or GLOBAL_PRE_HOOKS or GLOBAL_POST_HOOKS:
+            return self.profile_hook_step(AdamW._update)(self, closure)
+        return self._update(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it for the hooks, at every step
+
+    def _update(self, closure: Any) -> Any:
         if closure is not None or any(g["amsgrad"] or g["maximize"] for g in self.param_groups):
-            return super().update(closure)
+            theirs: Any = torch.optim.AdamW.step
+            return (theirs.__wrapped__ if hasattr(theirs, "hooked") else theirs)(self, closure)  # without the hooks
         bad, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         with torch.no_grad():
             for group in self.param_groups:
@@ -29,7 +46,10 @@ class AdamW(BaseAdamW):
                     continue
                 states = [self.state[p] or self._begin(p) for p in params]
                 steps: Any = [state["step"] for state in states]
-                foreach_add_(steps, _ONE, alpha=1.0) if steps[0].is_cpu else foreach_add_(steps, 1)
+                if steps[0].is_cpu:
+                    foreach_add_(steps, _ONE, alpha=1.0)
+                else:
+                    foreach_add_(steps, 1)
                 fused_adamw_(
                     params,
                     [p.grad for p in params],
@@ -54,6 +74,3 @@ class AdamW(BaseAdamW):
         step = torch.zeros((), dtype=torch.float32, device=p.device)
         self.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
         return self.state[p]
-
-
-_ONE = torch.tensor(1.0, dtype=torch.float32, device="cpu")  # a number would be made into a tensor for each parameter

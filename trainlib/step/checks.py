@@ -31,9 +31,9 @@ from ..settings import Settings
 from .boundaries import check_boundaries
 from .engine import Engine
 from .meters import Meters
+from .model_cost import counted
 from .pieces import Splitter
 from .reading import learn_reading
-from .summary import counted
 from .tracing import all_finite
 from ..tasks.base import LossError, Output
 

@@ -16,22 +16,22 @@ from typing import Any
 from torch import nn
 
 from ..base.weights import own_name, uncompiled
-from ..settings import Settings, amount
+from ..settings import Recipe, amount
 
 # %% ../../nbs/step/groups.ipynb #84ef1776
-def _frozen_ids(model: nn.Module, settings: Settings) -> set[int]:
+def _frozen_ids(model: nn.Module, recipe: Recipe) -> set[int]:
     owned = {own_name(name): list(m.parameters()) for name, m in model.named_modules(remove_duplicate=False)}
     owned |= {own_name(name): [p] for name, p in model.named_parameters(remove_duplicate=False)}
     everything = {id(p) for p in model.parameters()}
     frozen = set()
-    for pattern in settings.freeze:
+    for pattern in recipe.freeze:
         matched = {id(p) for name, params in owned.items() if name and fnmatchcase(name, pattern) for p in params}
         if not matched:
             near = get_close_matches(pattern, owned, cutoff=0.5) or [name for name in owned if name][:5]
             raise ValueError(f"freeze={pattern!r} matches no module with parameters. The model has {near}.")
         frozen |= matched
-    if settings.trainable_params is not None:
-        chosen = {id(p) for p in settings.trainable_params}
+    if recipe.trainable_params is not None:
+        chosen = {id(p) for p in recipe.trainable_params}
         if chosen - everything:
             raise ValueError(
                 "trainable_params holds something that is not a parameter of the model, and would not be saved. "
@@ -42,9 +42,9 @@ def _frozen_ids(model: nn.Module, settings: Settings) -> set[int]:
 
 
 @contextmanager
-def freezing(model: nn.Module, settings: Settings) -> Iterator[None]:
+def freezing(model: nn.Module, recipe: Recipe) -> Iterator[None]:
     "Turn gradients off for what `freeze` and `trainable_params` leave out."
-    ids = _frozen_ids(model, settings)
+    ids = _frozen_ids(model, recipe)
     frozen = [p for p in model.parameters() if p.requires_grad and id(p) in ids]
     if len(frozen) == sum(p.requires_grad for p in model.parameters()):
         raise ValueError(
@@ -91,12 +91,12 @@ def free_of_decay(model: nn.Module) -> set[str]:
     return {name for name, _, (_, no_decay) in _marks(model) if no_decay}
 
 
-def plan_groups(model: nn.Module, settings: Settings) -> list[dict[str, Any]]:
+def plan_groups(model: nn.Module, recipe: Recipe) -> list[dict[str, Any]]:
     "The `names`, `lr` and `weight_decay` of each group, in `named_parameters()` order."
     groups: dict[tuple[float, float], list[str]] = {}
     first: dict[int, tuple[str, tuple[float, float]]] = {}
     for name, p, (scale, no_decay) in _marks(model):
-        key = (settings.lr * scale, 0.0 if no_decay else settings.weight_decay)
+        key = (recipe.lr * scale, 0.0 if no_decay else recipe.weight_decay)
         if not p.requires_grad:
             continue
         if id(p) not in first:

@@ -71,7 +71,6 @@ class MetricObject:
         "Take on the states of one or more processes."
         self._renew()
         for i, state in enumerate(map_tensors(lambda t: t.to(self.device, copy=True), states)):
-            state = state if "" in state else {"": state | {"_update_count": 1}}  # as version 1 had it
             for name, module in self._modules(self.metric).items():
                 if not i:
                     vars(module).update(state.get(name, {}))
