@@ -29,6 +29,9 @@ from .tools.lr_search import lr_find
 from .tools.profiling import profile
 from .api import evaluate, predict, train, validate
 from .views.visual import SimpleVisual
+from .former_names import provide_former_names
+
+provide_former_names()
 
 __all__ = [
     "train",

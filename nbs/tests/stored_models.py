@@ -162,7 +162,12 @@ def trackers(folder):
 
 def shards(folder):
     data = Shards(folder / "shards" / "train.json", ("npy", "cls"), jitter, window=2, cache_dir=folder / "cache")
-    return keeping(train=data)
+    model = keeping(train=data)
+    sample = {"png": np.zeros((2, 2), "uint8"), "npz": {"a": np.zeros(1)}, "txt.gz": "a", "json": [1]}
+    options = dict(decoders={"wav": "audio"}, cache_dir=folder / "cache")
+    model.unused = trainlib.write_shards([sample], folder / "%d.tar", **options)
+    assert model.unused[0]["json"] == [1]  # it now holds a decoder for each field
+    return model
 
 
 def mix(folder):
