@@ -44,7 +44,7 @@ from .store.record import Record
 from .store.samples import sources_of
 from .tasks.base import Task
 from .views.live import live
-from .views.past import PastStep
+from .views.past_step import PastStep
 from .views.visual import SimpleVisual
 
 # %% ../nbs/api.ipynb #f3f37bc1

@@ -37,9 +37,8 @@ from .store.record import Record
 from .store.requests import request
 from .store.tails import Printed
 from .views.forecast import Forecast, forecast
-from .views.live import live
+from .views.live import live, shown_in_this_cell
 from .views.report import Report
-from .views.slots import shown_in_this_cell
 from .views.visual import SimpleVisual
 
 if TYPE_CHECKING:
@@ -79,8 +78,7 @@ class _Viewing(RunTables):
         metric
             A name such as "acc". None draws the loss, the metrics and the rates.
         """
-        from trainlib.views.charts import Chart
-        from trainlib.views.curves import picture_of
+        from trainlib.views.charts import Chart, picture_of
 
         return picture_of(self._record).figure if metric is None else Chart().of(self._record, metric)
 

@@ -19,7 +19,8 @@ from .step.results import Outcome
 from .store import usage
 from .store.record import Record
 from .store.samples import Sources
-from .views.past import PastStep, past_step, spike_table
+from .views.past_step import PastStep, past_step
+from .views.spikes import spike_table
 
 if TYPE_CHECKING:
     import pandas as pd

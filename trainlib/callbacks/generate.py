@@ -225,11 +225,9 @@ class Generate(Callback):
 
     def _report(self, state: State, what: str, error: Exception) -> None:
         reason = f"{type(error).__name__}: {error}"[:300]
-        state.log(
-            f"Generate failed on {what} at step {state.step}, and training goes on. {reason}",
-            reason not in self._reported,
-        )
-        if reason not in self._reported:
+        is_new = reason not in self._reported
+        state.log(f"Generate failed on {what} at step {state.step}, and training goes on. {reason}", show=is_new)
+        if is_new:
             state.log("".join(traceback.format_exception(error)).rstrip())
         self._reported.add(reason)
 

@@ -16,7 +16,7 @@ from typing import Any
 from .tracking import Reporter, final_status
 from ..loop.state import State
 from ..store.record import printable
-from ..views.text import status_line
+from ..views.status import status_line
 
 # %% ../../nbs/callbacks/notify.ipynb #ddabcd1b
 TIMEOUT_SECONDS = 10

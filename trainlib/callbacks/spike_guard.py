@@ -12,8 +12,8 @@ from ..loop.callback import Callback
 from ..loop.state import State
 from ..settings import whole
 from ..step.results import Outcome
+from ..views.formatting import number, plural
 from ..views.spikes import LONGEST, Detector, Spike, changed_before
-from ..views.text import number, plural
 
 # %% ../../nbs/callbacks/spike_guard.ipynb #0f91f472
 LEAD = 2

@@ -13,11 +13,11 @@ import time
 from typing import Any
 
 from ..base.docstrings import completed
-from .tracking import TRACKER_ARGUMENTS, Report, Tracker, description, final_status, require
+from .tracking import TRACKER_ARGUMENTS, StepReport, Tracker, description, final_status, require
 from ..shards.urls import local_path
 from ..store.exhibits import Item
 from ..store.record import Record
-from ..views.text import status_line
+from ..views.status import status_line
 
 # %% ../../nbs/callbacks/tensorboard.ipynb #64e763d6
 def _verbatim(text: str) -> str:
@@ -96,7 +96,7 @@ class TensorBoard(Tracker):
         self._empty = False
         return kept
 
-    def _send(self, step: int, report: Report) -> None:
+    def _send(self, step: int, report: StepReport) -> None:
         values: list[Any] = [{"tag": name, "simple_value": value} for name, value in report.numbers.items()]
         for exhibit in report.exhibits:
             values += [_value(f"samples/{exhibit.title}/{i}", item) for i, item in enumerate(exhibit.items)]

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.docstrings import completed
-from .tracking import TRACKER_ARGUMENTS, Report, Tracker, description, final_status, require
+from .tracking import TRACKER_ARGUMENTS, StepReport, Tracker, description, final_status, require
 from ..shards.urls import local_path
 from ..store.exhibits import Item
 from ..store.record import Record
@@ -75,7 +75,7 @@ class WandB(Tracker):
     def _continue(self, sent: int, valid: int) -> int:
         return sent if self._run.disabled or self._run.offline else self._run.step - 1
 
-    def _send(self, step: int, report: Report) -> None:
+    def _send(self, step: int, report: StepReport) -> None:
         import wandb
 
         values: dict[str, Any] = dict(report.numbers)

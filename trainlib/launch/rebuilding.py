@@ -37,8 +37,8 @@ from ..store.changes import STEERABLE
 from ..store.family import id_of, parent_of
 from ..store.info import read_info
 from ..store.record import Record
-from ..views.past import PastStep
-from ..views.text import duration
+from ..views.formatting import duration
+from ..views.past_step import PastStep
 
 # %% ../../nbs/launch/rebuilding.ipynb #1f8fbf20
 REBUILDING = ".rebuilding"

@@ -33,9 +33,10 @@ from ..step.optimizers import Optimizers, make_optimizers
 from ..step.results import Outcome
 from ..tasks.base import Task
 from .rehearsal import rehearsal, steps_of
+from ..views.layout import COLORS, GREY
 
 if TYPE_CHECKING:
-    from trainlib.views.curves import Picture
+    from trainlib.views.charts import Picture
 
 P = ParamSpec("P")
 
@@ -76,11 +77,16 @@ def _sweep(model: nn.Module, data: Any, settings: Settings, start: float) -> tup
     return rates, losses
 
 # %% ../../nbs/tools/lr_search.ipynb #d9c9a976
+def _early(losses: np.ndarray) -> np.ndarray:
+    "Those from before the rate has any effect."
+    return losses[: max(3, len(losses) // 10)]
+
+
 def _smooth(losses: np.ndarray) -> np.ndarray:
     at = np.arange(len(losses))
     kernel = np.exp(-0.5 * ((at[:, None] - at) / max(1, len(losses) / 40)) ** 2)
     # One wild loss should not move its neighbours.
-    ceiling = 2 * losses[: max(3, len(losses) // 10)].max() - losses.min()
+    ceiling = 2 * _early(losses).max() - losses.min()
     return kernel @ np.minimum(losses, ceiling) / kernel.sum(1)
 
 
@@ -91,7 +97,7 @@ def suggest(rates: np.ndarray, losses: np.ndarray) -> tuple[float | None, str]:
         return None, "No suggestion: the loss was hardly ever finite. Check the data, or lower start."
     smooth = _smooth(losses)
     lowest = int(smooth.argmin())
-    first = np.median(losses[: max(3, len(losses) // 10)])
+    first = np.median(_early(losses))
     moves = np.abs(np.diff(losses[: max(10, lowest + 4)]))
     noise = max(np.median(moves), np.median(moves[-10:]))  # it often grows with the rate
     if first - smooth[lowest] <= max(1.6 * noise, 1e-4 * abs(first)):
@@ -109,21 +115,20 @@ class RangeTest:
     rates: np.ndarray
     losses: np.ndarray
     lr: float | None
-    _verdict: str
+    _sentence: str
     _corrected: np.ndarray | None = None  # the losses, less how hard each batch is
 
     def plot(self) -> "Picture":
         "The loss against the rate."
         from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-        from trainlib.views.curves import Picture, fit_axis
-        from trainlib.views.legends import COLORS, GREY
+        from trainlib.views.charts import Picture, fit_axis
 
         figure = Picture(7.2, 3.2)
-        grid = figure.add_gridspec(left=0.1, right=0.97, top=0.88, bottom=0.16)
-        axes = figure.panel(grid[0], "loss" if self._corrected is None else "loss, corrected for each batch")
-        axes.set(xscale="log", xlabel="learning rate")
-        axes.set_title(self._verdict, color=GREY, fontsize=9.5, loc="left")
+        label = "loss" if self._corrected is None else "loss, corrected for each batch"
+        axes = figure.only_panel("learning rate", label, left=0.1, right=0.97, top=0.88, bottom=0.16)
+        axes.set_xscale("log")
+        axes.set_title(self._sentence, color=GREY, fontsize=9.5, loc="left")
         labels = FuncFormatter(lambda rate, _: f"{rate:g}")
         axes.xaxis.set(major_locator=LogLocator(numticks=12), minor_locator=NullLocator(), major_formatter=labels)
         losses = self.losses if self._corrected is None else self._corrected
@@ -132,8 +137,7 @@ class RangeTest:
             smooth = _smooth(losses)
             axes.plot(rates, losses, color=COLORS[0], alpha=0.3, linewidth=0.8)
             axes.plot(rates, smooth, color=COLORS[0], linewidth=1.8)
-            early = losses[: max(3, len(losses) // 10)]
-            fit_axis(axes, [losses.min(), early.max()], above=0.3)  # the blow-up leaves through the top
+            fit_axis(axes, [losses.min(), _early(losses).max()], above=0.3)  # the blow-up leaves through the top
             if self.lr is not None:
                 axes.axvline(self.lr, color=COLORS[1], linewidth=1.2, linestyle="--")
                 axes.plot(self.lr, np.interp(np.log(self.lr), np.log(rates), smooth), "o", color=COLORS[1])
@@ -143,7 +147,7 @@ class RangeTest:
         return self.plot()._repr_png_()
 
     def __repr__(self) -> str:
-        return self._verdict
+        return self._sentence
 
 # %% ../../nbs/tools/lr_search.ipynb #e25f644d
 def _as_in_project(f: Callable[P, RangeTest]) -> Callable[P, RangeTest]:

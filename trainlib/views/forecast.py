@@ -18,11 +18,11 @@ from ..step.results import Outcome
 from ..step.schedules import Schedule
 from ..store.changes import Change
 from ..store.record import Record
-from .markup import html_figure, html_text
-from .text import duration, number, plural
+from .formatting import duration, html_figure, html_text, number, plural
+from .layout import COLORS, GREY
 
 if TYPE_CHECKING:
-    from trainlib.views.curves import Picture
+    from trainlib.views.charts import Picture
 
 # %% ../../nbs/views/forecast.ipynb #ef519924
 FUTURES, FEWEST = 2000, 5
@@ -90,21 +90,14 @@ def _coming_rates(record: Record, after: int) -> tuple[np.ndarray, np.ndarray]:
     return steps, changed * np.array([schedule.factor(int(step) - 1) for step in steps])
 
 
-def _steered(record: Record, steps: np.ndarray) -> np.ndarray:
-    "What the stored changes that are yet to come multiply the rate of `steps` by."
-    scale = np.ones(len(steps))
-    for change in record.changes:
-        if change.name == "lr" and change.step >= record.step:
-            scale[steps > change.step] *= change.value / change.was
-    return scale
-
-
 def _coming(record: Record, validated: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "The steps of the validations to come, the sum of the rates from the last one to each, and the rate at each."
     last, total = int(validated[-1]), record.info.total_steps
     count = int(np.clip(round((total - last) / np.median(np.diff(validated[-10:]))), 1, MOST_AHEAD))
     steps, (grid, rates) = np.linspace(last, total, count + 1)[1:].round(), _coming_rates(record, last)
-    rates = rates * _steered(record, grid)
+    for change in record.changes:
+        if change.name == "lr" and change.step >= record.step:  # stored, and yet to come
+            rates[grid > change.step] *= change.value / change.was
     sums = np.append(0, np.cumsum(np.diff(grid) * (rates[1:] + rates[:-1]) / 2))
     return steps, np.interp(steps, grid, sums), np.interp(steps, grid, rates)
 
@@ -123,7 +116,7 @@ def levelling(costs: np.ndarray, floor: float) -> Any:
     best = costs.min(-1, keepdims=True)
     return np.argmax(costs <= best + np.minimum(0.02 * (costs[..., :1] - best), 0.05 * (best - floor)), -1)
 
-# %% ../../nbs/views/forecast.ipynb #3fb2ff4a
+# %% ../../nbs/views/forecast.ipynb #8bb91d06
 @dataclass(frozen=True, repr=False, eq=False)
 class Forecast:
     "The best `value` of `monitor` to expect, or the `reason` why there is no forecast."
@@ -147,12 +140,10 @@ class Forecast:
 
     def plot(self) -> "Picture":
         "The monitored values so far, and the forecast."
-        from trainlib.views.curves import Picture, fit_axis, legend, thinned
-        from trainlib.views.legends import COLORS, GREY
+        from trainlib.views.charts import Picture, fit_axis, legend, thinned
 
         figure = Picture(7.2, 3.0)
-        axes = figure.panel(figure.add_gridspec(left=0.1, right=0.97, top=0.9, bottom=0.16)[0], self.monitor[:30])
-        axes.set_xlabel("step")
+        axes = figure.only_panel("step", self.monitor[:30], left=0.1, right=0.97, top=0.9, bottom=0.16)
         steps, values = self._curve if self._curve is not None else np.zeros((2, 0))
         start = len(steps) // 5 if self._band is not None else 0  # the first steep fall would flatten the rest
         marker = "o" if len(steps) <= 40 else ""
@@ -186,11 +177,6 @@ def _is_break(record: Record, change: Change) -> bool:
     if change.name in ("lr", "weight_decay"):
         return max(change.was, change.value) >= ABRUPT * min(change.was, change.value)
     return change.name in ("data", "val", "trainable")
-
-
-def _last_break(record: Record) -> Change | None:
-    past = (change for change in reversed(record.changes) if 0 < change.step <= record.step)
-    return next((change for change in past if _is_break(record, change)), None)
 
 # %% ../../nbs/views/forecast.ipynb #7239e19f
 FURTHEST = 7
@@ -227,7 +213,7 @@ def _checked_bound(bound: Any, values: np.ndarray, maximize: bool) -> float:
         raise ValueError(f"bound is the best value possible, so it cannot be {bound!r}: the run has reached {best:g}.")
     return float(bound)
 
-# %% ../../nbs/views/forecast.ipynb #33f4dc5e
+# %% ../../nbs/views/forecast.ipynb #db6fe273
 def forecast(record: Record, bound: float | None = None) -> Forecast:
     "See `Run.forecast`."
     info, monitor = record.info, record.info.monitor or record.info.settings["monitor"]
@@ -254,7 +240,9 @@ def forecast(record: Record, bound: float | None = None) -> Forecast:
         why = "The run has ended" if ended else "It can be no better"
         text = f"Best {monitor} {number(value)}. {why}, and levelled off at step {step:,}."
         return Forecast(monitor, value, value, value, step, 0.0, None, text, curve)
-    start, taken = change.step if (change := _last_break(record)) else 0, record.steps()[: int(steps[-1])]
+    breaks = (each for each in reversed(record.changes) if 0 < each.step <= record.step and _is_break(record, each))
+    change, taken = next(breaks, None), record.steps()[: int(steps[-1])]
+    start = change.step if change else 0
     if (count := int((steps > start).sum())) < FEWEST:
         since = f"{plural(count, 'validation')} since a change after step {start:,} ({change})"
         return Forecast(monitor, reason=f"it has had {since}, and it takes {FEWEST}", _curve=curve)

@@ -4,15 +4,17 @@
 
 # %% auto #0
 __all__ = ['DRAW_SHARE', 'FIRST_DRAWING', 'BAR_SECONDS', 'FILE_SECONDS', 'ADVICE_SECONDS', 'ADVICE_SHARE', 'lend_visual',
-           'Follower', 'Live', 'live']
+           'Follower', 'shown_in_this_cell', 'Live', 'live']
 
 # %% ../../nbs/views/live.ipynb #d17db7e7
 import importlib
 import math
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +26,7 @@ from ..store.record import Record
 from ..store.summary import summary_lines
 from .findings import findings
 from .layout import figure_height
-from .text import status_line
-from .timing import time_line
+from .status import status_line, time_line
 from .visual import SimpleVisual
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ class Follower:
     def __init__(self, record: Record, board: "Board", visual: Any, each_step: bool):
         self.record, self.board, self.visual, self.each_step = record, board, visual, each_step
         self.every = record.info.settings["table_row_every_iters"]
-        self.seen = self.rows_seen = self.notices_seen = self.it = self.data_it = self.table_it = 0
+        self.seen = self.rows_seen = self.notices_seen = 0
+        self.data_it = self.table_it = 0  # the samples of the latest `add_data` and `add_table_row`
         self.recent: deque[float] = deque(maxlen=5)
         self.train_loss = self.val_loss = math.nan
         self.recorded_seen = len(record.info.recorded)
@@ -69,7 +71,9 @@ class Follower:
         record = self.record
         due = {int(row["step"]) for row in record.rows[self.rows_seen :]} | {record.step}
         if self.every:
-            periods = np.diff(record.steps(self.seen)["samples"] // self.every, prepend=self.it // self.every)
+            periods = np.diff(
+                record.steps(self.seen)["samples"] // self.every, prepend=self.board.samples // self.every
+            )
             due |= set((np.flatnonzero(periods > 0) + self.seen + 1).tolist())
         return sorted(step for step in due if self.seen < step <= record.step)
 
@@ -84,14 +88,13 @@ class Follower:
     def _read(self, step: int) -> None:
         self.recent.extend(self.record.at(before).loss for before in range(max(step - 4, self.seen + 1), step))
         row = self.record.at(step)
-        self.it, self.board.seconds = row.samples, row.seconds
+        self.board.samples, self.board.seconds = row.samples, row.seconds
         self.recent.append(row.loss)
         self.train_loss = sum(self.recent) / len(self.recent)
         if not math.isfinite(self.train_loss):  # a skipped step has no loss to show
             finite = list(filter(math.isfinite, self.recent))
             self.train_loss = sum(finite) / len(finite) if finite else math.nan
         self.seen = self.board.step = step
-        self.board.samples = self.it
 
     def _rows(self) -> None:
         rows, validated = self.record.rows, False
@@ -102,14 +105,16 @@ class Follower:
                 self.data_it, validated, step = int(row["samples"]), True, int(row["step"])
                 lrs = self.record.group_rates(np.array([step]), np.array([self.record.at(step).factor]))[0].tolist()
                 self.visual.add_data(self.data_it, lrs, self.train_loss, self.val_loss)
-        if self.it // self.every > self.table_it // self.every if self.every else validated:
+        if self.board.samples // self.every > self.table_it // self.every if self.every else validated:
             self.table_row()
 
     def table_row(self) -> None:
         is_ours = getattr(type(self.visual), "add_table_row", None) is SimpleVisual.add_table_row
-        if self.it > self.table_it and (is_ours or self.data_it > 0):  # another may show what `add_data` has kept
-            self.table_it = self.it
-            self.visual.add_table_row(self.it, self.train_loss, self.val_loss)
+        if self.board.samples > self.table_it and (
+            is_ours or self.data_it > 0
+        ):  # another may show what `add_data` has kept
+            self.table_it = self.board.samples
+            self.visual.add_table_row(self.board.samples, self.train_loss, self.val_loss)
 
     def _amend(self) -> None:
         "A callback's `on_epoch` or `on_end` may add to the row that was passed on last."
@@ -124,7 +129,7 @@ class Follower:
         return self.rows_seen != len(self.record.rows) or self.notices_seen != len(self.record.notices)
 
     def _on_iter(self) -> None:
-        self.visual.on_iter(self.board.step_bar, self.it, self.train_loss, self.val_loss)
+        self.visual.on_iter(self.board.step_bar, self.board.samples, self.train_loss, self.val_loss)
 
     def follow(self) -> None:
         record = self.record
@@ -144,17 +149,30 @@ class Follower:
             self.board.notice(record.notices[self.notices_seen])
             self.notices_seen += 1
 
+# %% ../../nbs/views/live.ipynb #aeff2a62
+_watched: dict[Path, str] = {}  # for each run, the cell whose live view showed it last
+
+
+def _this_cell() -> str:
+    shell = sys.modules["IPython"].get_ipython()
+    return getattr(shell, "parent_header", {}).get("header", {}).get("msg_id") or str(shell.execution_count)
+
+
+def shown_in_this_cell(run: Path) -> bool:
+    "Whether the cell that is running already has the live view of the run in that folder."
+    return run in _watched and _watched[run] == _this_cell()
+
 # %% ../../nbs/views/live.ipynb #2ee627f7
 DRAW_SHARE, FIRST_DRAWING, BAR_SECONDS, FILE_SECONDS = 0.003, 0.2, 0.2, 60.0
 ADVICE_SECONDS, ADVICE_SHARE = 10.0, 0.0005
 
 
 def _board(record: Record, quiet: bool, has_figure: bool) -> "Board":
-    from trainlib.views.boards import QuietBoard, TextBoard
-    from trainlib.views.notebook import NotebookBoard
+    from trainlib.views.boards import NotebookBoard, QuietBoard, TextBoard
 
     if quiet or not in_notebook():
         return QuietBoard(record) if quiet else TextBoard(record)
+    _watched[record.path] = _this_cell()
     return NotebookBoard(record, round(figure_height(record) * 100) if has_figure else 0)
 
 
@@ -206,7 +224,7 @@ class Live:
         image = self.visual._render() if isinstance(self.visual, SimpleVisual) else None
         if image is not None:
             self.image = image
-            from trainlib.views.curves import png
+            from trainlib.views.charts import png
 
             self.board.picture(png(image, quick=not final))
         return image
@@ -215,7 +233,7 @@ class Live:
         "Write `progress.png`, from `image` if there is one."
         self.filed_at = perf_counter()
         if self.record.writes:
-            from trainlib.views.curves import picture_of, png
+            from trainlib.views.charts import picture_of, png
 
             data = png(image or picture_of(self.record).pixels(), opaque=True, quick=True)
             with suppress(OSError), files.atomic(self.record.path / "progress.png", sync=False) as file:
@@ -224,7 +242,7 @@ class Live:
     def close(self) -> None:
         try:
             self.follower.follow()
-            if self.follower.data_it == self.follower.it:  # or the row would repeat an earlier validation
+            if self.follower.data_it == self.board.samples:  # or the row would repeat an earlier validation
                 self.follower.table_row()
             self._file(self._draw(final=True) if self.board.draws else None)
             if self.record.writes and self.record.rows:

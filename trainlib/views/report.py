@@ -17,13 +17,29 @@ from ..settings import Settings
 from ..store.exhibits import read_exhibits
 from ..store.record import Record, printable
 from ..store.summary import summary_lines
-from .exhibits import html_of
 from .findings import findings
-from .layout import first_few
-from .marks import change_lines, in_force, parent_line
-from .markup import FAINT, html_figure, html_finding, html_table, html_text, text_table
-from .text import number, status_line
-from .timing import WORDS, finish_text, shares, time_line
+from trainlib.views.formatting import (
+    FAINT,
+    first_few,
+    html_exhibits,
+    html_figure,
+    html_finding,
+    html_table,
+    html_text,
+    number,
+    text_table,
+)
+from trainlib.views.status import (
+    PHASE_WORDS,
+    best_row,
+    change_lines,
+    finish_text,
+    in_force,
+    parent_line,
+    status_line,
+    time_line,
+    time_shares,
+)
 
 # %% ../../nbs/views/report.ipynb #a17e5cc8
 HEADER, MOST_METRICS, MOST_NOTICES = ["metric", "last", "change", "lowest", "highest", "at best"], 40, 8
@@ -31,8 +47,7 @@ HEADER, MOST_METRICS, MOST_NOTICES = ["metric", "last", "change", "lowest", "hig
 
 def metric_rows(record: Record) -> list[list[str]]:
     rows, best = record.rows, record.info.best
-    at_best = next((row for row in rows if best and row["step"] == best.step), {})
-    at_best = {**at_best, best.monitor: best.value} if best else {}  # a rollback may have taken the row
+    at_best = best_row(record) | {best.monitor: best.value} if best else {}
     names, recorded = dict.fromkeys(name for row in rows for name in row), record.info.recorded
     columns = [name for name in names if name.startswith(("train_", "val_")) and name not in recorded]
     kinds = {name: i for i, name in enumerate(dict.fromkeys(name.partition("_")[2] for name in columns))}
@@ -48,7 +63,7 @@ def metric_rows(record: Record) -> list[list[str]]:
     return shown + [[f"({len(table) - len(shown):,} more)"]] * (len(table) > len(shown))
 
 # %% ../../nbs/views/report.ipynb #1a2c9ade
-_TINTS = dict(zip(WORDS, ("#f08a24", "#3b8ede", "#2fae72", "#9a7be0", "#d9538c", "#b3a125")))
+_TINTS = dict(zip(PHASE_WORDS, ("#f08a24", "#3b8ede", "#2fae72", "#9a7be0", "#d9538c", "#b3a125")))
 
 
 class Report:
@@ -67,13 +82,13 @@ class Report:
         return ", ".join(chosen)
 
     def _heading(self) -> str:
-        self._record.refresh()
-        info = self._record.info
-        left = finish_text(self._record) if info.status == "running" and info.total_steps else ""
-        path = self._record.path
+        record = self._record
+        record.refresh()
+        info, path = record.info, record.path
+        left = finish_text(record) if info.status == "running" and info.total_steps else ""
         mirror = mirror_text(path) if is_running(path) else not_whole(path).rstrip(".")
         mirror = mirror[:1].upper() + mirror[1:]
-        return status_line(self._record, self._has_model) + "".join(f" {text}." for text in (left, mirror) if text)
+        return status_line(record, self._has_model) + "".join(f" {text}." for text in (left, mirror) if text)
 
     def _notices(self) -> list[str]:
         "The parent and the changes come first, and not again among the notices."
@@ -90,32 +105,34 @@ class Report:
             captions = list(dict.fromkeys(item.caption[:200] for item in exhibit.items if item.caption))
             if captions:
                 lines += [f"{exhibit.title} at step {exhibit.step:,}:", *(f"  {text}" for text in captions[:4])]
-        return printable("\n".join(filter(None, [*lines, time_line(record), f"Settings: {self._settings(True)}"])))
+        return printable(
+            "\n".join(filter(None, [*lines, time_line(record), f"Settings: {self._settings(changed=True)}"]))
+        )
 
     def _time(self) -> str:
         parts = (
-            f'<div title="{WORDS[phase]}" style="width:{share:.2%};background:{_TINTS[phase]}"></div>'
-            for phase, share in shares(self._record).items()
+            f'<div title="{PHASE_WORDS[phase]}" style="width:{share:.2%};background:{_TINTS[phase]}"></div>'
+            for phase, share in time_shares(self._record).items()
         )
         line = escape(time_line(self._record))
-        for phase, word in WORDS.items():
+        for phase, word in PHASE_WORDS.items():
             line = line.replace(f"% {word}", f'% <span style="border-bottom:2px solid {_TINTS[phase]}">{word}</span>')
         bar = f'<div style="display:flex;height:8px;max-width:860px;margin:10px 0 4px">{"".join(parts)}</div>'
         return line and f'{bar}<div style="{FAINT};margin-bottom:6px">{line}</div>'
 
     def _repr_html_(self) -> str:
         heading, record = self._heading(), self._record
-        parts = [html_text(printable(heading), "font-weight:600")]
-        parts += [html_text(printable(note), "font-style:italic")] if (note := record.info.note) else []
-        parts += [html_text(printable(self._settings(True)), f"{FAINT};max-width:860px")]
+        parts = [html_text(heading, "font-weight:600")]
+        parts += [html_text(note, "font-style:italic")] if (note := record.info.note) else []
+        parts += [html_text(self._settings(changed=True), f"{FAINT};max-width:860px")]
         parts += [*map(html_finding, findings(record)), *map(html_text, self._notices())]
         if record.step:
-            from trainlib.views.curves import picture_of
+            from trainlib.views.charts import picture_of
 
             parts.append(html_figure(picture_of(record).figure, "training curves"))
         parts += [html_table(HEADER, rows)] if (rows := metric_rows(record)) else []
         versions = ", ".join(f"{name} {version}" for name, version in record.info.versions.items())
-        more = printable("\n".join([*summary_lines(record.info), self._settings(False), versions]))
+        more = "\n".join([*summary_lines(record.info), self._settings(changed=False), versions])
         folded = f'<summary style="{FAINT};cursor:pointer">Model and other settings</summary>{html_text(more, FAINT)}'
-        parts += [self._time(), html_of(read_exhibits(record.path)), f"<details>{folded}</details>"]
+        parts += [self._time(), html_exhibits(read_exhibits(record.path)), f"<details>{folded}</details>"]
         return f"<div>{''.join(parts)}</div>"

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['WINDOW', 'FEWEST', 'EVERY', 'CALM', 'LONGEST', 'SPREADS', 'OF_GAIN', 'OF_LEVEL', 'RAISED', 'REACH', 'EPOCH_REACH',
-           'RAISED_BY', 'Spike', 'Detector', 'spikes_of', 'changed_before', 'recorded_cause', 'spike_advice']
+           'RAISED_BY', 'Spike', 'Detector', 'spikes_of', 'changed_before', 'recorded_cause', 'spike_table']
 
 # %% ../../nbs/views/spikes.ipynb #6702b3f6
 import math
+import warnings
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -19,7 +20,8 @@ from ..step.results import Outcome
 from ..step.schedules import LONGEST_RAMP, RAMP_SHARE
 from ..store.changes import STEERABLE, Change
 from ..store.record import Record
-from .text import number, plural
+from ..store.samples import NoSuchNames, Samples, SamplesUnknown, Sources
+from .formatting import plural
 
 # %% ../../nbs/views/spikes.ipynb #284cf278
 WINDOW, FEWEST, EVERY, CALM, LONGEST = 50, 20, 10, 5, 500  # steps
@@ -163,13 +165,25 @@ def recorded_cause(record: Record, first: int, last: int) -> str:
     return changed_before(record, first, last) or skipped
 
 # %% ../../nbs/views/spikes.ipynb #531a68b1
-def spike_advice(record: Record) -> str:
-    if not (spikes := spikes_of(record)):
-        return ""
-    worst = max(spikes, key=lambda s: (s.length > CALM and not s.recovered, s.length * (s.peak - s.before)))
-    text = f"The training loss spiked at step {worst.step:,}, from {number(worst.before)} to {number(worst.peak)}"
-    text += f", following {cause}" if (cause := recorded_cause(record, worst.step, worst.step)) else ""
-    steps = plural(worst.last_step - worst.step + 1, "step")
-    text += f", and was back after {steps}." if worst.recovered else f", and was not back after {steps}."
-    which = "its samples" if len(spikes) == 1 else f"{len(spikes):,} spikes, with their samples"
-    return f"{text} run.spikes has {which}."
+def spike_table(record: Record, sources: Sources) -> dict[str, list[Any]]:
+    spikes = spikes_of(record)
+    names = ("step", "last_step", "before", "peak", "peak_step", "recovered")
+    table = {name: [getattr(spike, name) for spike in spikes] for name in names}
+    table["cause"] = [recorded_cause(record, step, step) or None for step in table["step"]]
+    samples, reasons = Samples(record, sources, table["step"]), []
+    found: dict[str, list[Any]] = {"indices": [], "keys": []}
+    for step in table["step"]:
+        errors = []
+        for name, of in {"indices": samples.indices, "keys": samples.keys}.items():
+            try:
+                found[name].append(of(step))
+            except SamplesUnknown as error:
+                found[name].append(None)
+                errors.append(error)
+        if len(errors) == 2:
+            reasons.append(errors[isinstance(errors[0], NoSuchNames)])
+    if reasons:
+        warnings.warn(f"the samples of {plural(len(reasons), 'spike')} cannot be named: {reasons[0]}", stacklevel=3)
+    elif spikes:
+        samples.warn_of_bad()
+    return table | {name: column for name, column in found.items() if name == "indices" or any(column)}
