@@ -22,9 +22,8 @@ from ..step.results import Outcome
 from ..store.changes import Change
 from ..store.family import parent_of
 from ..store.info import Best
-from ..store.record import Record
+from ..store.record import Record, training_seconds
 from ..store.summary import scaled
-from ..store.usage import training_seconds
 from .formatting import duration, number, plural
 
 # %% ../../nbs/views/status.ipynb #d0673f6d
