@@ -295,7 +295,8 @@ def record_at(run, share):
     "The record that a stored run had after that share of its steps."
     total, monitor = run["step"][-1], run["monitor"]
     schedule, values = Schedule(run["lr_schedule"], total, run["warmup_steps"]), dict(zip(run["step"], run[monitor]))
-    record = Record(Path(), RunInfo(status="stopped", total_steps=total, monitor=monitor, settings=run))
+    info = RunInfo(status="stopped", total_steps=total, first_total_steps=total, monitor=monitor, settings=run)
+    record = Record(Path(), info)
     record.info.identity = {"lr_schedule": schedule.constants}
     for step in range(1, round(total * share) + 1):
         record.add_step(0, 0.0, 0.0, schedule.factor(step - 1), 0.0, 0)

@@ -24,9 +24,9 @@ from ..base.weights import own_name
 from ..errors import RunError
 from ..loop.callback import Callback
 from ..loop.state import State
-from ..remote.copies import fetch
 from ..settings import amount
 from ..step.results import Outcome
+from ..store.folder import folder_at
 from ..store.tails import Tail
 from ..views.formatting import listed
 from ..views.layout import GREY
@@ -167,7 +167,7 @@ def epoch_line(epoch: int, names: list[str], counts: np.ndarray) -> bytes:
 
 def read_gradients(run: Path) -> list[dict[str, Any]]:
     "A row per epoch and parameter, from the folder `run`."
-    if not fetch(run, FILE).exists():
+    if not folder_at(run).fetch(FILE).exists():
         raise RunError(f"{files.shown(run)} has no record of gradients. That comes from callbacks=[GradientHealth()].")
     rows = []
     for epoch in map(json.loads, Tail(run / FILE).read().splitlines()):

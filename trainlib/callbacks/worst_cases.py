@@ -22,11 +22,11 @@ from ..data.batches import is_column
 from ..errors import RunError, add_note
 from ..loop.callback import Callback
 from ..loop.state import State
-from ..remote.copies import fetch
 from ..settings import one_of, whole
 from ..step.cases import Case
 from ..step.checks import more_is_better
 from ..step.meters import Meters
+from ..store.folder import folder_at
 from ..tasks.base import Output
 from ..views.formatting import number
 
@@ -97,7 +97,7 @@ def _save(state: State, by: str, rows: list[dict[str, Any]], worst: list[dict[st
 
 def read_cases(run: Path) -> dict[str, Any]:
     "What `WorstCases` has saved in the folder `run`."
-    if not fetch(run, FILE).exists():
+    if not folder_at(run).fetch(FILE).exists():
         raise RunError(f"{files.shown(run)} has no cases. They come from callbacks=[WorstCases()], at a validation.")
     saved = files.load(run / FILE)
     files.check_format(run / FILE, saved["format"], FORMAT)

@@ -21,11 +21,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..base.durations import seconds
 from ..base.files import shown
 from ..errors import RunError
-from ..remote.copies import find_run
-from ..remote.remote import localized, remote_of
-from ..remote.search import runs_below
+from ..remote.remote import localized
 from ..run import Run
 from ..settings import whole
+from ..store.folder import folder_at
 from ..store.info import read_info
 from ..store.record import Record, printable
 from .differences import ForkPoint, differences, fork_points
@@ -61,10 +60,11 @@ def _runs(given: Any) -> Iterator[Run]:
     if isinstance(given, Run):
         yield given
     elif isinstance(given, str | os.PathLike):
-        folder = Path(os.path.normpath(localized(given, "a run").absolute()))
-        paths = [folder] if find_run(folder) == folder else list(filter(_is_readable, runs_below(folder)))
+        path = Path(os.path.normpath(localized(given, "a run").absolute()))
+        folder = folder_at(path)
+        paths = [path] if folder.find_run() == path else list(filter(_is_readable, folder.runs_below()))
         if not paths:
-            raise FileNotFoundError(f"there is no run in {shown(folder)}, or below. Pass a run's checkpoint_path.")
+            raise FileNotFoundError(f"there is no run in {shown(path)}, or below. Pass a run's checkpoint_path.")
         yield from map(Run, paths)
     elif isinstance(given, Iterable) and not isinstance(given, bytes | Mapping):
         for each in given:
@@ -81,7 +81,7 @@ def named(given: tuple[Any, ...]) -> dict[str, Run]:
     for run in _runs(given):
         distinct.setdefault(run.path.resolve(), run)
     parts = {run: Path(os.path.normpath(run.path)).parts for run in distinct.values()}
-    if any(remote_of(run.path) for run in parts):  # by their URLs, and not by the local copies
+    if any(folder_at(run.path).is_remote for run in parts):  # by their URLs, and not by the local copies
         parts = {run: tuple(shown(run.path).split("/")) for run in parts}
     shared = len(os.path.commonprefix([each[:-1] for each in parts.values()]))
     return {"/".join(each[shared:]): run for run, each in parts.items()}

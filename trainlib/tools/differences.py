@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.config import flat
-from ..settings import Settings
 from ..store.changes import Change
 from ..store.family import shared_steps
 from ..store.info import Group, RunInfo
@@ -54,10 +53,10 @@ def _groups(info: RunInfo) -> dict[str, Any]:
 
 # %% ../../nbs/tools/differences.ipynb #f4122fa1
 def _given(record: Record) -> dict[str, Any]:
-    "In force at the end. Version 1 did what is now the default of the arguments that it lacks."
+    "In force at the end."
     objects = {name: text for name, text in record.info.objects.items() if name != "visual_class"}
     skipped = {"skip": len(steps)} if (steps := record.changes.skipped()) else {}
-    given = {"save": Settings.save} | flat(in_force(record)) | skipped | objects
+    given = flat(in_force(record)) | skipped | objects
     given["optimizer.function"] = given.pop("optimizer", None)
     return given
 
@@ -83,7 +82,7 @@ def _found(info: RunInfo) -> dict[str, Any]:
     return model | {"optimizer": summary["optimizer"]} | options | _groups(info) | known
 
 # %% ../../nbs/tools/differences.ipynb #c06cd861
-_PLACES = {"model": -3, "optimizer": -2, "lr": -1, "optimizer.function": 1, "seed": 2, "note": 3}
+_PLACES = {"model": -4, "optimizer": -3, "lr": -2, "save": -1, "optimizer.function": 1, "seed": 2, "note": 3}
 _CAUSES = {
     "trainable": ("parameters",),
     "layers": ("model",),

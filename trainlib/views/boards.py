@@ -35,8 +35,8 @@ from fastprogress.fastprogress import (
 
 from ..base.console import in_terminal
 from ..base.files import shown
-from ..remote.mirror import mirror_text
 from ..store.exhibits import Exhibits
+from ..store.folder import folder_at
 from ..store.record import Record, printable
 from .formatting import FAINT, PLAIN, duration, html_exhibits, html_finding, html_table, html_text, number
 from .status import finish_text
@@ -102,7 +102,7 @@ class Board(MasterBar):
     def run_text(self) -> str:
         "The steps, the time so far and the time left."
         parts = [f"{self.step:,}/{self.step_bar.total:,} steps", duration(self.seconds), finish_text(self.record)]
-        parts += [mirror_text(self.record.path), printable(str(self.main_bar.comment))]
+        parts += [folder_at(self.record.path).mirror_progress(), printable(str(self.main_bar.comment))]
         return ", ".join(filter(None, parts))
 
 # %% ../../nbs/views/boards.ipynb #fbff857e

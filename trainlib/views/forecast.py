@@ -84,7 +84,7 @@ def _coming_rates(record: Record, after: int) -> tuple[np.ndarray, np.ndarray]:
     if constants["name"] in ("plateau", "torch"):
         return steps, np.full(len(steps), record.at(after).factor)
     schedule = Schedule(constants, total, info.settings["warmup_steps"])
-    schedule.follow(record.changes.legs(total), info.first_total_steps or total)
+    schedule.follow(record.changes.legs(total), info.first_total_steps)
     planned = schedule.factor(record.step - 1)
     changed = record.at(record.step).factor / planned if planned else 1.0  # by a callback's `peak_lr`
     return steps, changed * np.array([schedule.factor(int(step) - 1) for step in steps])

@@ -20,8 +20,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..errors import StoreError
-from ..remote.copies import fetch
 from ..store.exhibits import Exhibit, Item
+from ..store.folder import folder_at
 from ..store.record import printable
 
 # %% ../../nbs/views/formatting.ipynb #af690380
@@ -171,7 +171,7 @@ def _html_items(items: list[Item], budget: int) -> dict[Item, str]:
     "Small items go first, and leave what they do not need to the others."
     with suppress(StoreError):
         for item in items:
-            fetch(item.path.parents[2], item.path)
+            folder_at(item.path.parents[2]).fetch(item.path)
     sizes = {item: item.path.stat().st_size for item in items if item.path.is_file() and not item.path.is_symlink()}
     html: dict[Item, str] = {}
     for item in sorted(sizes, key=sizes.__getitem__):

@@ -13,16 +13,16 @@ from functools import cached_property
 from pathlib import Path
 
 from ..base import files
-from ..remote.copies import all_snapshots
 from ..settings import whole
 from ..step.results import Outcome
+from ..store.folder import folder_at
 from ..store.record import Record
 from ..store.samples import Samples, Sources
 from .formatting import duration, number, plural
 
 # %% ../../nbs/views/past_step.ipynb #590a7b77
 def _rebuilding(record: Record, step: int) -> str:
-    start = next((at for at, _ in all_snapshots(record.path) if at <= step), None)
+    start = next((at for at, _ in folder_at(record.path).all_snapshots() if at <= step), None)
     if start is None:
         return "It has no snapshot at or before it, so it cannot be forked from this run."
     if start == step:

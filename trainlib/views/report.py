@@ -11,10 +11,9 @@ import re
 from html import escape
 
 from ..base.config import flat
-from ..remote.copies import is_running
-from ..remote.mirror import mirror_text, not_whole
 from ..settings import Settings
 from ..store.exhibits import read_exhibits
+from ..store.folder import folder_at
 from ..store.record import Record, printable
 from ..store.summary import summary_lines
 from .findings import findings
@@ -84,9 +83,9 @@ class Report:
     def _heading(self) -> str:
         record = self._record
         record.refresh()
-        info, path = record.info, record.path
+        info, folder = record.info, folder_at(record.path)
         left = finish_text(record) if info.status == "running" and info.total_steps else ""
-        mirror = mirror_text(path) if is_running(path) else not_whole(path).rstrip(".")
+        mirror = folder.mirror_progress() if folder.is_running() else folder.mirror_warning().rstrip(".")
         mirror = mirror[:1].upper() + mirror[1:]
         return status_line(record, self._has_model) + "".join(f" {text}." for text in (left, mirror) if text)
 
