@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import os
 import tarfile
 import tempfile
@@ -15,9 +16,11 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
+import torch
 from filelock import lock_descriptor
+from kit import quickly
 
-from trainlib.data.order import share
+from trainlib import Callback, Output, train
 
 SCRATCH = tempfile.TemporaryDirectory()
 os.environ["TRAINLIB_CACHE"] = f"{SCRATCH.name}/cache"
@@ -68,14 +71,40 @@ def printed(error):
     return "".join(traceback.format_exception(error))
 
 
+def batches_of(data, bs):
+    "The batches that `train` hands to a task in one epoch."
+    seen, model = {}, torch.nn.Linear(1, 1)
+
+    def task(model, batch):
+        seen["latest"] = batch
+        return Output(loss=model.weight.sum() + model.bias.sum())
+
+    class Keep(Callback):
+        def on_step(self, state):
+            seen[state.step] = seen.pop("latest")
+
+    quickly(train, fresh(), model, data, None, task=task, bs=bs, epochs=1, seed=0, quiet=True, callbacks=[Keep()])
+    return [batch for step, batch in seen.items() if step != "latest"]
+
+
+def order_of(data, seed, bs):
+    "The order that `train` would follow. It is internal, and the only way to look at any step of any process."
+    return data._order(seed, bs)
+
+
+def part_of(batch, rank, world):
+    "What one of `world` processes takes of a batch."
+    return batch[math.ceil(len(batch) * rank / world) : math.ceil(len(batch) * (rank + 1) / world)]
+
+
 def read_epoch(data, bs, epoch=0, rank=0, world=1, start=0, stop=None, each=lambda: None):
     "The first field of the samples that one process loads, as train() does it."
-    order, seen = data._order(0, bs), []
+    order, seen = order_of(data, 0, bs), []
     try:
         for i in range(start, stop or -(-len(data) // bs)):
             order.prefetch(epoch, i, rank, world)
             batch = order.batch(epoch, i)
-            seen += [data[k][0] for k in batch[share(len(batch), rank, world)]]
+            seen += [data[k][0] for k in part_of(batch, rank, world)]
             each()
     finally:
         order.close()
