@@ -26,6 +26,7 @@ from .base.tracebacks import with_short_tracebacks
 from .base.world import local_rank
 from .data.curriculum import Curriculum
 from .data.opening import with_loader
+from .data.step_samples import sources_of
 from .defaults import check_folder, refuse_unknown, with_defaults
 from .errors import add_note, never
 from .loop.call import Asked, Call
@@ -39,9 +40,8 @@ from .settings import Settings, whole
 from .step.engine import Engine, check_model
 from .step.evaluation import Evaluator
 from .step.prediction import Predictions, are_sets, predictions
-from .store.changes import STEERABLE
+from .store.change_log import STEERABLE
 from .store.record import Record
-from .store.samples import sources_of
 from .tasks.base import Task
 from .views.live import live
 from .views.past import PastStep

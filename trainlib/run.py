@@ -30,12 +30,11 @@ from .remote.sources import obtained
 from .run_tables import RunTables
 from .settings import Settings
 from .step.tracing import Finding
-from .store.export import write_pretrained, write_safetensors
+from .store.append_only import Printed
+from .store.change_log import request
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written_here
-from .store.initial import named_weights
+from .store.import_export import named_weights, write_pretrained, write_safetensors
 from .store.record import Record
-from .store.requests import request
-from .store.tails import Printed
 from .views.forecast import Forecast, forecast
 from .views.live import live
 from .views.report import Report

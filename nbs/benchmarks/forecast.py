@@ -33,8 +33,8 @@ from torch.utils.data import TensorDataset
 from trainlib import lr_find, metrics, train
 from trainlib.errors import DivergedError
 from trainlib.step.schedules import Schedule
-from trainlib.store.info import RunInfo
 from trainlib.store.record import Record
+from trainlib.store.run_info import RunInfo
 from trainlib.views.forecast import forecast, levelling
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))

@@ -14,8 +14,8 @@ from step import TakeTurns
 from trainlib.bench.workloads import hand_steps, mlp, with_trainlib
 from trainlib.data.plan import Plan
 from trainlib.loop.steering import Steering
-from trainlib.store import retention
-from trainlib.store.requests import request
+from trainlib.store import snapshots as retention
+from trainlib.store.change_log import request
 
 STEPS, TURN, ROUNDS = 20_000, 500, 3
 ADDED = [(Steering, "follow"), (Steering, "look"), (Steering, "agree"), (Plan, "at"), (retention, "prune_snapshots")]

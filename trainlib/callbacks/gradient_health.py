@@ -25,7 +25,7 @@ from ..loop.state import State
 from ..remote.copies import fetch
 from ..settings import amount
 from ..step.results import Outcome
-from ..store.tails import Tail
+from ..store.append_only import Tail
 
 # %% ../../nbs/callbacks/gradient_health.ipynb #d75343f3
 KINDS = ("vanishing", "exploding", "not_finite", "absent")

@@ -41,9 +41,9 @@ from ..run import POLL_SECONDS, Run, follow
 from ..step.device import choose_device
 from ..step.pieces import check_micro_bs
 from ..store import folder
+from ..store.append_only import Printed
 from ..store.record import Record
 from ..store.snapshots import read_snapshot
-from ..store.tails import Printed
 
 # %% ../../nbs/launch/launch.ipynb #68d6540d
 def _urls(call: Call) -> dict[str, str]:

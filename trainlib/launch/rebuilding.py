@@ -33,10 +33,10 @@ from ..loop.steering import checked
 from ..remote import claims, copies
 from ..step.results import Outcome
 from ..store import folder
-from ..store.changes import STEERABLE
-from ..store.family import id_of, parent_of
-from ..store.info import read_info
+from ..store.change_log import STEERABLE
+from ..store.lineage import id_of, parent_of
 from ..store.record import Record
+from ..store.run_info import read_info
 from ..views.past import PastStep
 from ..views.text import duration
 

@@ -24,9 +24,9 @@ from ..step.checks import finite_in_fp32
 from ..step.device import WIDER
 from ..step.results import Outcome, StepResult
 from ..step.tracing import all_finite
-from ..store.changes import Change, span
-from ..store.crashes import write_bundle
-from ..store.frozen import FrozenMissing
+from ..store.change_log import Change, span
+from ..store.snapshots import write_bundle
+from ..store.weight_files import FrozenMissing
 from ..tasks.moments import moment_of
 
 # %% ../../nbs/loop/bad_steps.ipynb #3c810279

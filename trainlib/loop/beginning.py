@@ -14,8 +14,8 @@ from .forking import Branch, begin_fork
 from .modes import Modes, modes_of
 from .opening import Target, config_changes
 from ..settings import is_torch_schedule
-from ..store.changes import Change
-from ..store.summary import summary_lines
+from ..store.change_log import Change
+from ..store.run_info import summary_lines
 
 # %% ../../nbs/loop/beginning.ipynb #0a0a14f3
 def _extend(checkpoints: Checkpoints, target: Target) -> None:

@@ -25,7 +25,7 @@ from ..defaults import in_use
 from ..remote import copies
 from ..remote.remote import remote_of
 from ..settings import Settings
-from ..store.info import RunInfo, read_info
+from ..store.run_info import RunInfo, read_info
 
 # %% ../../nbs/loop/call.ipynb #f80a8716
 @dataclass(frozen=True)

@@ -22,9 +22,9 @@ from .recovery import Recovery
 from .setup import Setup
 from .steering import Steering
 from ..step.step import Stepper
-from ..store.frozen import without
-from ..store.info import Best
+from ..store.run_info import Best
 from ..store.snapshots import Snapshots
+from ..store.weight_files import without
 
 # %% ../../nbs/loop/checkpoints.ipynb #6195b269
 def _gradients(stepper: Stepper) -> dict[str, Any]:

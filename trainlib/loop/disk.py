@@ -20,10 +20,9 @@ from ..base.weights import is_dense, local, own_name
 from ..data.plan import CHECKPOINTS
 from .callback import Callback
 from .setup import Setup
-from ..store.info import RunInfo
 from ..store.record import STEP
-from ..store.retention import disk_needed
-from ..store.summary import scaled
+from ..store.run_info import RunInfo, scaled
+from ..store.snapshots import disk_needed
 
 # %% ../../nbs/loop/disk.ipynb #bddcf7bd
 WORTH_A_FILE = 10**6

@@ -35,8 +35,8 @@ from .state import State
 from ..step.device import choose_device
 from ..step.engine import Engine
 from ..step.optimizers import Optimizers
-from ..store.info import RunInfo
 from ..store.record import Record
+from ..store.run_info import RunInfo
 from ..store.snapshots import Snapshots
 from ..tasks.moments import Moment, moment_of
 

@@ -18,13 +18,13 @@ from .checkpoints import Checkpoints
 from .disk import stored_once
 from .opening import Target
 from .setup import Setup
-from ..store.changes import Change, Changes
-from ..store.family import share_frozen
+from ..store.change_log import Change, Changes
 from ..store.folder import all_snapshots
-from ..store.frozen import read_frozen
 from ..store.identity import differences
-from ..store.info import RunInfo
+from ..store.lineage import share_frozen
+from ..store.run_info import RunInfo
 from ..store.snapshots import read_snapshot
+from ..store.weight_files import read_frozen
 
 # %% ../../nbs/loop/forking.ipynb #3100b4c2
 FIXED = ("bs", "shape of", "optimizer", "optimizer option", "monitor", "maximize")

@@ -12,8 +12,8 @@ from typing import Any
 
 from .progress import Progress
 from .setup import Setup
-from ..store.info import Best
 from ..store.record import Record
+from ..store.run_info import Best
 
 # %% ../../nbs/loop/history.ipynb #35db0dd0
 _OWN_COLUMNS = ("step", "samples", "epoch", "lr", "train_loss", "val_loss", "seconds")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..data.batches import Batch
+from ..data.step_samples import is_noted
 from ..errors import Failure, Interrupted
 from .bad_steps import BadSteps
 from .checkpoints import Checkpoints
@@ -20,7 +21,6 @@ from .interrupts import Interrupts
 from .recording import Results
 from .recovery import Rollback
 from ..step.results import Outcome, StepResult
-from ..store.drawn import is_noted
 from ..store.record import add_usage
 
 # %% ../../nbs/loop/loop.ipynb #f12627d0

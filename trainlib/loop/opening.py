@@ -36,14 +36,12 @@ from ..remote.copies import fetch
 from ..step.checks import choose_monitor, warn_of_surprises
 from ..step.summary import data_facts, sizes
 from ..store import folder
-from ..store.changes import STEERABLE, Changes
-from ..store.family import copy_past
-from ..store.frozen import FrozenMissing
+from ..store.change_log import STEERABLE, Changes, requests
 from ..store.identity import check_same, differences, identity
-from ..store.info import FORMAT, Group, RunInfo, read_info
+from ..store.lineage import copy_past
 from ..store.record import Record
-from ..store.requests import requests
-from ..store.weight_files import load_weights
+from ..store.run_info import FORMAT, Group, RunInfo, read_info
+from ..store.weight_files import FrozenMissing, load_weights
 
 # %% ../../nbs/loop/opening.ipynb #0ad278a8
 class Target:

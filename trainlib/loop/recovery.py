@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import DivergedError
 from ..step.results import Outcome
-from ..store.changes import span
+from ..store.change_log import span
 
 # %% ../../nbs/loop/recovery.ipynb #f6437473
 IN_A_ROW, MOST_ROLLBACKS, PROGRESS = 3, 3, 10

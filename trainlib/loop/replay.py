@@ -23,7 +23,7 @@ from ..settings import Settings
 from ..step.engine import Engine
 from ..step.pieces import Splitter
 from ..step.tracing import Finding, Tracer, all_finite
-from ..store.crashes import read_bundle
+from ..store.snapshots import read_bundle
 from ..tasks.moments import Moment
 
 # %% ../../nbs/loop/replay.ipynb #0d0a00e9

@@ -41,7 +41,7 @@ from ..step.optimizers import Optimizers, make_optimizers
 from ..step.recipe import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
 from ..step.schedules import schedule_for
 from ..step.step import Stepper, TaskWithStep
-from ..store.initial import init_from
+from ..store.import_export import init_from
 from ..tasks.base import LossError
 from ..tasks.moments import moment_of
 

@@ -15,10 +15,9 @@ from .progress import Progress
 from .setup import Setup
 from ..settings import Settings
 from ..step.groups import free_of_decay
-from ..store.changes import STEERABLE, Change
-from ..store.info import RunInfo
+from ..store.change_log import STEERABLE, Change, read_request, requests
 from ..store.record import Record
-from ..store.requests import read_request, requests
+from ..store.run_info import RunInfo
 
 # %% ../../nbs/loop/steering.ipynb #e0941434
 def checked(values: Mapping[str, Any], info: RunInfo) -> dict[str, Any]:

@@ -35,8 +35,8 @@ from trainlib.remote.ledger import (
 from .outbox import hold, hold_snapshot, scan, surplus
 from .remote import Stored
 from ..store import folder
-from ..store.labels import read_label
 from ..store.links import NUMBERED
+from ..store.weight_files import read_label
 
 # %% ../../nbs/remote/carrier.ipynb #54ac6d3e
 COPIED_FROM = 2**16  # bytes

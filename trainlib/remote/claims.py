@@ -21,7 +21,7 @@ from .ledger import read_standing
 from .mirror import Mirror, mirrors
 from .remote import can_list, check_store, patiently, remote_of
 from ..store import folder, links
-from ..store.info import RunInfo
+from ..store.run_info import RunInfo
 
 # %% ../../nbs/remote/claims.ipynb #a9a977f4
 def check_shared(path: Path, world: World) -> None:

@@ -14,9 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from .ledger import RECORD, SHARD, SNAPSHOT, Stamp, is_mirrored, stamp_of, step_of
-from ..store.crashes import MOST_BUNDLES
 from ..store.links import NUMBERED
-from ..store.retention import past_room, thinned
+from ..store.snapshots import MOST_BUNDLES, past_room, thinned
 
 # %% ../../nbs/remote/outbox.ipynb #e6796e6d
 def scan(run: Path, within: str = "") -> dict[str, Stamp]:

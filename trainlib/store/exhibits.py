@@ -22,8 +22,8 @@ import numpy as np
 import torch
 
 from ..base import files
-from ..remote.copies import fetch
-from .tails import Tail
+from .append_only import Tail
+from .folder import folder_at
 
 # %% ../../nbs/store/exhibits.ipynb #cc97bd43
 FORMAT, INDEX = 1, "exhibits/index.jsonl"
@@ -197,7 +197,7 @@ def copy_exhibits(source: Path, run: Path, last: int) -> None:
     for exhibit in read_exhibits(source, newest=False):
         if exhibit.step <= last:
             (run / INDEX).parent.mkdir(exist_ok=True)
-            items = [item for item in exhibit.items if fetch(source, item.path).exists()]
+            items = [item for item in exhibit.items if folder_at(source).fetch(item.path).exists()]
             for item in items:
                 files.share(item.path, run / item.name)
             listed = [{"file": i.name.partition("/")[2], "caption": i.caption, "prompt": i.prompt} for i in items]

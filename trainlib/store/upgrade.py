@@ -9,7 +9,7 @@ __all__ = ['upgraded_info', 'upgraded_identity', 'upgraded_snapshot', 'is_unlabe
 from pathlib import Path
 from typing import Any
 
-from .changes import Changes
+from .change_log import Changes
 
 # %% ../../nbs/store/upgrade.ipynb #c5e1aefb
 _VALIDATIONS = 20  # of a run that left `run_valid_every_iters` out

@@ -23,8 +23,8 @@ from ..remote.copies import find_run
 from ..remote.remote import localized, remote_of
 from ..remote.search import runs_below
 from ..run import Run
-from ..store.info import read_info
 from ..store.record import Record
+from ..store.run_info import read_info
 
 # %% ../../nbs/tools/choosing.ipynb #dd782eb2
 def _is_readable(path: Path) -> bool:

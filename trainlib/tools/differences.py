@@ -13,8 +13,8 @@ from typing import Any
 
 from ..base.config import flat
 from ..settings import Settings
-from ..store.info import Group, RunInfo
 from ..store.record import Record
+from ..store.run_info import Group, RunInfo
 from ..views.marks import in_force
 
 # %% ../../nbs/tools/differences.ipynb #6fe77d3d

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..store.changes import Change
-from ..store.family import shared_steps
+from ..store.change_log import Change
+from ..store.lineage import shared_steps
 from ..store.record import Record
 
 # %% ../../nbs/tools/parting.ipynb #3551917c

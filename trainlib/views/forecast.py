@@ -16,7 +16,7 @@ import numpy as np
 
 from ..step.results import Outcome
 from ..step.schedules import Schedule
-from ..store.changes import Change
+from ..store.change_log import Change
 from ..store.record import Record
 from .markup import html_figure, html_text
 from .text import duration, number, plural

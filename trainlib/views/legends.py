@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..store.info import Group
+from ..store.run_info import Group
 
 # %% ../../nbs/views/legends.ipynb #332ebf2c
 GREY = "#848a93"

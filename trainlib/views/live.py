@@ -21,7 +21,7 @@ import numpy as np
 from ..base import files
 from ..base.console import in_notebook
 from ..store.record import Record
-from ..store.summary import summary_lines
+from ..store.run_info import summary_lines
 from .findings import findings
 from .layout import figure_height
 from .text import status_line

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.files import shown
-from ..store.changes import STEERABLE, Change
-from ..store.family import parent_of
+from ..store.change_log import STEERABLE, Change
+from ..store.lineage import parent_of
 from ..store.record import Record
 
 # %% ../../nbs/views/marks.ipynb #c0544796

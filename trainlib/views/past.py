@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from ..base import files
+from ..data.step_samples import NoSuchNames, Samples, SamplesUnknown, Sources
 from ..remote.copies import all_snapshots
 from ..settings import whole
 from ..step.results import Outcome
 from ..store.record import Record
-from ..store.samples import NoSuchNames, Samples, SamplesUnknown, Sources
 from .spikes import recorded_cause, spikes_of
 from .text import duration, number, plural
 

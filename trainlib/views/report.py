@@ -16,7 +16,7 @@ from ..remote.mirror import mirror_text, not_whole
 from ..settings import Settings
 from ..store.exhibits import read_exhibits
 from ..store.record import Record, printable
-from ..store.summary import summary_lines
+from ..store.run_info import summary_lines
 from .exhibits import html_of
 from .findings import findings
 from .layout import first_few

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..step.results import Outcome
 from ..step.schedules import LONGEST_RAMP, RAMP_SHARE
-from ..store.changes import STEERABLE, Change
+from ..store.change_log import STEERABLE, Change
 from ..store.record import Record
 from .text import number, plural
 

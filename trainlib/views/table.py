@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..store.info import RunInfo
+from ..store.run_info import RunInfo
 from .layout import left_out
 from .text import duration, number
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from ..base.files import shown
 from ..step.results import Outcome
-from ..store.info import Best
 from ..store.record import Record
+from ..store.run_info import Best
 
 # %% ../../nbs/views/text.ipynb #8d1e77fb
 def number(value: Any) -> str:

@@ -12,7 +12,7 @@ import time
 from ..base.clock import PHASES
 from ..data.plan import VALIDATIONS
 from ..store.record import Record, training_seconds
-from ..store.summary import scaled
+from ..store.run_info import scaled
 from .text import duration
 
 # %% ../../nbs/views/timing.ipynb #3340612f
