@@ -16,10 +16,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .base import files
-from .base.adapters import warn_if_merged, warn_of_scales
 from .base.docstrings import completed
 from .base.urls import local_path, url_of
-from .base.weights import load_own_state
+from .base.weights import load_own_state, warn_if_merged, warn_of_scales
 from .errors import RunError
 from .loop.replay import replay
 from .loop.steering import checked
@@ -36,9 +35,8 @@ from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written
 from .store.import_export import named_weights, write_pretrained, write_safetensors
 from .store.record import Record
 from .views.forecast import Forecast, forecast
-from .views.live import live
+from .views.live import live, shown_in_this_cell
 from .views.report import Report
-from .views.slots import shown_in_this_cell
 from .views.visual import SimpleVisual
 
 if TYPE_CHECKING:
@@ -78,8 +76,7 @@ class _Viewing(RunTables):
         metric
             A name such as "acc". None draws the loss, the metrics and the rates.
         """
-        from trainlib.views.charts import Chart
-        from trainlib.views.curves import picture_of
+        from trainlib.views.charts import Chart, picture_of
 
         return picture_of(self._record).figure if metric is None else Chart().of(self._record, metric)
 

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from .. import metrics
+from ..base.restoring import in_mode
 from ..base.rng import preserved, seed_all
 from ..base.torch_private import BATCH_NORMS
 from ..base.trees import leaves, map_tensors
-from ..base.weights import in_mode
 from ..data.batches import Batch, outline, take
 from ..data.order import share
 from ..data.packing import is_packed_rows
@@ -31,9 +31,9 @@ from ..settings import Settings
 from .boundaries import check_boundaries
 from .engine import Engine
 from .meters import Meters
+from .model_cost import counted
 from .pieces import Splitter
 from .reading import learn_reading
-from .summary import counted
 from .tracing import all_finite
 from ..tasks.base import LossError, Output
 

@@ -18,8 +18,16 @@ import torch
 from torch import Tensor, nn
 
 from ..base import files
-from ..base.adapters import exported_names, warn_of_exported_scales, warn_of_scales
-from ..base.weights import load_own_state, own_name, own_state, shapes, uncompiled
+from trainlib.base.weights import (
+    exported_names,
+    load_own_state,
+    own_name,
+    own_state,
+    shapes,
+    uncompiled,
+    warn_of_exported_scales,
+    warn_of_scales,
+)
 from ..errors import RunError, StoreError
 from ..remote.sources import obtained
 from .folder import RunFolder, folder_at, is_run

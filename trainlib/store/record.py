@@ -23,8 +23,8 @@ import psutil
 import torch
 
 from ..base.clock import PHASES, Clock
+from ..base.distributed import World
 from ..base.files import explained, write_text
-from ..base.world import World
 from .append_only import Table, Tail
 from .change_log import Changes
 from .folder import folder_at

@@ -23,10 +23,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..base import bins, files
+from ..base import files
+from ..base import files as bins
+from ..base.distributed import World, retire
 from ..base.trees import is_stored_whole, leaves, map_leaves, plain_kind
 from ..base.weights import is_sharded
-from ..base.world import World, retire
 from ..errors import RunError
 from . import links
 from .folder import all_snapshots, folder_at, is_newest, snapshot_files, snapshot_name

@@ -21,9 +21,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base import bins, files
+from ..base import files
+from ..base import files as bins
+from ..base.distributed import World
 from ..base.weights import is_dense, local, placed_like, same_bits
-from ..base.world import World
 from ..errors import RunError
 from .folder import folder_at
 from .staging import LABEL_MARK, Stage, Writer
