@@ -45,7 +45,7 @@ def reads_found_inf(optimizer: torch.optim.Optimizer) -> bool:
     "Whether `optimizer` says that it skips its own step on a flag, as it would tell `GradScaler`."
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
-# %% ../../nbs/base/torch_private.ipynb #402d99e3
+# %% ../../nbs/base/torch_private.ipynb #9f1c3d75
 PROFILER = vars(torch.autograd.profiler)
 IS_RECORDING = "_is_profiler_enabled"
 

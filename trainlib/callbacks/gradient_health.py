@@ -26,8 +26,8 @@ from ..loop.callback import Callback
 from ..loop.state import State
 from ..settings import amount
 from ..step.results import Outcome
+from ..store.append_only import Tail
 from ..store.folder import folder_at
-from ..store.tails import Tail
 from ..views.formatting import listed
 from ..views.layout import GREY
 
@@ -90,7 +90,7 @@ def added(timeline: np.ndarray, width: int, steps: np.ndarray, counts: np.ndarra
     timeline[places] += np.add.reduceat(counts, starts)
     return timeline, width
 
-# %% ../../nbs/callbacks/gradient_health.ipynb #6d98a4e1
+# %% ../../nbs/callbacks/gradient_health.ipynb #e2013f30
 LOW, HIGH, BROKEN, MOST_LABELS = "#d9538c", "#f08a24", "#e02020", 40
 
 
@@ -151,7 +151,7 @@ def gradient_picture(names: list[str], logs: np.ndarray, width: int, marked: set
         at += 0.038 + 0.008 * len(text)
     return figure
 
-# %% ../../nbs/callbacks/gradient_health.ipynb #e2013f30
+# %% ../../nbs/callbacks/gradient_health.ipynb #6f4d82f1
 FORMAT, FILE = 1, "gradients.jsonl"
 
 

@@ -25,8 +25,8 @@ from ..remote.remote import localized
 from ..run import Run
 from ..settings import whole
 from ..store.folder import folder_at
-from ..store.info import read_info
 from ..store.record import Record, printable
+from ..store.run_info import read_info
 from .differences import ForkPoint, differences, fork_points
 from trainlib.views.formatting import (
     duration,

@@ -15,7 +15,7 @@ from ..settings import Settings
 from ..store.exhibits import read_exhibits
 from ..store.folder import folder_at
 from ..store.record import Record, printable
-from ..store.summary import summary_lines
+from ..store.run_info import summary_lines
 from .findings import findings
 from trainlib.views.formatting import (
     FAINT,

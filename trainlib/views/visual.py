@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_COLUMNS', 'table_columns', 'LiveTable', 'GraphOut', 'SimpleVisual']
 
-# %% ../../nbs/views/visual.ipynb #f522e7b1
+# %% ../../nbs/views/visual.ipynb #ff0ac311
 import math
 import sys
 import time
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..store.info import RunInfo
+from ..store.run_info import RunInfo
 from .formatting import duration, listed_within, number
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from trainlib.views.boards import Board
     from trainlib.views.charts import Curves
 
-# %% ../../nbs/views/visual.ipynb #54472651
+# %% ../../nbs/views/visual.ipynb #68e130a2
 MOST_COLUMNS = 6
 
 
@@ -37,7 +37,7 @@ def table_columns(info: RunInfo) -> dict[str, str]:
         c: c if c in info.recorded or c.removeprefix(kind) in info.recorded else c.removeprefix(kind) for c in names
     }
 
-# %% ../../nbs/views/visual.ipynb #0081206a
+# %% ../../nbs/views/visual.ipynb #53474b6e
 class LiveTable:
     def __init__(self, board: "Board", is_whole: bool):
         self.board, self.record, self.is_whole = board, board.record, is_whole
