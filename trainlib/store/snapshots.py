@@ -24,7 +24,6 @@ import torch
 import torch.distributed as dist
 
 from ..base import files
-from ..base import files as bins
 from ..base.distributed import World, retire
 from ..base.trees import is_stored_whole, leaves, map_leaves, plain_kind
 from ..base.weights import is_sharded
@@ -141,13 +140,13 @@ def prune_snapshots(run: Path, working: list[int], keep: int | None) -> None:
     past = thinned(sorted(at for at in found if at < newest and at not in working), room, newest)
     for at, path in snapshot_files(run, "past") + snapshot_files(run):
         if at not in (*working, *past) or path != found[at]:
-            bins.remove(path)
+            files.remove(path)
         elif at in past and path.parent.name == "state":
             (run / "past").mkdir(exist_ok=True)
             os.replace(path, run / "past" / path.name)
     for at, folder in shards:
         if at not in working and at not in past:
-            bins.remove(folder)
+            files.remove(folder)
 
 
 def prune_numbered(run: Path, keep: int | None, latest: float = math.inf) -> None:
@@ -156,7 +155,7 @@ def prune_numbered(run: Path, keep: int | None, latest: float = math.inf) -> Non
     ranked = sorted(numbers, key=lambda path: (numbers[path] <= latest, numbers[path]), reverse=True)
     for path in [] if keep is None else ranked[keep:]:
         links.unlink(path)
-        bins.remove(path)
+        files.remove(path)
 
 # %% ../../nbs/store/snapshots.ipynb #09b8616e
 def disk_needed(weight_file: int, snapshot: int, first: int, frozen: int, numbered: int, keep: int | None) -> int:
@@ -254,7 +253,7 @@ class Snapshots:
     def _prune(self, step: int, shards: str | None, suspect: int) -> None:
         for at, folder in _shard_folders(self.run):
             if at == step and folder.name != shards:  # of an earlier snapshot of the same step
-                bins.remove(folder)
+                files.remove(folder)
         older = [at for at, _ in snapshot_files(self.run) if at < step]
         second = [at for at in older if at < suspect][:1] or older[-1:]
         prune_snapshots(self.run, [step, *second], self.keep)
@@ -314,7 +313,7 @@ class Snapshots:
                     os.replace(path, self.folder / path.name)  # first, so that there is always one to resume from
             for at, path in all_snapshots(self.run):
                 if at > step:
-                    bins.remove(path)
+                    files.remove(path)
         folder_at(self.run).note_rewind(step)
 
     def close(self) -> None:
@@ -337,7 +336,7 @@ def write_bundle(run: Path, bundle: dict[str, Any], rank: int = 0) -> Path:
     batch = map_leaves(lambda leaf: vars(leaf) if as_fields(leaf) else leaf, bundle["batch"], as_fields)
     files.save(Stage()({**bundle, "batch": batch}, unknown=repr), path)
     for old in sorted(set(path.parent.glob("step-*.pt")) - {path})[MOST_BUNDLES - 1 :]:
-        bins.remove(old)
+        files.remove(old)
     return path
 
 

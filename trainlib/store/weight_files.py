@@ -22,7 +22,6 @@ import torch
 from torch import Tensor
 
 from ..base import files
-from ..base import files as bins
 from ..base.distributed import World
 from ..base.weights import is_dense, local, placed_like, same_bits
 from ..errors import RunError
@@ -167,7 +166,7 @@ def share_with_equal(path: Path, weights: Mapping[str, Any], label: dict[str, An
             with suppress(OSError, RuntimeError, pickle.UnpicklingError):  # no links here, or a damaged file
                 os.link(other, partial)
                 if _holds(partial, weights):
-                    bins.replace(partial, path)
+                    files.replace(partial, path)
                     files.sync_folder(path.parent)
                     return True
         finally:
