@@ -16,7 +16,8 @@ import torch
 from kit import Augmented, Net, fit_with_pictures, same_run, shuffled_pipeline, tmp, write_tars
 
 from trainlib import EMA, Run, write_shards
-from trainlib.base.files import PARTIAL
+
+PARTIAL = ".trainlib-partial"  # how the name of a file ends while it is written
 
 
 def attempt(path, data, seed, workers):
