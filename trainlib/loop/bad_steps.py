@@ -27,7 +27,7 @@ from ..step.tracing import all_finite
 from ..store.changes import Change, span
 from ..store.crashes import write_bundle
 from ..store.frozen import FrozenMissing
-from ..tasks.moments import moment_of
+from ..tasks.base import moment_of
 
 # %% ../../nbs/loop/bad_steps.ipynb #3c810279
 def bundle_of(setup: Setup, batch: Batch, step: int, text: str, together: bool) -> dict[str, object]:

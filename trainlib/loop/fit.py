@@ -38,7 +38,7 @@ from ..step.optimizers import Optimizers
 from ..store.info import RunInfo
 from ..store.record import Record
 from ..store.snapshots import Snapshots
-from ..tasks.moments import Moment, moment_of
+from ..tasks.base import Moment, moment_of
 
 # %% ../../nbs/loop/fit.ipynb #6896edbe
 def _now(plan: Plan, progress: Progress) -> Moment:

@@ -24,7 +24,7 @@ from ..step.engine import Engine
 from ..step.pieces import Splitter
 from ..step.tracing import Finding, Tracer, all_finite
 from ..store.crashes import read_bundle
-from ..tasks.moments import Moment
+from ..tasks.base import Moment
 
 # %% ../../nbs/loop/replay.ipynb #0d0a00e9
 def _traced(engine: Engine, tracer: Tracer, splitter: Splitter, bundle: dict[str, Any]) -> Finding:

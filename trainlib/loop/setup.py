@@ -42,8 +42,7 @@ from ..step.schedules import schedule_for
 from ..step.setup_warnings import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
 from ..step.step import Stepper, TaskWithStep
 from ..store.initial import init_from
-from ..tasks.base import LossError
-from ..tasks.moments import moment_of
+from ..tasks.base import LossError, moment_of
 
 # %% ../../nbs/loop/setup.ipynb #ec28c7fd
 class _Parts:

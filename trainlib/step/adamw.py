@@ -20,8 +20,6 @@ _ONE = torch.tensor(1.0, dtype=torch.float32, device="cpu")  # a number would be
 class AdamW(torch.optim.AdamW):
     "For groups whose parameters share one device and one dtype, with the default options."
 
-    __module__ = "trainlib.compute.adamw"  # the name in models that were saved whole
-
     # Without the wrappers that import torch's compiler.
     add_param_group = inspect.unwrap(torch.optim.AdamW.add_param_group)
     state_dict = inspect.unwrap(torch.optim.AdamW.state_dict)

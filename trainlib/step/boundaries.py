@@ -15,7 +15,7 @@ from ..data.batches import Batch, Pieces
 from ..data.packing import is_packed_rows
 from .engine import Engine
 from .probing import Prober
-from ..tasks.separating import awake, gaps, trial_rows
+from ..tasks.model_probes import awake, gaps, trial_rows
 
 # %% ../../nbs/step/boundaries.ipynb #0a492ca4
 _TELL_IT = (

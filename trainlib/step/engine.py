@@ -25,8 +25,7 @@ from .device import Backend, torch_flags
 from .fsdp import Sharded
 from .parallel import Replicated, Single
 from .pieces import Splitter
-from ..tasks.base import Output, choose_task, run_task
-from ..tasks.moments import Moment, afterwards, takes_state
+from ..tasks.base import Moment, Output, afterwards, choose_task, run_task, takes_state
 
 # %% ../../nbs/step/engine.ipynb #27039c26
 def check_model(model: Any) -> None:

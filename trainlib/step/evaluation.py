@@ -27,8 +27,7 @@ from .boundaries import check_boundaries
 from .checks import trial
 from .device import WIDER
 from .engine import Engine
-from .functions import NotRecordable, without_clashes
-from .meters import Entry, Meters
+from .meters import Entry, Meters, NotRecordable, without_clashes
 from .reading import learn_reading, of_another_size
 from .splitting import SAME_LOSS, Restating, SplitCheck
 

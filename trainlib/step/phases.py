@@ -24,13 +24,11 @@ from ..base.weights import own_name
 from ..data.batches import Batch
 from ..settings import whole
 from .engine import Engine
-from .functions import without_clashes
-from .meters import Meters
+from .meters import Meters, without_clashes
 from .optimizers import Optimizers
 from .results import Outcome, StepResult
 from .step import Stepper, TaskWithStep, nothing
-from ..tasks.base import LossError, Output, Task, as_output
-from ..tasks.moments import takes_state
+from ..tasks.base import LossError, Output, Task, as_output, takes_state
 
 # %% ../../nbs/step/phases.ipynb #6bfa92c4
 class Phase:

@@ -31,7 +31,7 @@ from .engine import Engine
 from .evaluation import Pass
 from .pieces import Splitter
 from .reading import learn_reading, of_another_size
-from ..tasks.predicting import NO_TARGET, Predicting
+from ..tasks.base import NO_TARGET, Predicting
 
 # %% ../../nbs/step/prediction.ipynb #c182457c
 def are_sets(data: Any, model: nn.Module) -> bool:

@@ -26,8 +26,7 @@ from ..data.order import share
 from ..data.workers import dumps
 from .counting import Counting
 from .engine import Engine
-from ..tasks.base import Output
-from ..tasks.moments import afterwards
+from ..tasks.base import Output, afterwards
 
 # %% ../../nbs/step/probing.ipynb #cb2deff5
 _NOISE = {torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_, Tensor.uniform_}

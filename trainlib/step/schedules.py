@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..data.plan import Plan
-from ..settings import Settings, amount, is_torch_schedule, one_of, whole
+from ..settings import Recipe, amount, is_torch_schedule, one_of, whole
 
 # %% ../../nbs/step/schedules.ipynb #bc816f65
 _WARMUP = {"start": 1 / 25, "max_warmup": 0.3}
@@ -84,31 +84,92 @@ class Leg(NamedTuple):
 RAMP_SHARE, LONGEST_RAMP = 0.1, 1000
 
 
-class _Curve:
-    "The factor of each step."
+class Schedule:
+    "Sets the rate of each step of a run of `total` steps."
 
     def __init__(self, spec: Any, total: int, warmup_steps: float):
         self.warmup_steps = warmup_steps
         self.function = spec if callable(spec) else None
-        self.cuts = 0
+        self.constants: dict[str, Any]
         if self.function:
             # Its values stand in for the function when a resume checks that nothing changed.
             self.constants = {"name": "function", "values": [round(self._call(i / 8), 9) for i in range(9)]}
         else:
             self.constants = _constants(spec)
-        c: dict[str, Any] = self.constants
         self.follow([Leg(0, total)], total)
+        self.patience = Patience(self.constants.get("min_delta", 0.0))
+        self.cuts = 0  # how often "plateau" has lowered the rate
         self.last: float | None = None  # the factor that was applied last
-        self.patience = Patience(c.get("min_delta", 0.0))
+        self.last_peaks: list[float] = []  # what it multiplied, for each group
+
+    def apply(self, optimizers: Any, step: int) -> float:
+        "Set the rate and the momentum of every group. Returns the factor."
+        factor = self.last = self.factor(step)
+        # A schedule-free optimizer finds its weights to use by its momentum, which must then stay as it is.
+        cycle = None if optimizers.switching else self.constants.get("momentum")
+        if cycle:
+            warming, p = self._phase(step, self._leg(step))
+            momentum = _cosine(cycle[0], cycle[1], p) if warming else _cosine(cycle[1], cycle[0], p)
+        self.last_peaks = []
+        for group in optimizers.param_groups:
+            self.last_peaks.append(group["peak_lr"])
+            group["lr"] = group["peak_lr"] * factor
+            if cycle and "betas" in group:
+                group["betas"] = (momentum, *group["betas"][1:])
+            elif cycle and "momentum" in group:
+                group["momentum"] = momentum
+        return factor
+
+    def factor(self, step: int) -> float:
+        "The share of the peak rate for the step that follows `step` steps."
+        leg = self._leg(step)
+        planned = self._planned(step, leg)
+        start, total, smooth, factor = self.legs[leg]
+        if not smooth or not start:
+            return planned
+        ramp = min(max(round(RAMP_SHARE * (total - start)), min(5, (total - start) // 2), 1), LONGEST_RAMP)
+        if (done := (step - start + 1) / ramp) >= 1:
+            return planned
+        had = self.factor(start - 1) if factor is None else factor
+        would_have = self._planned(start - 1, leg)
+        return planned * (had / would_have) ** (1 - done) if had and would_have else had + (planned - had) * done
+
+    def _planned(self, step: int, leg: int) -> float:
+        "The factor on the curve of one leg."
+        total = self.legs[leg].total
+        if self.function:
+            return self._call(step / max(total - 1, 1))
+        c, name = self.constants, self.constants["name"]
+        warming, p = self._phase(step, leg)
+        if warming:
+            rising = _cosine(c["start"], 1, p) if name == "onecycle" else c["start"] + (1 - c["start"]) * p
+            return rising * c.get("factor", 1) ** self.cuts
+        if name in ("onecycle", "cosine"):
+            return _cosine(1, c["end"], p)
+        if name == "exponential":
+            return c["end"] ** p
+        if name == "wsd":
+            p = max(0, 1 - (total - 1 - step) / min(c["decay"] * total, total - 1 - self.peak_steps[leg]))
+        return 1 + (c["end"] - 1) * p if "end" in c else c.get("factor", 1.0) ** self.cuts
+
+    def _leg(self, step: int) -> int:
+        return sum(leg.step <= step for leg in self.legs[1:]) if len(self.legs) > 1 else 0
+
+    def _phase(self, step: int, leg: int) -> tuple[bool, float]:
+        "Whether `step` is in the warm-up, and how far through its phase it is."
+        peak_step = self.peak_steps[leg]
+        if step <= peak_step:
+            return True, step / peak_step if peak_step else 1.0
+        return False, (step - peak_step) / (self.legs[leg].total - 1 - peak_step)
 
     def _peak_step(self, total: int) -> float:
-        c: dict[str, Any] = self.constants
         steps = self.warmup_steps * (total if self.warmup_steps < 1 else 1)
-        return min(c.get("max_warmup", 0) * total, steps) - 1
+        return min(self.constants.get("max_warmup", 0) * total, steps) - 1
 
     def follow(self, legs: list[Leg], first_total: int) -> None:
         "The run has these `legs`, and began as one of `first_total` steps."
-        self.legs, self.peak_steps = legs, list[float]()
+        self.legs = legs
+        self.peak_steps: list[float] = []  # where each leg's warm-up ends
         for leg in legs:
             if leg.smooth:  # the warm-up is not drawn out
                 self.peak_steps.append(min(self.peak_steps[-1], self._peak_step(leg.total)))
@@ -131,65 +192,6 @@ class _Curve:
             ) from error
         return amount(f"lr_schedule({progress:g})", factor, zero=True)
 
-    def _leg(self, step: int) -> int:
-        return 0 if len(self.legs) == 1 else sum(leg.step <= step for leg in self.legs[1:])
-
-    def _phase(self, step: int, leg: int) -> tuple[bool, float]:
-        "Whether `step` is in the warm-up, and how far through its phase it is."
-        peak_step = self.peak_steps[leg]
-        if step <= peak_step:
-            return True, step / peak_step if peak_step else 1.0
-        return False, (step - peak_step) / (self.legs[leg].total - 1 - peak_step)
-
-    def factor(self, step: int) -> float:
-        "The share of the peak rate for the step that follows `step` steps."
-        leg = self._leg(step)
-        planned, (start, total, smooth, factor) = self._planned(step, leg), self.legs[leg]
-        if not smooth or not start:
-            return planned
-        ramp = min(max(round(RAMP_SHARE * (total - start)), min(5, (total - start) // 2), 1), LONGEST_RAMP)
-        if (done := (step - start + 1) / ramp) >= 1:
-            return planned
-        had, would_have = self.factor(start - 1) if factor is None else factor, self._planned(start - 1, leg)
-        return planned * (had / would_have) ** (1 - done) if had and would_have else had + (planned - had) * done
-
-    def _planned(self, step: int, leg: int) -> float:
-        total, peak_step = self.legs[leg].total, self.peak_steps[leg]
-        if self.function:
-            return self._call(step / max(total - 1, 1))
-        c: dict[str, Any] = self.constants
-        name, (warming, p) = c["name"], self._phase(step, leg)
-        if warming:
-            rising = _cosine(c["start"], 1, p) if name == "onecycle" else c["start"] + (1 - c["start"]) * p
-            return rising * c.get("factor", 1) ** self.cuts
-        if name in ("onecycle", "cosine"):
-            return _cosine(1, c["end"], p)
-        if name == "exponential":
-            return c["end"] ** p
-        if name == "wsd":
-            p = max(0, 1 - (total - 1 - step) / min(c["decay"] * total, total - 1 - peak_step))
-        return 1 + (c["end"] - 1) * p if "end" in c else c.get("factor", 1.0) ** self.cuts
-
-# %% ../../nbs/step/schedules.ipynb #78052579
-class Schedule(_Curve):
-    "Sets the rate of each step of a run of `total` steps."
-
-    def apply(self, optimizer: Any, step: int) -> float:
-        "Set the rate and the momentum of every group. Returns the factor."
-        factor = self.last = self.factor(step)
-        # A schedule-free optimizer finds its weights to use by its momentum, which must then stay as it is.
-        momentum: Any = None if getattr(optimizer, "switching", None) else self.constants.get("momentum")
-        if momentum:
-            warming, p = self._phase(step, self._leg(step))
-            momentum = _cosine(momentum[0], momentum[1], p) if warming else _cosine(momentum[1], momentum[0], p)
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * factor
-            if momentum is not None and "betas" in group:
-                group["betas"] = (momentum, *group["betas"][1:])
-            elif momentum is not None and "momentum" in group:
-                group["momentum"] = momentum
-        return factor
-
     def attach(self, optimizers: Any) -> None:
         "Told of the optimizers once they are made. A momentum outside the default cycle was not meant to be cycled."
         cycle = CONSTANTS["onecycle"]["momentum"]
@@ -205,8 +207,7 @@ class Schedule(_Curve):
             )
 
     def peaks(self, optimizer: Any) -> list[float]:
-        "What the last factor multiplied, for each group."
-        return [group["peak_lr"] for group in optimizer.param_groups]
+        return self.last_peaks
 
     def observe(self, value: float, maximize: bool) -> None:
         "Hear the monitored value of a validation."
@@ -218,11 +219,12 @@ class Schedule(_Curve):
         return {"cuts": self.cuts, "best": self.patience.best, "waited": self.patience.waited, "last": self.last}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.cuts, self.last = state["cuts"], state.get("last")
+        self.cuts = state["cuts"]
+        self.last = state.get("last")
         self.patience.best = state["best"]
         self.patience.waited = state["waited"]
 
-# %% ../../nbs/step/schedules.ipynb #913e04c6
+# %% ../../nbs/step/schedules.ipynb #8dd25701
 _SET = ("betas", "momentum")  # what schedulers change, besides the rate
 
 
@@ -271,9 +273,10 @@ class TorchSchedule(Schedule):
             stand_in.step()  # or torch warns of the order
 
     def _groups_at(self, step: int) -> list[dict[str, Any]]:
-        ticks = (
-            step if self.every == "step" else self.plan.locate(step)[0] if self.every == "epoch" else len(self.heard)
-        )
+        if self.every == "validation":
+            ticks = len(self.heard)
+        else:
+            ticks = self.plan.locate(step)[0] if self.every == "epoch" else step
         if ticks < self.ticks:
             self._begin()
         while self.ticks < ticks:
@@ -282,16 +285,14 @@ class TorchSchedule(Schedule):
             self.ticks += 1
         return [group for stand_in, _ in self.schedulers for group in stand_in.param_groups]
 
-    def apply(self, optimizer: Any, step: int) -> float:
-        planned = self._groups_at(step)
-        for group, own, first in zip(optimizer.param_groups, planned, self.first):
+    def apply(self, optimizers: Any, step: int) -> float:
+        groups, planned = optimizers.param_groups, self._groups_at(step)
+        for group, own, first in zip(groups, planned, self.first):
             group["lr"] = float(own["lr"]) * (group["peak_lr"] / first if first else 1)
             group.update({key: own[key] for key in _SET if key in own})
         self.last = factor = max(float(own["lr"]) for own in planned) / (max(self.first) or 1)
+        self.last_peaks = [group["lr"] / factor if factor else group["peak_lr"] for group in groups]
         return factor
-
-    def peaks(self, optimizer: Any) -> list[float]:
-        return [group["lr"] / self.last if self.last else group["peak_lr"] for group in optimizer.param_groups]
 
     def observe(self, value: float, maximize: bool) -> None:
         self.heard.append(value)
@@ -304,7 +305,7 @@ class TorchSchedule(Schedule):
         self._begin()
 
 
-def schedule_for(settings: Settings, plan: Plan) -> Schedule:
-    if is_torch_schedule(settings.lr_schedule):
-        return TorchSchedule(settings.lr_schedule, plan, settings.maximize)
-    return Schedule(settings.lr_schedule, plan.total, settings.warmup_steps)
+def schedule_for(recipe: Recipe, plan: Plan) -> Schedule:
+    if is_torch_schedule(recipe.lr_schedule):
+        return TorchSchedule(recipe.lr_schedule, plan, recipe.maximize)
+    return Schedule(recipe.lr_schedule, plan.total, recipe.warmup_steps)

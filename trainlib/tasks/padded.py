@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from ..base.trees import leaves, map_tensors
 from ..data.batches import outline
 from ..settings import one_of, whole
-from .base import Output, Task, WithLoss
-from .moments import takes_state
+from .base import Output, Task, WithLoss, takes_state
 
 # %% ../../nbs/tasks/padded.ipynb #3e83c03a
 class _PaddedModel:

@@ -26,8 +26,7 @@ from ..data.batches import outline, take
 from ..data.packing import is_packed_rows
 from ..settings import amount
 from .base import LossError, Output, Reading
-from .probes import tried
-from .separating import Rows, Way, labels_within, way_for
+from .model_probes import Rows, Way, labels_within, tried, way_for
 
 # %% ../../nbs/tasks/tokens.ipynb #b396c84a
 class Tokens(NamedTuple):
@@ -37,22 +36,6 @@ class Tokens(NamedTuple):
     mask: Tensor | None
     more: tuple[Any, ...] = ()
     positions: Tensor | None = None  # within each sequence, if the rows are packed
-
-
-def _unpacked(batch: Any, shape: tuple[str, ...]) -> Tokens:
-    items = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-    ids, mask = (*items, None, None)[:2]
-    if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.ndim != len(shape) or ids.shape[1] < 2:
-        raise LossError(
-            f"a batch must be tokens or (tokens, mask, more...), with integer tokens of shape ({', '.join(shape)}) "
-            f"and a time of at least 2, but it is {outline(batch)}."
-        )
-    if mask is not None and (not isinstance(mask, Tensor) or mask.shape != ids.shape[:2]):
-        raise LossError(
-            f"the second item of a batch must be a mask of shape {tuple(ids.shape[:2])}, true on real tokens, but "
-            f"the batch is {outline(batch)}. Put conditioning after the mask."
-        )
-    return Tokens(ids.long(), mask, items[2:])
 
 
 @lru_cache(maxsize=64)
@@ -115,7 +98,19 @@ class TokenTask:
             raise ValueError(f"label_smoothing must be below 1, not {label_smoothing!r}.")
 
     def _tokens(self, batch: Any) -> Tokens:
-        return _unpacked(batch, self._shape)
+        items = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+        ids, mask = (*items, None, None)[:2]
+        if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.ndim != len(self._shape) or ids.shape[1] < 2:
+            raise LossError(
+                "a batch must be tokens or (tokens, mask, more...), with integer tokens of shape "
+                f"({', '.join(self._shape)}) and a time of at least 2, but it is {outline(batch)}."
+            )
+        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != ids.shape[:2]):
+            raise LossError(
+                f"the second item of a batch must be a mask of shape {tuple(ids.shape[:2])}, true on real tokens, but "
+                f"the batch is {outline(batch)}. Put conditioning after the mask."
+            )
+        return Tokens(ids.long(), mask, items[2:])
 
     def _inputs(self, tokens: Tokens) -> Tokens:
         return Tokens(tokens.ids[:, :-1], None if tokens.mask is None else tokens.mask[:, :-1], tokens.more)
@@ -123,12 +118,10 @@ class TokenTask:
     def _batch_first(self, logits: Any, model: Any, inputs: Tokens) -> Tensor:
         rows, time = inputs.ids.shape[:2]
         layouts = {False: (rows, time), True: (time, rows)}
+        layouts = {first: shape for first, shape in layouts.items() if self.time_first in (None, first)}
         fits = [first for first, shape in layouts.items() if isinstance(logits, Tensor) and logits.shape[:-1] == shape]
-        fits = [first for first in fits if self.time_first in (None, first)]
         if not fits:
-            wanted = [
-                f"({a}, {b}, vocabulary)" for first, (a, b) in layouts.items() if self.time_first in (None, first)
-            ]
+            wanted = [f"({a}, {b}, vocabulary)" for a, b in layouts.values()]
             raise LossError(f"the model returned {outline(logits)}. It must return logits of {' or '.join(wanted)}.")
         if len(fits) > 1 and rows > 1:
             fits = [_tried_time_first(uncompiled(model), inputs)]
@@ -180,9 +173,9 @@ def _members(ids: frozenset[int], vocabulary: int, device: torch.device) -> Tens
     "For each id of the vocabulary, whether it is one of `ids`."
     if outside := [i for i in ids if not 0 <= i < vocabulary]:
         raise LossError(f"the task names the id {outside[0]}, but the model gives logits for 0 to {vocabulary - 1}.")
-    return (
-        torch.zeros(vocabulary, dtype=torch.bool, device="cpu").index_fill(0, torch.LongTensor(list(ids)), 1).to(device)
-    )
+    members = torch.zeros(vocabulary, dtype=torch.bool, device="cpu")
+    members[list(ids)] = True
+    return members.to(device)
 
 
 def _among(target: Tensor, ids: frozenset[int], logits: Tensor) -> Tensor:
