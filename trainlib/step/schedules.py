@@ -8,6 +8,7 @@ __all__ = ['CONSTANTS', 'FLAT', 'RAMP_SHARE', 'LONGEST_RAMP', 'Patience', 'Leg',
 # %% ../../nbs/step/schedules.ipynb #6492d4e6
 import math
 import warnings
+from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -108,7 +109,7 @@ class Schedule:
         # A schedule-free optimizer finds its weights to use by its momentum, which must then stay as it is.
         cycle = None if optimizers.switching else self.constants.get("momentum")
         if cycle:
-            warming, p = self._phase(step, self._leg(step))
+            warming, p = self._phase(step, bisect_right(self.leg_starts, step))
             momentum = _cosine(cycle[0], cycle[1], p) if warming else _cosine(cycle[1], cycle[0], p)
         self.last_peaks = []
         for group in optimizers.param_groups:
@@ -122,7 +123,7 @@ class Schedule:
 
     def factor(self, step: int) -> float:
         "The share of the peak rate for the step that follows `step` steps."
-        leg = self._leg(step)
+        leg = bisect_right(self.leg_starts, step)
         planned = self._planned(step, leg)
         start, total, smooth, factor = self.legs[leg]
         if not smooth or not start:
@@ -152,9 +153,6 @@ class Schedule:
             p = max(0, 1 - (total - 1 - step) / min(c["decay"] * total, total - 1 - self.peak_steps[leg]))
         return 1 + (c["end"] - 1) * p if "end" in c else c.get("factor", 1.0) ** self.cuts
 
-    def _leg(self, step: int) -> int:
-        return sum(leg.step <= step for leg in self.legs[1:]) if len(self.legs) > 1 else 0
-
     def _phase(self, step: int, leg: int) -> tuple[bool, float]:
         "Whether `step` is in the warm-up, and how far through its phase it is."
         peak_step = self.peak_steps[leg]
@@ -169,6 +167,7 @@ class Schedule:
     def follow(self, legs: list[Leg], first_total: int) -> None:
         "The run has these `legs`, and began as one of `first_total` steps."
         self.legs = legs
+        self.leg_starts = sorted(leg.step for leg in legs[1:])
         self.peak_steps: list[float] = []  # where each leg's warm-up ends
         for leg in legs:
             if leg.smooth:  # the warm-up is not drawn out
