@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from ..base.world import joined, local_rank
+from ..base.distributed import joined, local_rank
 from ..data.plan import Plan
 from ..data.splits import Fingerprints
 from ..errors import never
@@ -35,8 +35,8 @@ from .state import State
 from ..step.device import choose_device
 from ..step.engine import Engine
 from ..step.optimizers import Optimizers
-from ..store.info import RunInfo
 from ..store.record import Record
+from ..store.run_info import RunInfo
 from ..store.snapshots import Snapshots
 from ..tasks.base import Moment, moment_of
 

@@ -20,9 +20,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..base.distributed import World
 from ..base.rng import preserved
 from ..base.trees import leaves, map_tensors
-from ..base.world import World
 from ..data.batches import outline
 from ..data.joining import Collection, joined, size_of
 from ..errors import add_note

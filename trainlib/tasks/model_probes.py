@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from ..base.restoring import in_mode
 from ..base.rng import preserved
 from ..base.torch_private import uncounted
-from ..base.weights import in_mode, is_sharded, uncompiled
+from ..base.weights import is_sharded, uncompiled
 from ..data.batches import to_device
 from ..data.fields import fields_taken
 from ..data.packing import SEQUENCE, row_of
