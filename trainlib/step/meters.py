@@ -423,7 +423,8 @@ class Meters:
                 self.sums[prefix + name] = old[0] + total, old[1] + count
         if (scored := entry.scored) is None:
             return
-        self.reading, self.has_scored = scored.reading, True
+        self.reading = scored.reading
+        self.has_scored = True
         self.averaging.see(scored, entry.sums)
         for each in self.objects:
             each.update(scored)
@@ -439,15 +440,16 @@ class Meters:
     def means(self, trial: bool = False) -> dict[str, float]:
         "`loss`, its parts and the metrics, over all processes. What had nothing to count is NaN."
         totals: Sums = {}
-        (scored,) = self.world.any(self.has_scored)
+        (has_scored,) = self.world.any(self.has_scored)
         for sums in self.world.gather(self._floats()):
             for name, (total, count) in sums.items():
                 old = totals.get(name, (0.0, 0.0))
                 totals[name] = old[0] + np.array(total), old[1] + count
-        values = [each.values() for each in self.objects if totals or scored] + self._of_the_set(trial)
+        values = [each.values() for each in self.objects if totals or has_scored] + self._of_the_set(trial)
         result = without_clashes(*_means(totals), *(columns(*each) for group in values for each in group.items()))
-        for name in (name for name in totals if self.monitor.endswith(f"_{name}") and name not in result):
-            result[name] = float(np.mean(totals[name][0]) / (totals[name][1] or math.nan))  # of its classes
+        for name, (total, count) in totals.items():
+            if self.monitor.endswith(f"_{name}") and name not in result:
+                result[name] = float(np.mean(total) / (count or math.nan))  # of its classes
         if (summarize := getattr(self.task, "summarize", None)) and totals:
             without_clashes(more := summarize(result), self.metrics)
             result |= more

@@ -301,12 +301,8 @@ def run_task(task: Task, model: Any, batch: Any, size: int, target: Any = None, 
         output = Output(None, error.preds)
     if output.loss is None and needs_loss:
         raise NoLoss("the task's Output has no loss. Only a validation that has metrics can do without one.")
-    if isinstance(output.loss, Tensor) or not isinstance(
-        output.loss, Mapping | None
-    ):  # the first test is the quick one
-        parts = {"": output.loss}
-    else:
-        parts = dict(output.loss or {})
+    in_parts = not isinstance(output.loss, Tensor) and isinstance(output.loss, Mapping | None)
+    parts = dict(output.loss or {}) if in_parts else {"": output.loss}
     for name, loss in parts.items():
         if not isinstance(loss, Tensor):
             raise LossError(f"the loss is a {type(loss).__name__}, not a tensor. Return it without .item() or float().")
