@@ -12,6 +12,7 @@ import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -117,17 +118,13 @@ def unstaged(tree: Any) -> Any:
 LABEL_MARK = b"\ntrainlib "
 
 
-class _Cancelled(Exception):
-    pass
-
-
 class _Cancellable:
     def __init__(self, file: IO[bytes], cancelled: threading.Event):
         self.file, self.cancelled, self.flush = file, cancelled, file.flush
 
     def write(self, data: Any) -> int:
         if self.cancelled.is_set():
-            raise _Cancelled
+            raise CancelledError
         return self.file.write(data)
 
 

@@ -6,6 +6,7 @@
 __all__ = ['upgraded_info', 'upgraded_identity', 'upgraded_snapshot', 'is_unlabelled_latest']
 
 # %% ../../nbs/store/upgrade.ipynb #49b34dbe
+import math
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,16 @@ def upgraded_info(stored: dict[str, Any], run: Path) -> dict[str, Any]:
     "The content of the `run.json` of `run`, with today's keys."
     if stored.get("rules", stored["format"]) > 1:
         return stored
-    info, total = stored | {"rules": 1}, stored.get("total_steps", 0)
+    info: dict[str, Any] = stored | {"rules": 1}
+    total = stored.get("total_steps", 0)
     info["id"] = stored.get("id") or f"{stored.get('created', '')} {stored.get('seed')}"
     info["settings"] = {"save": "all", "keep": None, "config": None} | stored.get("settings", {})
     info["asked_steps"] = stored.get("asked_steps") or total
     info["first_total_steps"] = stored.get("first_total_steps") or Changes(run).refresh().length(total, step=0)
-    if summary := stored.get("summary"):
+    if (summary := stored.get("summary")) and "validations" not in summary:
         every = info["settings"]["run_valid_every_iters"]
-        if "validations" not in summary:
-            planned = -(-info["total_samples"] // every) if every else max(_VALIDATIONS, info["epochs"])
-            info["summary"] = summary | {"validations": min(total, planned)}
+        planned = math.ceil(info["total_samples"] / every) if every else max(_VALIDATIONS, info["epochs"])
+        info["summary"] = summary | {"validations": min(total, planned)}
     return info
 
 # %% ../../nbs/store/upgrade.ipynb #797f06eb
