@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['DPI', 'FONT', 'ROOM', 'MOST_MARKS', 'MOST_TICKS', 'LABEL_ROOM', 'MOST_FILES', 'literal', 'Picture', 'pixels_of',
-           'png', 'legend', 'Limits', 'log_ticks', 'LogTicks', 'fit_axis', 'thinned', 'column_points', 'smoothed',
-           'rate_points', 'Marks', 'marks_of', 'draw_marks', 'Curves', 'picture_of', 'draw_line', 'Chart',
+           'png', 'save_png', 'legend', 'Limits', 'log_ticks', 'LogTicks', 'fit_axis', 'thinned', 'column_points',
+           'smoothed', 'rate_points', 'Marks', 'marks_of', 'draw_marks', 'Curves', 'picture_of', 'draw_line', 'Chart',
            'save_charts']
 
 # %% ../../nbs/views/charts.ipynb #64783e04
 import io
 import math
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -105,12 +106,15 @@ def pixels_of(figure: Figure) -> Image.Image:
     return Image.open(file).convert("RGBA")
 
 
-def png(image: Image.Image, opaque: bool = False, quick: bool = False) -> bytes:
-    "A file needs to be `opaque`, since a viewer's background could be anything."
-    if opaque:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+def png(image: Image.Image, quick: bool = False) -> bytes:
     image.save(file := io.BytesIO(), "png", compress_level=1 if quick else 6)
     return file.getvalue()
+
+
+def save_png(image: Image.Image, path: Path) -> None:
+    "On white, since a viewer's background could be anything. A run does not fail for lack of a picture."
+    with suppress(OSError), files.atomic(path, sync=False) as file:
+        file.write(png(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"), quick=True))
 
 
 def legend(axes: Any, columns: int | None = None, keys: list[Key] | None = None) -> None:
@@ -450,5 +454,4 @@ def save_charts(record: Record) -> None:
     with suppress(OSError), files.explained(folder):
         folder.mkdir(exist_ok=True)
         for name in first_few(list(chart_lines(record)), MOST_FILES, monitored):
-            with files.atomic(folder / f"{quote(name, safe=' ', errors='replace')[:200]}.png", sync=False) as file:
-                file.write(png(chart.of(record, name).pixels(), opaque=True, quick=True))
+            save_png(chart.of(record, name).pixels(), folder / f"{quote(name, safe=' ', errors='replace')[:200]}.png")

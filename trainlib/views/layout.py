@@ -45,7 +45,7 @@ def legend_columns(labels: Sequence[str]) -> int:
     return 1
 
 # %% ../../nbs/views/layout.ipynb #9ca9622f
-def _own_paths(sets: list[list[str]]) -> list[list[str]]:
+def set_names(sets: list[list[str]]) -> list[str]:
     def paths(name: str) -> list[str]:
         return [name[:at] for at, letter in enumerate(f"{name}.") if letter == "."]
 
@@ -57,10 +57,10 @@ def _own_paths(sets: list[list[str]]) -> list[list[str]]:
     def own(name: str) -> str:
         return next((path for path in paths(name) if len(owners[path]) == 1), name)
 
-    return [list(dict.fromkeys(map(own, names))) for names in sets]
+    return [_joined(list(dict.fromkeys(map(own, names)))) for names in sets]
 
 
-def _listed(paths: list[str]) -> str:
+def _joined(paths: list[str]) -> str:
     "Numbered modules of one parent are named together."
     numbers: dict[str, list[int]] = defaultdict(list)
     for path in paths:
@@ -75,10 +75,6 @@ def _listed(paths: list[str]) -> str:
         names.append(start + (f"{min(some)}–{max(some)}" if is_range else ", ".join(map(str, sorted(some)))))
     shown = names[:2] if len("".join(names[:2])) <= 22 else names[:1]
     return cut(", ".join(shown), 26) + ", …" * (len(names) > len(shown)) or "parameters"
-
-
-def set_names(sets: list[list[str]]) -> list[str]:
-    return [_listed(paths) for paths in _own_paths(sets)]
 
 # %% ../../nbs/views/layout.ipynb #8522b72e
 MOST_RATES, NAMED_RATES = 6, 5

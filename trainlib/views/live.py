@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DRAW_SHARE', 'FIRST_DRAWING', 'BAR_SECONDS', 'FILE_SECONDS', 'ADVICE_SECONDS', 'ADVICE_SHARE', 'lend_visual',
-           'Follower', 'shown_in_this_cell', 'Live', 'live']
+           'shown_in_this_cell', 'Live', 'live']
 
 # %% ../../nbs/views/live.ipynb #d17db7e7
 import importlib
@@ -20,7 +20,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..base import files
 from ..base.console import in_notebook
 from ..store.record import Record
 from ..store.summary import summary_lines
@@ -53,102 +52,6 @@ def _loosen(visual: Any, model: Any) -> None:
         if model is not None and value is model and vars(model).get("visual") is visual:
             vars(visual)[name] = weakref.proxy(model)
 
-# %% ../../nbs/views/live.ipynb #bab6da7c
-class Follower:
-    "Keeps `visual` and its `board` up with `record`."
-
-    def __init__(self, record: Record, board: "Board", visual: Any, each_step: bool):
-        self.record, self.board, self.visual, self.each_step = record, board, visual, each_step
-        self.every = record.info.settings["table_row_every_iters"]
-        self.seen = self.rows_seen = self.notices_seen = 0
-        self.data_it = self.table_it = 0  # the samples of the latest `add_data` and `add_table_row`
-        self.recent: deque[float] = deque(maxlen=5)
-        self.train_loss = self.val_loss = math.nan
-        self.recorded_seen = len(record.info.recorded)
-
-    def _eventful(self) -> list[int]:
-        "The unseen steps that have a validation or a table row, and the latest."
-        record = self.record
-        due = {int(row["step"]) for row in record.rows[self.rows_seen :]} | {record.step}
-        if self.every:
-            periods = np.diff(
-                record.steps(self.seen)["samples"] // self.every, prepend=self.board.samples // self.every
-            )
-            due |= set((np.flatnonzero(periods > 0) + self.seen + 1).tolist())
-        return sorted(step for step in due if self.seen < step <= record.step)
-
-    def catch_up(self) -> None:
-        "Give the visual the validations and table rows from before this call."
-        self.board.replaying = True
-        for step in self._eventful():
-            self._read(step)
-            self._rows()
-        self.board.replaying = False
-
-    def _read(self, step: int) -> None:
-        self.recent.extend(self.record.at(before).loss for before in range(max(step - 4, self.seen + 1), step))
-        row = self.record.at(step)
-        self.board.samples, self.board.seconds = row.samples, row.seconds
-        self.recent.append(row.loss)
-        self.train_loss = sum(self.recent) / len(self.recent)
-        if not math.isfinite(self.train_loss):  # a skipped step has no loss to show
-            finite = list(filter(math.isfinite, self.recent))
-            self.train_loss = sum(finite) / len(finite) if finite else math.nan
-        self.seen = self.board.step = step
-
-    def _rows(self) -> None:
-        rows, validated = self.record.rows, False
-        while self.rows_seen < len(rows) and rows[self.rows_seen]["step"] <= self.seen:
-            row = self.board.row = dict(rows[self.rows_seen])
-            self.rows_seen, self.val_loss = self.rows_seen + 1, float(row.get("val_loss", math.nan))
-            if row["samples"] > self.data_it:  # after a rollback, the visual has had these
-                self.data_it, validated, step = int(row["samples"]), True, int(row["step"])
-                lrs = self.record.group_rates(np.array([step]), np.array([self.record.at(step).factor]))[0].tolist()
-                self.visual.add_data(self.data_it, lrs, self.train_loss, self.val_loss)
-        if self.board.samples // self.every > self.table_it // self.every if self.every else validated:
-            self.table_row()
-
-    def table_row(self) -> None:
-        is_ours = getattr(type(self.visual), "add_table_row", None) is SimpleVisual.add_table_row
-        if self.board.samples > self.table_it and (
-            is_ours or self.data_it > 0
-        ):  # another may show what `add_data` has kept
-            self.table_it = self.board.samples
-            self.visual.add_table_row(self.board.samples, self.train_loss, self.val_loss)
-
-    def _amend(self) -> None:
-        "A callback's `on_epoch` or `on_end` may add to the row that was passed on last."
-        row, recorded = self.record.rows[self.rows_seen - 1], len(self.record.info.recorded)
-        is_newest = row["samples"] == self.board.row["samples"] == self.data_it  # not one that a rollback does again
-        if is_newest and (row != self.board.row or recorded != self.recorded_seen):
-            self.board.row, self.recorded_seen = dict(row), recorded
-            self.visual._table.amend()
-
-    def has_news(self) -> bool:
-        "Whether there is a validation or a notice to pass on."
-        return self.rows_seen != len(self.record.rows) or self.notices_seen != len(self.record.notices)
-
-    def _on_iter(self) -> None:
-        self.visual.on_iter(self.board.step_bar, self.board.samples, self.train_loss, self.val_loss)
-
-    def follow(self) -> None:
-        record = self.record
-        self.seen, self.rows_seen = min(self.seen, record.step), min(self.rows_seen, len(record.rows))
-        if self.rows_seen and isinstance(self.visual, SimpleVisual):
-            self._amend()
-        for step in range(self.seen + 1, record.step + 1) if self.each_step else self._eventful():
-            self._read(step)
-            if self.each_step:
-                self._on_iter()
-            self._rows()
-        if self.rows_seen < len(record.rows):
-            self._rows()
-        if self.seen and not self.each_step:  # last, so that the bar has this step's validation
-            self._on_iter()
-        while self.notices_seen < len(record.notices):
-            self.board.notice(record.notices[self.notices_seen])
-            self.notices_seen += 1
-
 # %% ../../nbs/views/live.ipynb #aeff2a62
 _watched: dict[Path, str] = {}  # for each run, the cell whose live view showed it last
 
@@ -168,7 +71,7 @@ ADVICE_SECONDS, ADVICE_SHARE = 10.0, 0.0005
 
 
 def _board(record: Record, quiet: bool, has_figure: bool) -> "Board":
-    from trainlib.views.boards import NotebookBoard, QuietBoard, TextBoard
+    from trainlib.views.boards import NotebookBoard, TextBoard
 
     if quiet or not in_notebook():
         return QuietBoard(record) if quiet else TextBoard(record)
@@ -177,39 +80,49 @@ def _board(record: Record, quiet: bool, has_figure: bool) -> "Board":
 
 
 class Live:
-    "Call `update` whenever the record may have grown."
+    "Keeps a visual and its board up with a record. Call `update` whenever that may have grown."
 
     def __init__(self, record: Record, model: Any, visual_class: Any, quiet: bool, returns: bool = True):
-        self.record, visual_class = record, visual_class or SimpleVisual
+        self.record, self.model, visual_class = record, model, visual_class or SimpleVisual
         self.can_resume = model is not None and returns  # whether the user will have a `Run` that can
         self.board = _board(record, quiet, isinstance(visual_class, type) and issubclass(visual_class, SimpleVisual))
-        if visual_class is not SimpleVisual:  # which may call fastprogress.core.format_time, and import only the top
+        self.each_step = visual_class is not SimpleVisual
+        if self.each_step:  # the visual may call fastprogress.core.format_time, and import only the top
             with suppress(ImportError):
                 importlib.import_module("fastprogress.core")
-        self.model = model
         self.visual = visual_class(model, self.board, record.info.total_samples)
         if model is not None:
             lend_visual(model, self.visual)
-        self.each_step = visual_class is not SimpleVisual  # which shows no more than the latest
-        self.follower = Follower(record, self.board, self.visual, self.each_step)
+
+        self.every = record.info.settings["table_row_every_iters"]
+        self.steps_seen = self.rows_seen = self.notices_seen = 0
+        self.recorded_seen = len(record.info.recorded)
+        self.data_it = self.table_it = 0  # the samples of the latest `add_data` and `add_table_row`
+        self.recent: deque[float] = deque(maxlen=5)
+        self.train_loss = self.val_loss = math.nan
         self.image: Any = None  # the figure as it was last shown
         self.started = self.shown_at = self.filed_at = perf_counter()
         self.draw_at, self.advise_at = self.started + FIRST_DRAWING, self.started + ADVICE_SECONDS
+
         self.board.introduce(summary_lines(record.info))
         self.visual.show()
-        self.follower.catch_up()
+        self.board.replaying = True
+        for step in self._eventful_steps():  # those from before this call
+            self._read(step)
+            self._pass_rows()
+        self.board.replaying = False
         self.board.refresh()
 
     def update(self) -> bool:
         "Returns whether the visual wants a call after every step. If not, a few a second are enough."
-        now = perf_counter()
+        record, now = self.record, perf_counter()
         due = now - self.shown_at > (BAR_SECONDS if now - self.started < 5 else 0.9)
-        if due or self.each_step or self.follower.has_news():
-            self.follower.follow()
+        if due or self.each_step or self.rows_seen != len(record.rows) or self.notices_seen != len(record.notices):
+            self._follow()
         if due:
             self.shown_at = now
             if now >= self.advise_at:
-                self.board.advise(findings(self.record))
+                self.board.advise(findings(record))
                 self.advise_at = now + max(ADVICE_SECONDS, (perf_counter() - now) / ADVICE_SHARE)
             if self.board.draws and now >= self.draw_at:
                 self._draw(final=False)
@@ -220,12 +133,78 @@ class Live:
             self.board.refresh()
         return self.each_step
 
+    def _follow(self) -> None:
+        record, board = self.record, self.board
+        self.steps_seen, self.rows_seen = min(self.steps_seen, record.step), min(self.rows_seen, len(record.rows))
+        if self.rows_seen and isinstance(self.visual, SimpleVisual):
+            self._amend()
+        for step in range(self.steps_seen + 1, record.step + 1) if self.each_step else self._eventful_steps():
+            self._read(step)
+            if self.each_step:
+                self.visual.on_iter(board.step_bar, board.samples, self.train_loss, self.val_loss)
+            self._pass_rows()
+        if self.rows_seen < len(record.rows):
+            self._pass_rows()
+        if self.steps_seen and not self.each_step:  # last, so that the bar has this step's validation
+            self.visual.on_iter(board.step_bar, board.samples, self.train_loss, self.val_loss)
+        for notice in record.notices[self.notices_seen :]:
+            board.notice(notice)
+            self.notices_seen += 1
+
+    def _eventful_steps(self) -> list[int]:
+        "The unseen steps that have a validation or a table row, and the latest."
+        record, seen = self.record, self.steps_seen
+        due = {int(row["step"]) for row in record.rows[self.rows_seen :]} | {record.step}
+        if self.every:
+            periods = np.diff(record.steps(seen)["samples"] // self.every, prepend=self.board.samples // self.every)
+            due |= set((np.flatnonzero(periods > 0) + seen + 1).tolist())
+        return sorted(step for step in due if seen < step <= record.step)
+
+    def _read(self, step: int) -> None:
+        for at in range(max(step - 4, self.steps_seen + 1), step + 1):
+            row = self.record.at(at)
+            self.recent.append(row.loss)
+        finite = list(filter(math.isfinite, self.recent))  # a skipped step has no loss to show
+        self.train_loss = sum(finite) / len(finite) if finite else math.nan
+        self.steps_seen = self.board.step = step
+        self.board.samples, self.board.seconds = row.samples, row.seconds
+
+    def _pass_rows(self) -> None:
+        "Give the visual the validations up to the step that was read, and a row of the table if one is due."
+        rows, validated = self.record.rows, False
+        while self.rows_seen < len(rows) and rows[self.rows_seen]["step"] <= self.steps_seen:
+            row = self.board.row = dict(rows[self.rows_seen])
+            self.rows_seen += 1
+            self.val_loss = float(row.get("val_loss", math.nan))
+            if row["samples"] > self.data_it:  # after a rollback, the visual has had these
+                self.data_it, validated, step = int(row["samples"]), True, int(row["step"])
+                lrs = self.record.group_rates(np.array([step]), np.array([self.record.at(step).factor]))[0].tolist()
+                self.visual.add_data(self.data_it, lrs, self.train_loss, self.val_loss)
+        if self.board.samples // self.every > self.table_it // self.every if self.every else validated:
+            self._table_row()
+
+    def _table_row(self) -> None:
+        "A method other than `SimpleVisual`'s may show what `add_data` has kept, so it waits for that."
+        is_ours = getattr(type(self.visual), "add_table_row", None) is SimpleVisual.add_table_row
+        if self.board.samples > self.table_it and (is_ours or self.data_it > 0):
+            self.table_it = self.board.samples
+            self.visual.add_table_row(self.table_it, self.train_loss, self.val_loss)
+
+    def _amend(self) -> None:
+        "A callback's `on_epoch` or `on_end` may add to the row that was passed on last."
+        record, board, visual = self.record, self.board, self.visual
+        row, recorded = record.rows[self.rows_seen - 1], len(record.info.recorded)
+        is_newest = row["samples"] == board.row["samples"] == self.data_it  # not one that a rollback does again
+        if is_newest and (row != board.row or recorded != self.recorded_seen):
+            board.row, self.recorded_seen = dict(row), recorded
+            visual._table.amend()
+
     def _draw(self, final: bool) -> Any:
         image = self.visual._render() if isinstance(self.visual, SimpleVisual) else None
         if image is not None:
-            self.image = image
             from trainlib.views.charts import png
 
+            self.image = image
             self.board.picture(png(image, quick=not final))
         return image
 
@@ -233,17 +212,15 @@ class Live:
         "Write `progress.png`, from `image` if there is one."
         self.filed_at = perf_counter()
         if self.record.writes:
-            from trainlib.views.charts import picture_of, png
+            from trainlib.views.charts import picture_of, save_png
 
-            data = png(image or picture_of(self.record).pixels(), opaque=True, quick=True)
-            with suppress(OSError), files.atomic(self.record.path / "progress.png", sync=False) as file:
-                file.write(data)
+            save_png(image or picture_of(self.record).pixels(), self.record.path / "progress.png")
 
     def close(self) -> None:
         try:
-            self.follower.follow()
-            if self.follower.data_it == self.board.samples:  # or the row would repeat an earlier validation
-                self.follower.table_row()
+            self._follow()
+            if self.data_it == self.board.samples:  # or the row would repeat an earlier validation
+                self._table_row()
             self._file(self._draw(final=True) if self.board.draws else None)
             if self.record.writes and self.record.rows:
                 from trainlib.views.charts import save_charts

@@ -59,11 +59,6 @@ class Detector:
         rise = max(SPREADS * spread, OF_GAIN * (start - level), OF_LEVEL * abs(level), 1e-12)
         self._level, self._line, self._limit, self._due = level, level + RAISED * rise, level + rise, EVERY
 
-    def _begin(self, step: int, loss: float) -> None:
-        self.current = Spike(step, self._level, self._line, loss, step, step)
-        self.spikes.append(self.current)
-        self._during = [loss]
-
     def _follow(self, spike: Spike, step: int, loss: float) -> None:
         self._during.append(loss)
         if loss > spike.line:
@@ -84,7 +79,9 @@ class Detector:
             if self.current:
                 self._follow(self.current, step, loss)
             elif loss > self._limit:
-                self._begin(step, loss)
+                self.current = Spike(step, self._level, self._line, loss, step, step)
+                self.spikes.append(self.current)
+                self._during = [loss]
             else:
                 self._recent.append(loss)
                 self._due -= 1
