@@ -16,10 +16,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .base import files
-from .base.adapters import warn_if_merged, warn_of_scales
 from .base.docstrings import completed
 from .base.urls import local_path, url_of
-from .base.weights import load_own_state
+from .base.weights import load_own_state, warn_if_merged, warn_of_scales
 from .errors import RunError
 from .loop.replay import replay
 from .loop.steering import checked
@@ -30,12 +29,11 @@ from .remote.sources import obtained
 from .run_tables import RunTables
 from .settings import Settings
 from .step.tracing import Finding
-from .store.export import write_pretrained, write_safetensors
+from .store.append_only import Printed
+from .store.change_log import request
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written_here
-from .store.initial import named_weights
+from .store.import_export import named_weights, write_pretrained, write_safetensors
 from .store.record import Record
-from .store.requests import request
-from .store.tails import Printed
 from .views.forecast import Forecast, forecast
 from .views.live import live, shown_in_this_cell
 from .views.report import Report

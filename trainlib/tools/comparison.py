@@ -18,15 +18,15 @@ from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..base.durations import seconds
 from ..base.files import shown
+from ..base.setting_values import seconds
 from ..errors import RunError
 from ..remote.remote import localized
 from ..run import Run
 from ..settings import whole
 from ..store.folder import folder_at
-from ..store.info import read_info
 from ..store.record import Record, printable
+from ..store.run_info import read_info
 from .differences import ForkPoint, differences, fork_points
 from trainlib.views.formatting import (
     duration,

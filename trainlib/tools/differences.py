@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.config import flat
-from ..store.changes import Change
-from ..store.family import shared_steps
-from ..store.info import Group, RunInfo
+from ..base.setting_values import flat
+from ..store.change_log import Change
+from ..store.lineage import shared_steps
 from ..store.record import Record
+from ..store.run_info import Group, RunInfo
 from ..views.status import in_force
 
 # %% ../../nbs/tools/differences.ipynb #6fe77d3d
@@ -133,7 +133,7 @@ def differences(records: dict[str, Record]) -> dict[str, dict[str, Any]]:
     _spell_out(rows)
     return {name: {run: row.get(name) for run, row in zip(records, rows)} for name in differing}
 
-# %% ../../nbs/tools/differences.ipynb #9f272017
+# %% ../../nbs/tools/differences.ipynb #28a38e9a
 class ForkPoint(NamedTuple):
     other: str
     step: int

@@ -33,8 +33,8 @@ from fastprogress.fastprogress import (
     ProgressBar,
 )
 
-from ..base.console import in_terminal
 from ..base.files import shown
+from ..base.frontend import in_terminal
 from ..store.exhibits import Exhibits
 from ..store.folder import folder_at
 from ..store.record import Record, printable
@@ -210,7 +210,7 @@ class TextBoard(Board, ConsoleMasterBar):
     def close(self, status: str) -> None:
         self._print(printable(status))
 
-# %% ../../nbs/views/boards.ipynb #17522e7b
+# %% ../../nbs/views/boards.ipynb #ab4ab0ee
 class CellOutput:
     "An output of a notebook's cell that is updated in place."
 
@@ -230,21 +230,21 @@ class CellOutput:
         bundle = {"image/png": base64.b64encode(data).decode(), "text/plain": "<training curves>"}
         self.handle.update(bundle, raw=True, metadata={"image/png": {"width": width, "height": height}})
 
-# %% ../../nbs/views/boards.ipynb #1b612cf4
+# %% ../../nbs/views/boards.ipynb #9416e1b3
 class EscapingBar(NBProgressBar):
     lt = "<"
 
     def on_update(self, val: float, text: str, interrupted: bool = False) -> None:
         super().on_update(val, text if NBProgressBar.lt == "<" else escape(text), interrupted)
 
-# %% ../../nbs/views/boards.ipynb #48e8619b
+# %% ../../nbs/views/boards.ipynb #b6d83d34
 def age_line(record: Record, step: int, drawn: int | None) -> str:
     "`step` is that of the bars, and `drawn` that of the figure."
     figure = f"The figure is of step {drawn:,}. " if drawn not in (None, step) else ""
     again = f"If that stands still after a reload, Run({shown(record.path)!r}).watch() in another kernel."
     return f"{figure}Updated {time.strftime('%d %b %H:%M:%S %Z')}. {again}"
 
-# %% ../../nbs/views/boards.ipynb #e856a5b6
+# %% ../../nbs/views/boards.ipynb #8facc485
 MOST_ROWS = 40
 STYLE = "<style>.trainlib-bars progress{width:min(240px,25%)!important;vertical-align:middle}</style>"
 

@@ -25,7 +25,7 @@ from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 from PIL import Image
 
 from ..base import files
-from ..store.changes import STEERABLE, Change
+from ..store.change_log import STEERABLE, Change
 from ..store.record import Record, printable
 from .formatting import cut, first_few, listed_within
 from trainlib.views.layout import (

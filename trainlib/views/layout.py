@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..store.info import Group
 from ..store.record import Record
+from ..store.run_info import Group
 from .formatting import cut, first_few
 
 # %% ../../nbs/views/layout.ipynb #6e649d43

@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..base.console import in_notebook
+from ..base.frontend import in_notebook
 from ..store.record import Record
-from ..store.summary import summary_lines
+from ..store.run_info import summary_lines
 from .findings import findings
 from .layout import figure_height
 from .status import status_line, time_line

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WILD_LOSS', 'WILD_METRIC', 'WIDTH', 'LEGEND_ROOM', 'OFF', 'scale_of', 'overlay']
 
-# %% ../../nbs/views/overlay.ipynb #4ee6fb21
+# %% ../../nbs/views/overlay.ipynb #ef46886f
 import math
 from typing import Any
 
@@ -17,7 +17,7 @@ from .formatting import plural
 from .layout import COLORS, GREY
 from .status import best_row
 
-# %% ../../nbs/views/overlay.ipynb #9fd1e481
+# %% ../../nbs/views/overlay.ipynb #d70973e5
 WILD_LOSS, WILD_METRIC = 10, 100
 
 
@@ -54,7 +54,7 @@ def scale_of(records: list[Record], column: str, best: Record | None) -> np.ndar
     usual = max(sorted(peaks.values())[(len(peaks) - 1) // 2], peaks.get(best, 0) if best else 0)
     return every[np.abs(every) <= (WILD_METRIC * usual or math.inf)]
 
-# %% ../../nbs/views/overlay.ipynb #8323c1e3
+# %% ../../nbs/views/overlay.ipynb #6cb5410b
 def _draw_branch(axes: Any, record: Record, column: str, fork_step: int, style: dict[str, Any]) -> Any:
     rows = [row for row in record.rows if math.isfinite(row.get(column, math.nan))]
     shared = sum(row["step"] <= fork_step for row in rows)
@@ -75,7 +75,7 @@ def _mark_exit(axes: Any, line: Any) -> bool:
         return True
     return False
 
-# %% ../../nbs/views/overlay.ipynb #f8531dd1
+# %% ../../nbs/views/overlay.ipynb #e706498e
 WIDTH, LEGEND_ROOM, OFF = 7.4, 110, " (off the scale)"  # in inches, and in characters
 
 

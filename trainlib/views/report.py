@@ -10,12 +10,12 @@ import math
 import re
 from html import escape
 
-from ..base.config import flat
+from ..base.setting_values import flat
 from ..settings import Settings
 from ..store.exhibits import read_exhibits
 from ..store.folder import folder_at
 from ..store.record import Record, printable
-from ..store.summary import summary_lines
+from ..store.run_info import summary_lines
 from .findings import findings
 from trainlib.views.formatting import (
     FAINT,
