@@ -71,7 +71,7 @@ ADVICE_SECONDS, ADVICE_SHARE = 10.0, 0.0005
 
 
 def _board(record: Record, quiet: bool, has_figure: bool) -> "Board":
-    from trainlib.views.boards import NotebookBoard, TextBoard
+    from trainlib.views.boards import NotebookBoard, QuietBoard, TextBoard
 
     if quiet or not in_notebook():
         return QuietBoard(record) if quiet else TextBoard(record)

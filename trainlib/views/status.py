@@ -129,7 +129,7 @@ def seconds_left(record: Record) -> tuple[float, float]:
     else:
         each = pace * info.summary.get("validation_samples", 0) / info.settings["bs"] / 3
     unvalidated = 1 - (record.rows[-1]["samples"] if record.rows else 0) / info.total_samples
-    validations = max(round(info.summary["validations"] * unvalidated), unvalidated > 0)
+    validations = max(round(info.summary.get("validations", 0) * unvalidated), unvalidated > 0)
     return pace * (info.total_steps - step), each * validations
 
 
