@@ -22,7 +22,7 @@ from ..store.record import Record
 from ..store.run_info import Group
 from .formatting import cut, first_few
 
-# %% ../../nbs/views/layout.ipynb #9bd7eead
+# %% ../../nbs/views/layout.ipynb #6e649d43
 GREY = "#848a93"
 COLORS = ("#3b8ede", "#f08a24", "#2fae72", "#d9538c", "#9a7be0", "#b3a125", "#22b1bd", "#e0554a")
 ROW_LETTERS, HANDLE_LETTERS = 80, 5
@@ -44,8 +44,8 @@ def legend_columns(labels: Sequence[str]) -> int:
             return columns
     return 1
 
-# %% ../../nbs/views/layout.ipynb #651d2b37
-def _own_paths(sets: list[list[str]]) -> list[list[str]]:
+# %% ../../nbs/views/layout.ipynb #9ca9622f
+def set_names(sets: list[list[str]]) -> list[str]:
     def paths(name: str) -> list[str]:
         return [name[:at] for at, letter in enumerate(f"{name}.") if letter == "."]
 
@@ -57,10 +57,10 @@ def _own_paths(sets: list[list[str]]) -> list[list[str]]:
     def own(name: str) -> str:
         return next((path for path in paths(name) if len(owners[path]) == 1), name)
 
-    return [list(dict.fromkeys(map(own, names))) for names in sets]
+    return [_joined(list(dict.fromkeys(map(own, names)))) for names in sets]
 
 
-def _listed(paths: list[str]) -> str:
+def _joined(paths: list[str]) -> str:
     "Numbered modules of one parent are named together."
     numbers: dict[str, list[int]] = defaultdict(list)
     for path in paths:
@@ -76,11 +76,7 @@ def _listed(paths: list[str]) -> str:
     shown = names[:2] if len("".join(names[:2])) <= 22 else names[:1]
     return cut(", ".join(shown), 26) + ", …" * (len(names) > len(shown)) or "parameters"
 
-
-def set_names(sets: list[list[str]]) -> list[str]:
-    return [_listed(paths) for paths in _own_paths(sets)]
-
-# %% ../../nbs/views/layout.ipynb #f4c2c035
+# %% ../../nbs/views/layout.ipynb #8522b72e
 MOST_RATES, NAMED_RATES = 6, 5
 RAMP = ("#d9538c", "#f08a24", "#2fae72", "#3b8ede")
 
@@ -217,7 +213,7 @@ def figure_height(record: Record) -> float:
     panels, left = metric_panels(record)
     return stack([loss_panel(record), *panels, rate_panel(record)[0]], bool(left))[1]
 
-# %% ../../nbs/views/layout.ipynb #b5acb480
+# %% ../../nbs/views/layout.ipynb #fb81f52a
 def chart_lines(record: Record) -> dict[str, list[tuple[str, str]]]:
     "The name of each chart, with the column and the label of each of its lines."
     recorded, charts = record.info.recorded, {}
