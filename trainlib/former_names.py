@@ -25,9 +25,8 @@ from .data.curriculum import Curriculum
 from .data.mix import Mix
 from .data.packing import Packed
 from .loop.callback import Callback
-from .shards.audio import AudioDecoder
-from .shards.cache import Cache
-from .shards.dataset import Numbering, Shards
+from .shards.cache import Cache, Store
+from .shards.dataset import Numbering, Reader, Shards
 from trainlib.shards.decoding import (
     Decoders,
     by_webdataset,
@@ -38,10 +37,8 @@ from trainlib.shards.decoding import (
     decode_text,
     gunzipped,
 )
-from .shards.images import ImageDecoder
-from .shards.reading import Reader
-from .shards.sources import Shard
-from .shards.store import Store
+from .shards.listing import Shard
+from .shards.media import AudioDecoder, ImageDecoder
 from .shards.tars import Limits
 from .step.adamw import AdamW
 from .step.muon import Muon
