@@ -1,6 +1,7 @@
 """The Python calls into trainlib that one plain step of the MLP workload makes, by file.
 
-Usage: python calls.py [functions]
+Usage: python calls.py [dataset] [functions]
+`dataset` loads the samples one by one, as from a list. `functions` names what is called.
 """
 
 import sys
@@ -41,9 +42,10 @@ class Counting:
 def median_step():
     "The step with the median number of calls. Some do more, such as writing the record."
     work, counting = mlp(20_000), Counting()
+    data = list(zip(*work.train.tensors)) if "dataset" in sys.argv else work.train
     with tempfile.TemporaryDirectory() as folder:
         options = dict(bs=work.bs, lr=work.lr, epochs=work.epochs, device="cpu", stop_at=WARM_UP + STEPS + 1)
-        trainlib.train(folder, work.new_model(), work.train, work.val, quiet=True, profiler=counting, **options)
+        trainlib.train(folder, work.new_model(), data, work.val, quiet=True, profiler=counting, **options)
     return sorted(counting.steps, key=Counter.total)[STEPS // 2]
 
 
