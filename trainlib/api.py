@@ -37,8 +37,7 @@ from .remote.remote import localized, without_credentials
 from .run import Run
 from .settings import Settings, whole
 from .step.engine import Engine, check_model
-from .step.evaluation import Evaluator
-from .step.prediction import Predictions, are_sets, predictions
+from .step.evaluation import Evaluator, Predictions, are_sets, predictions
 from .store.changes import STEERABLE
 from .store.record import Record
 from .store.samples import sources_of

@@ -15,9 +15,8 @@ import numpy as np
 from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
 from .remote import copies
-from .step.results import Outcome
 from .store import record as usage
-from .store.record import Record
+from .store.record import Outcome, Record
 from .store.samples import Sources
 from .views.past import PastStep, past_step, spike_table
 

@@ -24,7 +24,7 @@ from ..loop.callback import Callback
 from ..loop.state import State
 from ..remote.copies import fetch
 from ..settings import amount
-from ..step.results import Outcome
+from ..store.record import Outcome
 from ..store.tails import Tail
 
 # %% ../../nbs/callbacks/gradient_health.ipynb #d75343f3

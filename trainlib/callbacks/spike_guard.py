@@ -11,7 +11,7 @@ from itertools import islice
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..settings import whole
-from ..step.results import Outcome
+from ..store.record import Outcome
 from ..views.spikes import LONGEST, Detector, Spike, changed_before
 from ..views.text import number, plural
 

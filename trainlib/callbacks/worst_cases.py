@@ -24,9 +24,9 @@ from ..loop.callback import Callback
 from ..loop.state import State
 from ..remote.copies import fetch
 from ..settings import one_of, whole
-from ..step.cases import Case
-from ..step.checks import more_is_better
+from ..step.evaluation import Case
 from ..step.meters import Meters
+from ..step.trial import more_is_better
 from ..tasks.base import Output
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #c96bcd6b

@@ -39,7 +39,7 @@ from ..remote.mirror import warn_unless_whole
 from ..remote.remote import handed_over
 from ..run import POLL_SECONDS, Run, follow
 from ..step.device import choose_device
-from ..step.pieces import check_micro_bs
+from ..step.micro_batches import check_micro_bs
 from ..store import folder
 from ..store.record import Record
 from ..store.snapshots import read_snapshot

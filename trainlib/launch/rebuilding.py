@@ -31,12 +31,11 @@ from ..loop.call import Asked, Call, Origin
 from ..loop.forking import check_fixed, check_length
 from ..loop.steering import checked
 from ..remote import claims, copies
-from ..step.results import Outcome
 from ..store import folder
 from ..store.changes import STEERABLE
 from ..store.family import id_of, parent_of
 from ..store.info import read_info
-from ..store.record import Record
+from ..store.record import Outcome, Record
 from ..views.past import PastStep
 from ..views.text import duration
 

@@ -20,13 +20,14 @@ from ..errors import Failure, Interrupted, PeerError, add_note
 from .checkpoints import Checkpoints
 from .recovery import IN_A_ROW, Rollback
 from .setup import Setup
-from ..step.checks import finite_in_fp32
 from ..step.device import WIDER
-from ..step.results import Outcome, StepResult
+from ..step.step import StepResult
 from ..step.tracing import all_finite
+from ..step.trial import finite_in_fp32
 from ..store.changes import Change, span
 from ..store.crashes import write_bundle
 from ..store.frozen import FrozenMissing
+from ..store.record import Outcome
 from ..tasks.moments import moment_of
 
 # %% ../../nbs/loop/bad_steps.ipynb #3c810279

@@ -19,9 +19,9 @@ from .hooks import Hooks
 from .interrupts import Interrupts
 from .recording import Results
 from .recovery import Rollback
-from ..step.results import Outcome, StepResult
+from ..step.step import StepResult
 from ..store.drawn import is_noted
-from ..store.record import add_usage
+from ..store.record import Outcome, add_usage
 
 # %% ../../nbs/loop/loop.ipynb #f12627d0
 class Loop:

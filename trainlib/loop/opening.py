@@ -33,8 +33,8 @@ from .setup import Setup
 from .steering import mixes_decay
 from ..remote import claims
 from ..remote.copies import fetch
-from ..step.checks import choose_monitor, warn_of_surprises
 from ..step.summary import data_facts, sizes
+from ..step.trial import choose_monitor, warn_of_surprises
 from ..store import folder
 from ..store.changes import STEERABLE, Changes
 from ..store.family import copy_past

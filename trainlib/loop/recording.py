@@ -10,7 +10,8 @@ import warnings
 from typing import Any
 
 from .bad_steps import BadSteps
-from ..step.results import Outcome, StepResult
+from ..step.step import StepResult
+from ..store.record import Outcome
 
 # %% ../../nbs/loop/recording.ipynb #95f67b4a
 class Results:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import DivergedError
-from ..step.results import Outcome
 from ..store.changes import span
+from ..store.record import Outcome
 
 # %% ../../nbs/loop/recovery.ipynb #f6437473
 IN_A_ROW, MOST_ROLLBACKS, PROGRESS = 3, 3, 10

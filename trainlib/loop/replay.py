@@ -21,7 +21,7 @@ from ..data.batches import Pieces
 from ..errors import Restart, RunError
 from ..settings import Settings
 from ..step.engine import Engine
-from ..step.pieces import Splitter
+from ..step.micro_batches import Splitter
 from ..step.tracing import Finding, Tracer, all_finite
 from ..store.crashes import read_bundle
 from ..tasks.moments import Moment

@@ -29,18 +29,16 @@ from ..data.tables import check_same_columns
 from ..errors import ShardError, never
 from .length import Length
 from .watching import DataWatch
-from ..step.cases import own_losses
-from ..step.checks import try_single_sample, try_training_batch
-from ..step.engine import Engine
-from ..step.evaluation import Evaluator
+from ..step.engine import Engine, check_loss_parameters
+from ..step.evaluation import Evaluator, own_losses
 from ..step.groups import freezing, plan_groups
 from ..step.hidden import shared_out
-from ..step.loss_state import check_loss_parameters
 from ..step.meters import Meters
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.recipe import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
 from ..step.schedules import schedule_for
 from ..step.step import Stepper, TaskWithStep
+from ..step.trial import try_single_sample, try_training_batch
 from ..store.initial import init_from
 from ..tasks.base import LossError
 from ..tasks.moments import moment_of

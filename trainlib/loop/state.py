@@ -23,7 +23,7 @@ from .recovery import Rollback
 from .steering import checked
 from ..remote.copies import fetch
 from ..settings import Settings
-from ..step.cases import Case, each_case, first_samples
+from ..step.evaluation import Case, each_case, first_samples
 from ..store.exhibits import write_exhibit
 from ..store.record import Record
 from ..store.weight_files import load_weights

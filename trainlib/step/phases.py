@@ -27,8 +27,8 @@ from .engine import Engine
 from .functions import without_clashes
 from .meters import Meters
 from .optimizers import Optimizers
-from .results import Outcome, StepResult
-from .step import Stepper, TaskWithStep, nothing
+from .step import Stepper, StepResult, TaskWithStep, nothing
+from ..store.record import Outcome
 from ..tasks.base import LossError, Output, Task, as_output
 from ..tasks.moments import takes_state
 
@@ -83,8 +83,9 @@ class PhaseStepper:
         self.buffers = Buffers(nn.ModuleList(m for other in others for m in other.owned(self.engine.model)[0]))
         optimizers = whole.optimizers.of(own)
         with self.alone():
-            self.stepper = Stepper(self.engine, optimizers, whole.gradient.meters, whole.clock, largest_step)
-        self.stepper.gradient.name = f"phase {phase.name}"
+            self.stepper = Stepper(self.engine, optimizers, whole.meters, whole.clock, largest_step)
+        self.stepper.name = f"phase {phase.name}"
+        self.stepper.splitter = self.stepper.check.splitter = whole.splitter
         self.loss = 0.0  # its latest
 
     @contextmanager
@@ -137,21 +138,18 @@ class PhasesStepper(Stepper):
         meters.may_lack_preds = True
         phases = engine.task.phases  # type: ignore[attr-defined]
         self.phases = [PhaseStepper(p, [q for q in phases if q is not p], self, largest_step) for p in phases]
-        for each in self.phases:
-            gradient = each.stepper.gradient
-            gradient.splitter = gradient.check.splitter = self.gradient.splitter
 
     def __call__(self, batch: Batch, step: int, before_update: Callable[[], None] = nothing) -> StepResult:
         result = PhasesResult(step, batch, results=dict.fromkeys(self.phases))
         norms: dict[int, Tensor] = {}
-        self.gradient.buffers.save()  # for a crash bundle
-        self.gradient.clear()
+        self.buffers.save()  # for a crash bundle
+        self.clear()
         for each in (each for each in self.phases if step % each.phase.every == 0):
             copy = replace(batch, data=map_tensors(Tensor.clone, batch.data))  # a task may write to its batch
             result.results[each] = each(copy, step, before_update)
             before_update = nothing
-            norms |= dict(zip((id(p) for p in each.stepper.gradient.params if p.grad is not None), each.stepper.norms))
-        self.norms = tuple(norms[id(p)] for p in self.gradient.params if id(p) in norms)
+            norms |= dict(zip((id(p) for p in each.stepper.params if p.grad is not None), each.stepper.norms))
+        self.norms = tuple(norms[id(p)] for p in self.params if id(p) in norms)
         if all(each.outcome is not None for each in result.results.values() if each):
             result.wait()
         return result
@@ -235,7 +233,7 @@ class Phases(nn.Module, TaskWithStep):
         return {f"{name}_loss": sum(values) for name, values in parts.items() if name and f"{name}_loss" not in means}
 
     def regrouped(self, groups: list[dict[str, Any]], engine: Engine) -> list[dict[str, Any]]:
-        if engine.parallel.in_lockstep:
+        if engine.in_lockstep:
             raise ValueError('Phases cannot be sharded, since it freezes modules in turn. Pass strategy="ddp".')
         self.has_metrics = bool(engine.settings.all_metrics())
         params = {own_name(name): p for name, p in engine.model.named_parameters()}

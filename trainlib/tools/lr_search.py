@@ -30,7 +30,7 @@ from ..settings import Settings, amount, whole
 from ..step.engine import check_model
 from ..step.groups import plan_groups
 from ..step.optimizers import Optimizers, make_optimizers
-from ..step.results import Outcome
+from ..store.record import Outcome
 from ..tasks.base import Task
 from .rehearsal import rehearsal, steps_of
 

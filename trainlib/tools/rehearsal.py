@@ -17,7 +17,7 @@ from ..errors import Failure
 from ..loop.setup import Setup
 from ..settings import Settings
 from ..step.engine import Engine
-from ..step.results import StepResult
+from ..step.step import StepResult
 
 # %% ../../nbs/tools/rehearsal.ipynb #4cddc1d6
 @contextmanager

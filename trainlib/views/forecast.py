@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..step.results import Outcome
 from ..step.schedules import Schedule
 from ..store.changes import Change
-from ..store.record import Record
+from ..store.record import Outcome, Record
 from .markup import html_figure, html_text
 from .text import duration, number, plural
 

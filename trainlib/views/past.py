@@ -17,8 +17,7 @@ from typing import Any
 from ..base import files
 from ..remote.copies import all_snapshots
 from ..settings import whole
-from ..step.results import Outcome
-from ..store.record import Record
+from ..store.record import Outcome, Record
 from ..store.samples import NoSuchNames, Samples, SamplesUnknown, Sources
 from .spikes import recorded_cause, spikes_of
 from .text import duration, number, plural

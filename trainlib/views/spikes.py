@@ -15,10 +15,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..step.results import Outcome
 from ..step.schedules import LONGEST_RAMP, RAMP_SHARE
 from ..store.changes import STEERABLE, Change
-from ..store.record import Record
+from ..store.record import Outcome, Record
 from .text import number, plural
 
 # %% ../../nbs/views/spikes.ipynb #284cf278

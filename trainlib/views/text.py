@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..base.files import shown
-from ..step.results import Outcome
 from ..store.info import Best
-from ..store.record import Record
+from ..store.record import Outcome, Record
 
 # %% ../../nbs/views/text.ipynb #8d1e77fb
 def number(value: Any) -> str:
