@@ -14,11 +14,12 @@ import numpy as np
 
 from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
+from .data.step_samples import Sources
 from .remote import copies
 from .store import record as usage
 from .store.record import Outcome, Record
-from .store.samples import Sources
-from .views.past import PastStep, past_step, spike_table
+from .views.past_step import PastStep, past_step
+from .views.spikes import spike_table
 
 if TYPE_CHECKING:
     import pandas as pd

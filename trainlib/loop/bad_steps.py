@@ -24,11 +24,11 @@ from ..step.device import WIDER
 from ..step.step import StepResult
 from ..step.tracing import all_finite
 from ..step.trial import finite_in_fp32
-from ..store.changes import Change, span
-from ..store.crashes import write_bundle
-from ..store.frozen import FrozenMissing
+from ..store.change_log import Change, span
 from ..store.record import Outcome
-from ..tasks.moments import moment_of
+from ..store.snapshots import write_bundle
+from ..store.weight_files import FrozenMissing
+from ..tasks.base import moment_of
 
 # %% ../../nbs/loop/bad_steps.ipynb #3c810279
 def bundle_of(setup: Setup, batch: Batch, step: int, text: str, together: bool) -> dict[str, object]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import DivergedError
-from ..store.changes import span
+from ..store.change_log import span
 from ..store.record import Outcome
 
 # %% ../../nbs/loop/recovery.ipynb #f6437473

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..base.clock import Clock
-from ..base.weights import in_mode, swapped
+from ..base.restoring import in_mode, swapped
 from ..data.batches import Batch
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.datasets import rules_in_force
@@ -32,16 +32,15 @@ from .watching import DataWatch
 from ..step.engine import Engine, check_loss_parameters
 from ..step.evaluation import Evaluator, own_losses
 from ..step.groups import freezing, plan_groups
-from ..step.hidden import shared_out
 from ..step.meters import Meters
+from ..step.muon import shared_out
 from ..step.optimizers import Optimizers, make_optimizers
-from ..step.recipe import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
 from ..step.schedules import schedule_for
+from ..step.setup_warnings import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
 from ..step.step import Stepper, TaskWithStep
 from ..step.trial import try_single_sample, try_training_batch
-from ..store.initial import init_from
-from ..tasks.base import LossError
-from ..tasks.moments import moment_of
+from ..store.import_export import init_from
+from ..tasks.base import LossError, moment_of
 
 # %% ../../nbs/loop/setup.ipynb #ec28c7fd
 class _Parts:

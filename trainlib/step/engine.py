@@ -16,19 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.compiling import compile_keywords, uses_cuda_graphs
+from ..base.distributed import World, local_rank
 from ..base.rng import preserved
+from ..base.setting_values import compile_keywords, uses_cuda_graphs
 from ..base.trees import map_tensors
 from ..base.weights import load_own_state, own_name, own_state
-from ..base.world import World, local_rank
 from ..data.batches import to_device
 from ..settings import Settings
 from .device import Backend, WideProbabilities, torch_flags
 from .micro_batches import Splitter
 from .optimizers import Optimizers
 from .parallel import Replicated, Sharded, Single, T
-from ..tasks.base import Output, choose_task, run_task
-from ..tasks.moments import Moment, afterwards, takes_state
+from ..tasks.base import Moment, Output, afterwards, choose_task, run_task, takes_state
 
 # %% ../../nbs/step/engine.ipynb #27039c26
 @dataclass(frozen=True)

@@ -20,9 +20,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import StackDataset
 
+from ..base.frontend import Progress
+from ..base.restoring import in_mode
 from ..base.rng import derive, preserved, seed_all
 from ..base.trees import map_tensors
-from ..base.weights import in_mode
 from ..data.batches import Batch, is_column, outline
 from ..data.digests import batch_digests
 from ..data.feed import Feed
@@ -33,17 +34,14 @@ from ..data.opening import open_feed
 from ..data.order import StoredOrder
 from ..data.tables import as_dataset, as_tensor, is_pandas
 from ..errors import Interrupted, add_note, never
-from ..shards.progress import Progress
 from .device import WIDER, widened
 from .engine import Engine
-from .functions import NotRecordable, without_clashes
-from .meters import Entry, Meters
+from .meters import Entry, Meters, NotRecordable, without_clashes
 from .micro_batches import Splitter
 from .split_check import SAME_LOSS, Restating, SplitCheck
 from .targets import find_reading, of_another_size
 from .trial import check_boundaries, trial
-from ..tasks.base import Output
-from ..tasks.predicting import NO_TARGET, Predicting
+from ..tasks.base import NO_TARGET, Output, Predicting
 
 # %% ../../nbs/step/evaluation.ipynb #b3cc711d
 class Pass:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.distributed import World
 from ..base.rng import preserved
 from ..base.trees import map_tensors
-from ..base.world import World
 from ..data.batches import Batch, Pieces, take
 from ..data.sorting import ByLength, Cut
 

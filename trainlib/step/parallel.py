@@ -19,12 +19,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..base.borrowing import borrowed
-from ..base.buffers import Buffers
+from ..base.distributed import World
+from ..base.restoring import Buffers, borrowed
 from ..base.torch_private import may_be_view
 from ..base.trees import map_leaves
 from ..base.weights import is_sharded, load_own_state, own_state
-from ..base.world import World
 from ..errors import Failure, PeerError
 from .device import HALF_DTYPES, Backend
 from .tracing import operations

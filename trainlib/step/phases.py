@@ -17,20 +17,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..base.buffers import Buffers
 from ..base.clock import Clock
+from ..base.restoring import Buffers
 from ..base.trees import map_tensors
 from ..base.weights import own_name
 from ..data.batches import Batch
 from ..settings import whole
 from .engine import Engine
-from .functions import without_clashes
-from .meters import Meters
+from .meters import Meters, without_clashes
 from .optimizers import Optimizers
 from .step import Stepper, StepResult, TaskWithStep, nothing
 from ..store.record import Outcome
-from ..tasks.base import LossError, Output, Task, as_output
-from ..tasks.moments import takes_state
+from ..tasks.base import LossError, Output, Task, as_output, takes_state
 
 # %% ../../nbs/step/phases.ipynb #6bfa92c4
 class Phase:

@@ -23,11 +23,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..base.distributed import World
+from ..base.restoring import in_mode
 from ..base.rng import preserved, seed_all
 from ..base.torch_private import BATCH_NORMS, eager
 from ..base.trees import leaves, map_tensors
-from ..base.weights import in_mode, own_name
-from ..base.world import World
+from ..base.weights import own_name
 from ..data.batches import Batch, take, to_device
 from ..data.joining import size_of
 from ..data.order import share
@@ -35,8 +36,7 @@ from ..data.workers import dumps
 from .engine import Engine
 from .meters import Entry
 from .micro_batches import Splitter
-from ..tasks.base import Output
-from ..tasks.moments import afterwards
+from ..tasks.base import Output, afterwards
 
 # %% ../../nbs/step/split_check.ipynb #87f4fd91
 _LABELLED = {f: list(inspect.signature(f).parameters) for f in (F.cross_entropy, F.nll_loss)}

@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..base.buffers import Buffers
 from ..base.clock import Clock
+from ..base.restoring import Buffers
 from ..base.rng import derive, seed_all
 from ..base.torch_private import foreach_mul_, foreach_norm
 from ..base.weights import local, own_name

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 from .. import metrics
+from ..base.restoring import in_mode
 from ..base.rng import preserved, seed_all
 from ..base.torch_private import BATCH_NORMS
 from ..base.trees import leaves, map_tensors
-from ..base.weights import in_mode, is_sharded
+from ..base.weights import is_sharded
 from ..data.batches import Batch, Pieces, outline, take
 from ..data.order import share
 from ..data.packing import is_packed_rows
@@ -31,12 +32,12 @@ from ..settings import Settings
 from .engine import Engine
 from .meters import Meters
 from .micro_batches import Splitter
+from .model_cost import counted
 from .split_check import Prober
-from .summary import counted
 from .targets import find_reading
 from .tracing import all_finite
 from ..tasks.base import LossError, Output
-from ..tasks.separating import awake, gaps, trial_rows
+from ..tasks.model_probes import awake, gaps, trial_rows
 
 # %% ../../nbs/step/trial.ipynb #6edb1604
 _TELL_IT = (
