@@ -24,7 +24,7 @@ from ..base import files
 from ..base.downloads import Stopped
 from ..base.urls import default_folder, is_http, links, local_path, scrubbed, shown, url_of
 from ..errors import RunError, StoreError
-from ..step.step import nothing
+from ..step.device import nothing
 
 T = TypeVar("T")
 
