@@ -32,7 +32,7 @@ from .loop.callback import Callback
 from .loop.fit import fit
 from .loop.provenance import is_as_left, noting_weights
 from .loop.steering import checked
-from .remote.remote import localized, without_credentials
+from .remote.remote_folder import localized, without_credentials
 from .run import Run
 from .settings import Settings, whole
 from .step.engine import Engine, check_model

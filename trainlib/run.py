@@ -24,8 +24,7 @@ from .loop.replay import replay
 from .loop.steering import checked
 from .remote import copies
 from .remote.mirror import warn_unless_whole
-from .remote.remote import localized
-from .remote.sources import obtained
+from .remote.remote_folder import localized, obtained
 from .run_tables import RunTables
 from .settings import Settings
 from .step.tracing import Finding

@@ -15,7 +15,8 @@ import torch
 from kit import Augmented, Net, fit, same, same_run, tmp
 
 from trainlib import EMA, Callback, Run
-from trainlib.remote import copies
+from trainlib.remote.uploader import mirrors
+from trainlib.store.folder import folder_at
 
 
 class Shelf(fsspec.AbstractFileSystem):
@@ -97,11 +98,11 @@ def machine(disk=None, beat=0.2, patience=30):
     with (
         mock.patch.dict(os.environ, TRAINLIB_CACHE=str(disk := disk or tmp())),
         mock.patch("os.fsync", bool),
-        mock.patch.multiple("trainlib.remote.beats", BEAT_SECONDS=beat, SILENT_TO_READ=int(30 / beat)),
-        mock.patch.multiple("trainlib.remote.copies", POLL_SECONDS=0.05),
-        mock.patch.multiple("trainlib.remote.remote", FIRST_PAUSE=0.001),
+        mock.patch.multiple("trainlib.remote.heartbeat", HEARTBEAT_SECONDS=beat, MISSED_TO_READ=int(30 / beat)),
+        mock.patch.multiple("trainlib.remote.remote_folder", POLL_SECONDS=0.05),
+        mock.patch.multiple("trainlib.remote.client", FIRST_PAUSE=0.001),
         mock.patch.multiple(
-            "trainlib.remote.mirror", LOOK_SECONDS=0.005, RECORD_SECONDS=2 * beat, PATIENCE_SECONDS=patience
+            "trainlib.remote.uploader", LOOK_SECONDS=0.005, RECORD_SECONDS=2 * beat, PATIENCE_SECONDS=patience
         ),
     ):
         yield disk
@@ -123,7 +124,7 @@ def same_remote_run(run, reference, numbered=True):
     "`same_run`, for a run whose files may have to be fetched."
     names = [path.name for path in reference.path.glob("*.pt") if numbered or not path.stem.isdigit()]
     for name in names:
-        same(torch.load(copies.fetch(run.path, name)), torch.load(reference.path / name))
+        same(torch.load(folder_at(run.path).fetch(name)), torch.load(reference.path / name))
     same_run(run, reference)
     assert {**run.best, "seconds": 0} == {**reference.best, "seconds": 0}
 
@@ -191,14 +192,19 @@ def go(path, model=None, callbacks=(), **more):
 
 def mirrored(state):
     "Wait until the store has the newest snapshot."
-    from trainlib.remote.mirror import mirrors
-
-    state._checkpoints.snapshots.writer.wait()
-    if mirror := mirrors.get(state.path):
+    for thread in threading.enumerate():
+        if thread.name == "trainlib-writer":
+            thread.join()
+    if uploader := mirrors.get(state.path):
         deadline = time.monotonic() + 60
-        while mirror.carrier.has_news() or not mirror.jobs.is_idle:  # in the order in which a round changes them
+        while uploader.has_news() or not uploader.is_idle:  # in the order in which a round changes them
             assert time.monotonic() < deadline, "timed out"
             time.sleep(0.002)
+
+
+def is_closing():
+    "Whether training is over, and only the uploads are waited for."
+    return all(uploader.closing.is_set() for uploader in mirrors.values())
 
 
 def reopened(url):

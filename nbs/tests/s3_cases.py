@@ -12,13 +12,13 @@ import time
 import s3_killing
 from fsspec.config import conf
 from kit import At, Net, raises, same, silent, tmp, until, weights
-from mirror_kit import Each, ballasted, go, hooked, machine, mirrored, printed, same_files, same_remote_run
+from mirror_kit import Each, ballasted, go, hooked, is_closing, machine, mirrored, printed, same_files, same_remote_run
 from s3_killing import SECRET, Server, forked, scratch, warm_up
 
 from trainlib import Run
 from trainlib.errors import RunError, StoreError
-from trainlib.remote import copies
-from trainlib.remote.mirror import mirrors
+from trainlib.store.folder import folder_at
+from trainlib.remote.uploader import mirrors
 
 
 def downloaded(url):
@@ -84,7 +84,7 @@ def terminated(server, reference):
     def slow(what, path):
         "No file goes until the signal has come."
         if threading.current_thread().name.endswith("files"):
-            until(lambda: all(mirror.closing.is_set() for mirror in mirrors.values()))
+            until(is_closing)
         if what == "arrive":
             with open(order, "a") as file:
                 print(path.rpartition("/")[2], file=file)
@@ -168,7 +168,7 @@ def background(server, reference):
         with machine(scratch(), beat=0.3):
             assert (other := Run("s3://runs/behind")).status == "running"
             until(lambda: other.step)
-            copies.ask(other.path / ".stop")  # as `stop` does, which then waits
+            folder_at(other.path).ask(".stop")  # as `stop` does, which then waits
             assert "s3://runs/behind/run-001 stopped at step" in printed(other.watch)
             same(other.load(Net()), run.wait().load(Net()))
     finally:

@@ -34,9 +34,8 @@ from ..loop.call import Call, default_seed
 from ..loop.callback import Callback, Callbacks
 from ..loop.interrupts import Interrupts
 from ..remote import claims
-from ..remote.ledger import read_standing
-from ..remote.mirror import warn_unless_whole
-from ..remote.remote import handed_over
+from ..remote.mirror import read_standing, warn_unless_whole
+from ..remote.remote_folder import handed_over
 from ..run import POLL_SECONDS, Run, follow
 from ..step.device import choose_device
 from ..step.pieces import check_micro_bs

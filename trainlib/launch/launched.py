@@ -27,8 +27,8 @@ from ..errors import PeerError, RunError, add_note
 from .parcel import unpack
 from ..loop.fit import fit
 from ..remote.claims import mirror_of
-from ..remote.mirror import NOT_WHOLE, mirrors
-from ..remote.remote import take_over
+from ..remote.remote_folder import take_over
+from ..remote.uploader import NOT_WHOLE, mirrors
 from ..store.folder import Lock, write_error
 from ..store.record import Record
 from ..views.live import Live

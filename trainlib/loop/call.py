@@ -23,7 +23,7 @@ from ..base import files
 from ..base.rng import derive
 from ..defaults import in_use
 from ..remote import copies
-from ..remote.remote import remote_of
+from ..remote.copies import remote_of
 from ..settings import Settings
 from ..store.info import RunInfo, read_info
 

@@ -18,8 +18,7 @@ from typing import Any
 
 from ..base import files
 from ..data.splits import TRAINING
-from ..remote.copies import fetch
-from ..remote.remote import remote_of
+from ..remote.copies import fetch, remote_of
 from .changes import Changes
 from .drawn import copy_drawn
 from .exhibits import copy_exhibits

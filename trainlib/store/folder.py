@@ -12,6 +12,7 @@ import errno
 import os
 import re
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -21,11 +22,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base import files as bins
-from ..base import locks
 from ..base.distributed import World, is_alive
-from ..base.files import PARTIAL, check_claim, claims, explained, is_private, shown, write_text
+from ..base.files import PARTIAL, NoLocks, check_claim, claims, explained, is_private, shown, write_text
 from ..errors import RunError, StoreError, never
 from . import links
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 # %% ../../nbs/store/folder.ipynb #76eb79f4
 STOP_FILE, ERROR_FILE, OUTPUT_FILE = ".stop", "error.txt", "output.txt"
@@ -260,6 +265,20 @@ def remove_partials(run: Path) -> None:
     bins.put_back(run)
 
 # %% ../../nbs/store/folder.ipynb #494fc26d
+def _take_lock(descriptor: int, shared: bool = False) -> bool:
+    "Returns False if another has it. Windows has no `shared` locks."
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        raise NoLocks(error.errno, error.strerror) from None
+    return True
+
+# %% ../../nbs/store/folder.ipynb #325b9094
 SIGN_SECONDS, STALE_SECONDS = 5.0, 60.0
 
 
@@ -291,9 +310,9 @@ def is_locked(run: Path) -> bool:
     "Whether a process is writing `run`."
     try:
         with open(run / ".lock", "rb") as file:
-            if not locks.take(file.fileno(), shared=True):
+            if not _take_lock(file.fileno(), shared=True):
                 return True
-    except locks.NoLocks:
+    except NoLocks:
         return _signed_at(run / ".lock", lockable=False) is not None
     except OSError:
         return False
@@ -330,12 +349,12 @@ class Lock:
         lockable = True
         try:
             for _ in range(20):  # a reader holds it for an instant
-                if locks.take(descriptor):
+                if _take_lock(descriptor):
                     break
                 time.sleep(0.05)
             else:
                 return False
-        except locks.NoLocks:
+        except NoLocks:
             lockable = False
         latest = first = _signed_at(self.file, lockable)
         while latest is not None and latest == first:

@@ -26,7 +26,7 @@ from trainlib.base.weights import (
 )
 from ..errors import RunError, StoreError
 from ..remote.copies import fetch, listed, snapshots
-from ..remote.sources import obtained
+from ..remote.remote_folder import obtained
 from .folder import find_run, is_run
 from .foreign import prefix_of, read_weights
 from .frozen import FrozenMissing

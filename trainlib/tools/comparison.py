@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..base.files import shown
 from ..base.setting_values import seconds
 from ..errors import RunError
-from ..remote.remote import localized
+from ..remote.remote_folder import localized
 from ..run import Run
 from ..settings import whole
 from ..store.folder import folder_at
