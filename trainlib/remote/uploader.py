@@ -28,11 +28,10 @@ from ..base.downloads import Stopped
 from ..errors import RunError, StoreError, never
 from .client import Missing, Stored, safe_message, with_retries
 from .heartbeat import MIRROR, Heartbeat, Owner, SyncState, Taken, request_path
-from ..store.crashes import MOST_BUNDLES
 from ..store.folder import ERROR_FILE, STOP_FILE, snapshot_files, snapshot_name
-from ..store.labels import read_label
 from ..store.links import NUMBERED
-from ..store.retention import past_room, thinned
+from ..store.snapshots import MOST_BUNDLES, past_room, thinned
+from ..store.weight_files import read_label
 
 # %% ../../nbs/remote/uploader.ipynb #6852c2fc
 RECORD = (

@@ -24,7 +24,7 @@ from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 from PIL import Image
 
 from ..base import files
-from ..store.changes import STEERABLE, Change
+from ..store.change_log import STEERABLE, Change
 from ..store.record import Record, printable
 from .formatting import cut, first_few, listed_within
 from trainlib.views.layout import (
@@ -45,7 +45,7 @@ from trainlib.views.layout import (
 )
 from .status import split_routine
 
-# %% ../../nbs/views/charts.ipynb #dd081a0c
+# %% ../../nbs/views/charts.ipynb #1dcb10d1
 DPI, FONT = 100, 10
 
 
@@ -125,7 +125,7 @@ def legend(axes: Any, columns: int | None = None, keys: list[Key] | None = None)
         columns = columns or legend_columns([key.label for key in keys] if keys else labels)
         axes.legend(handles, labels, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, **style)
 
-# %% ../../nbs/views/charts.ipynb #1de2b2e1
+# %% ../../nbs/views/charts.ipynb #efa802d2
 ROOM = 0.06
 
 
@@ -182,7 +182,7 @@ def fit_axis(axes: Any, values: Any, log: bool = False, below: float = ROOM, abo
     axes.yaxis.set(major_locator=locator, minor_locator=NullLocator(), major_formatter=FuncFormatter(_short))
     return Limits(log, low, high)
 
-# %% ../../nbs/views/charts.ipynb #c84bdf6a
+# %% ../../nbs/views/charts.ipynb #5287ad21
 def thinned(x: np.ndarray, y: np.ndarray, most: int = 500) -> tuple[np.ndarray, np.ndarray]:
     "At most `most` points, leaving out values that are not finite."
     if not (finite := np.isfinite(y)).all():
@@ -205,14 +205,14 @@ def smoothed(y: np.ndarray, share: float = 0.02) -> np.ndarray:
     edges = np.stack([at - back, at + ahead + 1], 1).ravel()
     return np.add.reduceat(np.append(y, 0), edges)[::2] / (back + ahead + 1) if len(y) else y
 
-# %% ../../nbs/views/charts.ipynb #79175509
+# %% ../../nbs/views/charts.ipynb #204c84c7
 def rate_points(record: Record, most: int = 500) -> tuple[np.ndarray, np.ndarray]:
     "The samples of at most `most` steps, and a column of rates for each group."
     at = np.linspace(0, record.step - 1, min(most, record.step)).round().astype(int)
     steps = record.steps()[at]
     return steps["samples"], record.group_rates(at + 1, steps["factor"])
 
-# %% ../../nbs/views/charts.ipynb #62f07687
+# %% ../../nbs/views/charts.ipynb #8713125b
 MOST_MARKS, MOST_TICKS, LABEL_ROOM = 24, 200, 0.03
 _SHORT_NAMES = {
     "weight_decay": "decay",
@@ -280,7 +280,7 @@ def draw_marks(panels: list[Any], marks: Marks) -> list[Any]:
         added.append(top.annotate(text, (at, 0.95), rotation=90, va="top", fontsize=8, color=GREY, **where))
     return added
 
-# %% ../../nbs/views/charts.ipynb #0b973d86
+# %% ../../nbs/views/charts.ipynb #6e915474
 class Curves:
     "Draws a record, again and again."
 
@@ -407,7 +407,7 @@ def picture_of(record: Record) -> Curves:
     curves.update(final=True)
     return curves
 
-# %% ../../nbs/views/charts.ipynb #8fc0cebb
+# %% ../../nbs/views/charts.ipynb #8c2dd9c3
 def draw_line(axes: Any, x: np.ndarray, y: np.ndarray, **style: Any) -> Any:
     marker = "o" if len(x) <= 40 else ""
     return axes.plot(x, np.clip(y, -1e100, 1e100), linewidth=1.6, markersize=3.5, marker=marker, **style)[0]

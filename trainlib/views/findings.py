@@ -51,7 +51,7 @@ def rate_advice(record: Record) -> str:
         return f"{climb}, following {cause}."
     return f"{climb}: unless the data changes there, lr is too high."
 
-# %% ../../nbs/views/findings.ipynb #559536ad
+# %% ../../nbs/views/findings.ipynb #65449847
 def spike_advice(record: Record) -> str:
     if not (spikes := spikes_of(record)):
         return ""
@@ -63,7 +63,7 @@ def spike_advice(record: Record) -> str:
     which = "its samples" if len(spikes) == 1 else f"{len(spikes):,} spikes, with their samples"
     return f"{text} run.spikes has {which}."
 
-# %% ../../nbs/views/findings.ipynb #4c1fc552
+# %% ../../nbs/views/findings.ipynb #d1202e21
 NOTICEABLE_SECONDS, SHORTEST_RUN, TOO_MUCH = 1.0, 20.0, 0.2
 
 
@@ -117,6 +117,6 @@ def time_advice(record: Record) -> list[str]:
         )
     return [line for line in lines if line]
 
-# %% ../../nbs/views/findings.ipynb #2f47b02a
+# %% ../../nbs/views/findings.ipynb #ad98b256
 def findings(record: Record) -> list[str]:
     return [text for text in (rate_advice(record), spike_advice(record), *time_advice(record)) if text]

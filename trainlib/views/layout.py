@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..store.info import Group
 from ..store.record import Record
+from ..store.run_info import Group
 from .formatting import cut, first_few
 
-# %% ../../nbs/views/layout.ipynb #6e649d43
+# %% ../../nbs/views/layout.ipynb #9bd7eead
 GREY = "#848a93"
 COLORS = ("#3b8ede", "#f08a24", "#2fae72", "#d9538c", "#9a7be0", "#b3a125", "#22b1bd", "#e0554a")
 ROW_LETTERS, HANDLE_LETTERS = 80, 5
@@ -44,7 +44,7 @@ def legend_columns(labels: Sequence[str]) -> int:
             return columns
     return 1
 
-# %% ../../nbs/views/layout.ipynb #9ca9622f
+# %% ../../nbs/views/layout.ipynb #651d2b37
 def _own_paths(sets: list[list[str]]) -> list[list[str]]:
     def paths(name: str) -> list[str]:
         return [name[:at] for at, letter in enumerate(f"{name}.") if letter == "."]
@@ -80,7 +80,7 @@ def _listed(paths: list[str]) -> str:
 def set_names(sets: list[list[str]]) -> list[str]:
     return [_listed(paths) for paths in _own_paths(sets)]
 
-# %% ../../nbs/views/layout.ipynb #8522b72e
+# %% ../../nbs/views/layout.ipynb #f4c2c035
 MOST_RATES, NAMED_RATES = 6, 5
 RAMP = ("#d9538c", "#f08a24", "#2fae72", "#3b8ede")
 
@@ -217,7 +217,7 @@ def figure_height(record: Record) -> float:
     panels, left = metric_panels(record)
     return stack([loss_panel(record), *panels, rate_panel(record)[0]], bool(left))[1]
 
-# %% ../../nbs/views/layout.ipynb #fb81f52a
+# %% ../../nbs/views/layout.ipynb #b5acb480
 def chart_lines(record: Record) -> dict[str, list[tuple[str, str]]]:
     "The name of each chart, with the column and the label of each of its lines."
     recorded, charts = record.info.recorded, {}

@@ -23,7 +23,7 @@ import numpy as np
 from ..base import files
 from ..base.frontend import in_notebook
 from ..store.record import Record
-from ..store.summary import summary_lines
+from ..store.run_info import summary_lines
 from .findings import findings
 from .layout import figure_height
 from .status import status_line, time_line
@@ -149,7 +149,7 @@ class Follower:
             self.board.notice(record.notices[self.notices_seen])
             self.notices_seen += 1
 
-# %% ../../nbs/views/live.ipynb #95cdfbbd
+# %% ../../nbs/views/live.ipynb #9f4afd42
 _watched: dict[Path, str] = {}  # for each run, the cell whose live view showed it last
 
 

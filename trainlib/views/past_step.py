@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PastStep', 'past_step']
 
-# %% ../../nbs/views/past_step.ipynb #1370bae8
+# %% ../../nbs/views/past_step.ipynb #67f6f33c
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,14 +13,14 @@ from functools import cached_property
 from pathlib import Path
 
 from ..base import files
+from ..data.step_samples import Samples, Sources
 from ..settings import whole
 from ..step.results import Outcome
 from ..store.folder import folder_at
 from ..store.record import Record
-from ..store.samples import Samples, Sources
 from .formatting import duration, number, plural
 
-# %% ../../nbs/views/past_step.ipynb #590a7b77
+# %% ../../nbs/views/past_step.ipynb #bd082c94
 def _rebuilding(record: Record, step: int) -> str:
     start = next((at for at, _ in folder_at(record.path).all_snapshots() if at <= step), None)
     if start is None:

@@ -19,11 +19,10 @@ import numpy as np
 from ..base.clock import PHASES
 from ..base.files import shown
 from ..step.results import Outcome
-from ..store.changes import Change
-from ..store.family import parent_of
-from ..store.info import Best
+from ..store.change_log import Change
+from ..store.lineage import parent_of
 from ..store.record import Record, training_seconds
-from ..store.summary import scaled
+from ..store.run_info import Best, scaled
 from .formatting import duration, number, plural
 
 # %% ../../nbs/views/status.ipynb #d0673f6d
