@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['DPI', 'FONT', 'ROOM', 'MOST_MARKS', 'MOST_TICKS', 'LABEL_ROOM', 'MOST_FILES', 'literal', 'Picture', 'pixels_of',
-           'png', 'legend', 'Limits', 'log_ticks', 'LogTicks', 'fit_axis', 'thinned', 'column_points', 'smoothed',
-           'rate_points', 'Marks', 'marks_of', 'draw_marks', 'Curves', 'picture_of', 'draw_line', 'Chart',
+           'png', 'save_png', 'legend', 'Limits', 'log_ticks', 'LogTicks', 'fit_axis', 'thinned', 'column_points',
+           'smoothed', 'rate_points', 'Marks', 'marks_of', 'draw_marks', 'Curves', 'picture_of', 'draw_line', 'Chart',
            'save_charts']
 
 # %% ../../nbs/views/charts.ipynb #64783e04
 import io
 import math
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -45,7 +46,7 @@ from trainlib.views.layout import (
 )
 from .status import split_routine
 
-# %% ../../nbs/views/charts.ipynb #1dcb10d1
+# %% ../../nbs/views/charts.ipynb #dd081a0c
 DPI, FONT = 100, 10
 
 
@@ -105,12 +106,15 @@ def pixels_of(figure: Figure) -> Image.Image:
     return Image.open(file).convert("RGBA")
 
 
-def png(image: Image.Image, opaque: bool = False, quick: bool = False) -> bytes:
-    "A file needs to be `opaque`, since a viewer's background could be anything."
-    if opaque:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+def png(image: Image.Image, quick: bool = False) -> bytes:
     image.save(file := io.BytesIO(), "png", compress_level=1 if quick else 6)
     return file.getvalue()
+
+
+def save_png(image: Image.Image, path: Path) -> None:
+    "On white, since a viewer's background could be anything. A run does not fail for lack of a picture."
+    with suppress(OSError), files.atomic(path, sync=False) as file:
+        file.write(png(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"), quick=True))
 
 
 def legend(axes: Any, columns: int | None = None, keys: list[Key] | None = None) -> None:
@@ -125,7 +129,7 @@ def legend(axes: Any, columns: int | None = None, keys: list[Key] | None = None)
         columns = columns or legend_columns([key.label for key in keys] if keys else labels)
         axes.legend(handles, labels, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, **style)
 
-# %% ../../nbs/views/charts.ipynb #efa802d2
+# %% ../../nbs/views/charts.ipynb #1de2b2e1
 ROOM = 0.06
 
 
@@ -182,7 +186,7 @@ def fit_axis(axes: Any, values: Any, log: bool = False, below: float = ROOM, abo
     axes.yaxis.set(major_locator=locator, minor_locator=NullLocator(), major_formatter=FuncFormatter(_short))
     return Limits(log, low, high)
 
-# %% ../../nbs/views/charts.ipynb #5287ad21
+# %% ../../nbs/views/charts.ipynb #c84bdf6a
 def thinned(x: np.ndarray, y: np.ndarray, most: int = 500) -> tuple[np.ndarray, np.ndarray]:
     "At most `most` points, leaving out values that are not finite."
     if not (finite := np.isfinite(y)).all():
@@ -205,14 +209,14 @@ def smoothed(y: np.ndarray, share: float = 0.02) -> np.ndarray:
     edges = np.stack([at - back, at + ahead + 1], 1).ravel()
     return np.add.reduceat(np.append(y, 0), edges)[::2] / (back + ahead + 1) if len(y) else y
 
-# %% ../../nbs/views/charts.ipynb #204c84c7
+# %% ../../nbs/views/charts.ipynb #79175509
 def rate_points(record: Record, most: int = 500) -> tuple[np.ndarray, np.ndarray]:
     "The samples of at most `most` steps, and a column of rates for each group."
     at = np.linspace(0, record.step - 1, min(most, record.step)).round().astype(int)
     steps = record.steps()[at]
     return steps["samples"], record.group_rates(at + 1, steps["factor"])
 
-# %% ../../nbs/views/charts.ipynb #8713125b
+# %% ../../nbs/views/charts.ipynb #62f07687
 MOST_MARKS, MOST_TICKS, LABEL_ROOM = 24, 200, 0.03
 _SHORT_NAMES = {
     "weight_decay": "decay",
@@ -280,7 +284,7 @@ def draw_marks(panels: list[Any], marks: Marks) -> list[Any]:
         added.append(top.annotate(text, (at, 0.95), rotation=90, va="top", fontsize=8, color=GREY, **where))
     return added
 
-# %% ../../nbs/views/charts.ipynb #6e915474
+# %% ../../nbs/views/charts.ipynb #0b973d86
 class Curves:
     "Draws a record, again and again."
 
@@ -407,7 +411,7 @@ def picture_of(record: Record) -> Curves:
     curves.update(final=True)
     return curves
 
-# %% ../../nbs/views/charts.ipynb #8c2dd9c3
+# %% ../../nbs/views/charts.ipynb #8fc0cebb
 def draw_line(axes: Any, x: np.ndarray, y: np.ndarray, **style: Any) -> Any:
     marker = "o" if len(x) <= 40 else ""
     return axes.plot(x, np.clip(y, -1e100, 1e100), linewidth=1.6, markersize=3.5, marker=marker, **style)[0]
@@ -450,5 +454,4 @@ def save_charts(record: Record) -> None:
     with suppress(OSError), files.explained(folder):
         folder.mkdir(exist_ok=True)
         for name in first_few(list(chart_lines(record)), MOST_FILES, monitored):
-            with files.atomic(folder / f"{quote(name, safe=' ', errors='replace')[:200]}.png", sync=False) as file:
-                file.write(png(chart.of(record, name).pixels(), opaque=True, quick=True))
+            save_png(chart.of(record, name).pixels(), folder / f"{quote(name, safe=' ', errors='replace')[:200]}.png")
