@@ -29,7 +29,7 @@ from trainlib.base.weights import (
     warn_of_scales,
 )
 from ..errors import RunError, StoreError
-from ..remote.sources import obtained
+from ..remote.remote_folder import obtained
 from .folder import RunFolder, folder_at, is_run
 from .run_info import read_info
 from .snapshots import read_snapshot
