@@ -23,9 +23,9 @@ from ..errors import RunError, add_note
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..settings import one_of, whole
-from ..step.cases import Case
-from ..step.checks import more_is_better
+from ..step.evaluation import Case
 from ..step.meters import Meters
+from ..step.trial import more_is_better
 from ..store.folder import folder_at
 from ..tasks.base import Output
 from ..views.formatting import number
@@ -137,7 +137,7 @@ def _strip(*panels: np.ndarray) -> Any:
         strip.paste(Image.fromarray(panel.astype(np.uint8)).resize((width, height), method), (i * (width + GAP), 0))
     return strip
 
-# %% ../../nbs/callbacks/worst_cases.ipynb #5a03e974
+# %% ../../nbs/callbacks/worst_cases.ipynb #78a24783
 def _masks(image: Tensor, target: Tensor, preds: Tensor) -> tuple[Tensor, Tensor] | None:
     "The true and the predicted labels of each pixel, if the target is a mask of `image`."
     if target.ndim < 2 or target.shape[-2:] != image.shape[-2:] or (target.double().frac() != 0).any():
@@ -193,7 +193,7 @@ def default_preview(case: dict[str, Any]) -> tuple[Any, str]:
             return _strip(_rgb(image), *pair), "input, target, prediction"
     return _strip(_rgb(image[:, image.shape[1] // 2] if image.ndim == 4 else image)), _answers(target, preds)
 
-# %% ../../nbs/callbacks/worst_cases.ipynb #16469d47
+# %% ../../nbs/callbacks/worst_cases.ipynb #b3e59ffa
 class WorstCases(Callback):
     """At each new best, scores every sample of the first validation set alone, and shows the worst.
 

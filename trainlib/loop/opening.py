@@ -33,8 +33,8 @@ from .setup import Setup
 from .steering import mixes_decay
 from ..remote import claims
 from ..remote.copies import fetch
-from ..step.checks import choose_monitor, warn_of_surprises
 from ..step.model_cost import data_facts, sizes
+from ..step.trial import choose_monitor, warn_of_surprises
 from ..store import folder
 from ..store.change_log import STEERABLE, Changes, requests
 from ..store.identity import check_same, differences, identity

@@ -18,10 +18,9 @@ import numpy as np
 
 from ..base.clock import PHASES
 from ..base.files import shown
-from ..step.results import Outcome
 from ..store.change_log import Change
 from ..store.lineage import parent_of
-from ..store.record import Record, training_seconds
+from ..store.record import Outcome, Record, training_seconds
 from ..store.run_info import Best, scaled
 from .formatting import duration, number, plural
 
@@ -129,7 +128,7 @@ def seconds_left(record: Record) -> tuple[float, float]:
     else:
         each = pace * info.summary.get("validation_samples", 0) / info.settings["bs"] / 3
     unvalidated = 1 - (record.rows[-1]["samples"] if record.rows else 0) / info.total_samples
-    validations = max(round(info.summary["validations"] * unvalidated), unvalidated > 0)
+    validations = max(round(info.summary.get("validations", 0) * unvalidated), unvalidated > 0)
     return pace * (info.total_steps - step), each * validations
 
 
