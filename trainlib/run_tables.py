@@ -16,9 +16,8 @@ from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
 from .data.step_samples import Sources
 from .remote import copies
-from .step.results import Outcome
 from .store import record as usage
-from .store.record import Record
+from .store.record import Outcome, Record
 from .views.past_step import PastStep, past_step
 from .views.spikes import spike_table
 

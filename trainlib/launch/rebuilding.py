@@ -32,11 +32,10 @@ from ..loop.call import Asked, Call, Origin
 from ..loop.forking import check_fixed, check_length
 from ..loop.steering import checked
 from ..remote import claims, copies
-from ..step.results import Outcome
 from ..store import folder
 from ..store.change_log import STEERABLE
 from ..store.lineage import id_of, parent_of
-from ..store.record import Record
+from ..store.record import Outcome, Record
 from ..store.run_info import read_info
 from ..views.formatting import duration
 from ..views.past_step import PastStep

@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..step.results import Outcome
 from ..step.schedules import Schedule
 from ..store.change_log import Change
-from ..store.record import Record
+from ..store.record import Outcome, Record
 from .formatting import duration, html_figure, html_text, number, plural
 from .layout import COLORS, GREY
 
@@ -116,7 +115,7 @@ def levelling(costs: np.ndarray, floor: float) -> Any:
     best = costs.min(-1, keepdims=True)
     return np.argmax(costs <= best + np.minimum(0.02 * (costs[..., :1] - best), 0.05 * (best - floor)), -1)
 
-# %% ../../nbs/views/forecast.ipynb #b548c03d
+# %% ../../nbs/views/forecast.ipynb #b271e204
 @dataclass(frozen=True, repr=False, eq=False)
 class Forecast:
     "The best `value` of `monitor` to expect, or the `reason` why there is no forecast."
@@ -213,7 +212,7 @@ def _checked_bound(bound: Any, values: np.ndarray, maximize: bool) -> float:
         raise ValueError(f"bound is the best value possible, so it cannot be {bound!r}: the run has reached {best:g}.")
     return float(bound)
 
-# %% ../../nbs/views/forecast.ipynb #3cdaa9a9
+# %% ../../nbs/views/forecast.ipynb #2077c688
 def forecast(record: Record, bound: float | None = None) -> Forecast:
     "See `Run.forecast`."
     info, monitor = record.info, record.info.monitor or record.info.settings["monitor"]

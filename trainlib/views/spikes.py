@@ -17,10 +17,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..data.step_samples import NoSuchNames, Samples, SamplesUnknown, Sources
-from ..step.results import Outcome
 from ..step.schedules import LONGEST_RAMP, RAMP_SHARE
 from ..store.change_log import STEERABLE, Change
-from ..store.record import Record
+from ..store.record import Outcome, Record
 from .formatting import plural
 
 # %% ../../nbs/views/spikes.ipynb #284cf278

@@ -18,10 +18,9 @@ import numpy as np
 
 from ..base.clock import PHASES
 from ..base.files import shown
-from ..step.results import Outcome
 from ..store.change_log import Change
 from ..store.lineage import parent_of
-from ..store.record import Record, training_seconds
+from ..store.record import Outcome, Record, training_seconds
 from ..store.run_info import Best, scaled
 from .formatting import duration, number, plural
 
