@@ -28,7 +28,7 @@ from torch.utils.data import DataLoader
 from trainlib import Shards, write_shards
 from trainlib.data.feed import Fetch, Job, Loading
 from trainlib.data.samplers import Order, share
-from trainlib.shards.order import ShardOrder
+from trainlib.shards.shuffle import ShardOrder
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 BS, SIDE = 64, 160

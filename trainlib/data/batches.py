@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ..base.distributed import World
 from ..base.trees import leaves, map_leaves, map_tensors, same_kind
-from ..base.world import World
 
 # %% ../../nbs/data/batches.ipynb #385ebff3
 def outline(tree: Any) -> str:

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from ..base.distributed import World
 from ..base.rng import SEEDERS, derive, preserved, seed_all
-from ..base.world import World
 from .batches import Batch, Cut
 from .collation import Collator, Fields
 from .datasets import Epochs, OrderedDataset, loader_of, whole_batch

@@ -25,9 +25,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from ..base.distributed import World
 from ..base.rng import preserved
 from ..base.trees import leaves
-from ..base.world import World
 from .batches import is_column, outline
 from .buckets import Buckets
 from .datasets import OrderedDataset

@@ -18,9 +18,9 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from ..base.distributed import World
 from ..base.rng import derive, seed_all
 from ..base.trees import leaves
-from ..base.world import World
 from .batches import Batch, checksum, is_column, take
 from .buckets import Buckets
 from .collation import Fields, fields_taken

@@ -20,8 +20,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from ..base.distributed import World
 from ..base.rng import derive, permutation, preserved, seed_all
-from ..base.world import World
 from .plan import StepSizes
 from .survey import Survey
 from ..errors import add_note

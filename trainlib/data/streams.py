@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.distributed import World
 from ..base.rng import derive, permutation, seed_all
 from ..base.trees import leaves
-from ..base.world import World
 from .batches import Batch, Cut, checksum, field_checksums, has_length, is_column, outline, take
 from .datasets import Epochs
 from .feed import Feed, Loading

@@ -31,7 +31,7 @@ import psutil
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from ..base.processes import end_with_parent
+from ..base.distributed import end_with_parent
 from ..base.torch_private import no_sigchld_handler, taken_apart
 from .batches import size_of
 from ..errors import add_note

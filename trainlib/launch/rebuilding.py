@@ -20,9 +20,10 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from ..base import bins, files
+from ..base import files
+from ..base import files as bins
+from ..base.distributed import local_rank
 from ..base.weights import own_name
-from ..base.world import local_rank
 from ..callbacks.spike_guard import SpikeGuard
 from ..callbacks.tracking import Reporter
 from ..errors import RunError
@@ -31,14 +32,13 @@ from ..loop.call import Asked, Call, Origin
 from ..loop.forking import check_fixed, check_length
 from ..loop.steering import checked
 from ..remote import claims, copies
-from ..step.results import Outcome
 from ..store import folder
-from ..store.changes import STEERABLE
-from ..store.family import id_of, parent_of
-from ..store.info import read_info
-from ..store.record import Record
-from ..views.past import PastStep
-from ..views.text import duration
+from ..store.change_log import STEERABLE
+from ..store.lineage import id_of, parent_of
+from ..store.record import Outcome, Record
+from ..store.run_info import read_info
+from ..views.formatting import duration
+from ..views.past_step import PastStep
 
 # %% ../../nbs/launch/rebuilding.ipynb #1f8fbf20
 REBUILDING = ".rebuilding"

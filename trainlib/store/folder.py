@@ -12,6 +12,7 @@ import errno
 import os
 import re
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -20,12 +21,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..base import bins, locks
-from ..base.files import PARTIAL, check_claim, claims, explained, is_private, shown, write_text
-from ..base.processes import is_alive
-from ..base.world import World
+from ..base import files
+from ..base.distributed import World, is_alive
 from ..errors import RunError, StoreError, never
 from . import links
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 # %% ../../nbs/store/folder.ipynb #76eb79f4
 STOP_FILE, ERROR_FILE, OUTPUT_FILE = ".stop", "error.txt", "output.txt"
@@ -123,7 +127,7 @@ class RunFolder:
                     if not entry.name.startswith(".") and os.path.isdir(entry):
                         (symlinks if entry.is_symlink() else folders).append(Path(entry))
             except OSError as error:
-                warnings.warn(f"{shown(path)} cannot be searched for runs: {error.strerror}.", stacklevel=2)
+                warnings.warn(f"{files.shown(path)} cannot be searched for runs: {error.strerror}.", stacklevel=2)
 
     # Reading a run
 
@@ -158,7 +162,7 @@ class RunFolder:
 
     def ask(self, name: str, text: str = "") -> None:
         "Have a small file with a hidden `name`, such as `.stop`, appear in the folder where the writer works."
-        write_text(self.path / name, text, sync=False)
+        files.write_text(self.path / name, text, sync=False)
 
     def is_unanswered(self, name: str) -> bool:
         "Whether the writer has yet to remove that file. If not, the record says what came of it."
@@ -242,24 +246,38 @@ url_folders: dict[Path, RunFolder] = {}  # for each URL that this process was gi
 def folder_at(path: Path) -> RunFolder:
     for root, folder in [*url_folders.items()][::-1]:  # the latest counts
         if path.is_relative_to(root):
-            return RunFolder(path) if is_private(path.relative_to(root)) else folder.at(path)
+            return RunFolder(path) if files.is_private(path.relative_to(root)) else folder.at(path)
     return RunFolder(path)
 
 # %% ../../nbs/store/folder.ipynb #7235f0b0
 def write_error(run: Path, error: BaseException) -> None:
     "Keep the traceback of the first process to fail."
-    with suppress(OSError), explained(run), open(run / ERROR_FILE, "x", errors="backslashreplace") as file:
+    with suppress(OSError), files.explained(run), open(run / ERROR_FILE, "x", errors="backslashreplace") as file:
         file.writelines(traceback.format_exception(error))
 
 
 def remove_partials(run: Path) -> None:
     "Remove what a killed process was writing. Call it with the lock held."
-    check_claim(run)
-    for path in run.rglob(f".*{PARTIAL}"):
-        bins.remove(path)
-    bins.put_back(run)
+    files.check_claim(run)
+    for path in run.rglob(f".*{files.PARTIAL}"):
+        files.remove(path)
+    files.put_back(run)
 
 # %% ../../nbs/store/folder.ipynb #494fc26d
+def _take_lock(descriptor: int, shared: bool = False) -> bool:
+    "Returns False if another has it. Windows has no `shared` locks."
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        raise files.NoLocks(error.errno, error.strerror) from None
+    return True
+
+# %% ../../nbs/store/folder.ipynb #325b9094
 SIGN_SECONDS, STALE_SECONDS = 5.0, 60.0
 
 
@@ -268,7 +286,7 @@ def _signature(pid: int) -> bytes:
 
 
 def _sign(file: Path, pid: int) -> None:
-    with suppress(OSError), explained(file), open(file, "r+b") as opened:
+    with suppress(OSError), files.explained(file), open(file, "r+b") as opened:
         opened.write(_signature(pid))  # in place and of one length, so never read as empty
 
 
@@ -291,9 +309,9 @@ def is_locked(run: Path) -> bool:
     "Whether a process is writing `run`."
     try:
         with open(run / ".lock", "rb") as file:
-            if not locks.take(file.fileno(), shared=True):
+            if not _take_lock(file.fileno(), shared=True):
                 return True
-    except locks.NoLocks:
+    except files.NoLocks:
         return _signed_at(run / ".lock", lockable=False) is not None
     except OSError:
         return False
@@ -321,7 +339,7 @@ class Lock:
         except BaseException:
             self.close()
             raise
-        claims.append((run, self.stands))
+        files.claims.append((run, self.stands))
         _sign(self.file, os.getpid())
         self.signing = threading.Thread(target=self._keep_signing, name="trainlib-lock", daemon=True)
         self.signing.start()
@@ -330,12 +348,12 @@ class Lock:
         lockable = True
         try:
             for _ in range(20):  # a reader holds it for an instant
-                if locks.take(descriptor):
+                if _take_lock(descriptor):
                     break
                 time.sleep(0.05)
             else:
                 return False
-        except locks.NoLocks:
+        except files.NoLocks:
             lockable = False
         latest = first = _signed_at(self.file, lockable)
         while latest is not None and latest == first:
@@ -375,7 +393,7 @@ class Lock:
             self.descriptor = None
         _held.discard(self)
         with suppress(ValueError):
-            claims.remove((self.file.parent, self.stands))
+            files.claims.remove((self.file.parent, self.stands))
 
 
 def is_written_here(run: Path) -> bool:
