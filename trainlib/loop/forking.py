@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base import files as bins
-from ..data.fingerprints import TRAINING, Fingerprints
+from ..data.fingerprints import Fingerprints
 from ..errors import ResumeError, RunError
 from .checkpoints import Checkpoints
 from .disk import stored_once
@@ -22,7 +22,7 @@ from ..store.change_log import Change, Changes
 from ..store.folder import all_snapshots
 from ..store.identity import differences
 from ..store.lineage import share_frozen
-from ..store.run_info import RunInfo
+from ..store.run_info import TRAINING, RunInfo
 from ..store.snapshots import read_snapshot
 from ..store.weight_files import read_frozen
 

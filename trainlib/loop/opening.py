@@ -23,7 +23,7 @@ from ..base import files as bins
 from ..base.distributed import World
 from ..base.setting_values import flat
 from ..base.weights import load_own_state, own_name, shapes, warn_if_merged, warn_of_scales
-from ..data.fingerprints import TRAINING, Fingerprints
+from ..data.fingerprints import Fingerprints
 from ..errors import ResumeError, RunError
 from .call import Call, default_seed, first_info
 from .disk import disk_facts, warn_of_full_disk
@@ -40,7 +40,7 @@ from ..store.change_log import STEERABLE, Changes, requests
 from ..store.identity import check_same, differences, identity
 from ..store.lineage import copy_past
 from ..store.record import Record
-from ..store.run_info import FORMAT, Group, RunInfo, read_info
+from ..store.run_info import FORMAT, TRAINING, Group, RunInfo, read_info
 from ..store.weight_files import FrozenMissing, load_weights
 
 # %% ../../nbs/loop/opening.ipynb #0ad278a8

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from ..base import files
-from ..data.fingerprints import TRAINING
 from .append_only import Tail
 from .change_log import Changes
 from .exhibits import copy_exhibits
