@@ -28,11 +28,10 @@ from .data.curriculum import Curriculum
 from .data.opening import with_loader
 from .defaults import check_folder, refuse_unknown, with_defaults
 from .errors import add_note, never
-from .loop.call import Asked, Call
+from .loop.call import Asked, Call, is_as_left, noting_weights
 from .loop.callback import Callback
-from .loop.fit import fit
-from .loop.provenance import is_as_left, noting_weights
 from .loop.steering import checked
+from .loop.trainer import fit
 from .remote.remote import localized, without_credentials
 from .run import Run
 from .settings import Settings, whole
@@ -143,7 +142,7 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
         if at is None:
             run = Run(_execute(call))
         else:
-            from trainlib.launch.rebuilding import fork
+            from trainlib.rebuild import fork
 
             run = Run(fork(call, _checked_call(parents) if parents else call, _past_step(at), _execute))
     if call.settings.background and not call.settings.quiet:

@@ -6,14 +6,15 @@
 __all__ = ['POLL_SECONDS', 'follow', 'Run']
 
 # %% ../nbs/run.ipynb #59125dd8
+from .store.folder import RunFolder, folder_at
+
+# %% ../nbs/run.ipynb #3dfaccd3
 import os
 import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from torch import nn
 
 from .base import files
 from .base.adapters import warn_if_merged, warn_of_scales
@@ -22,11 +23,8 @@ from .base.weights import load_own_state
 from .errors import RunError
 from .loop.replay import replay
 from .loop.steering import checked
-from .remote import copies
-from .remote.mirror import warn_unless_whole
 from .remote.remote import localized
 from .remote.sources import obtained
-from .run_tables import RunTables
 from .settings import Settings
 from .shards.urls import local_path, url_of
 from .step.tracing import Finding
@@ -64,8 +62,207 @@ def follow(
             time.sleep(POLL_SECONDS)
 
 # %% ../nbs/run.ipynb #19343341
-class _Viewing(RunTables):
-    _again: Callable[..., "Run"] | None = None  # the call of train(), in the Run that it returned
+_WEIGHT_ARGUMENTS = """
+Parameters
+----------
+name
+    "best", "ema", or a numbered file, such as 2000, which counts samples. None is the latest.
+"""
+
+
+class Run:
+    """A run on disk, which is read anew each time. Only the one from `train` can `resume` and `fork`.
+
+    Parameters
+    ----------
+    path
+        A run's folder or URL, or a `checkpoint_path` for its newest run. `run.path` is the local
+        folder.
+
+    Examples
+    --------
+    >>> Run("runs").history.tail()
+    """
+
+    def __init__(self, path: "str | os.PathLike[str] | Run"):
+        given = localized(path, "path").absolute()
+        found = given if is_run(given) and not url_of(path, "path") else folder_at(given).find_run()
+        if found is None:
+            raise FileNotFoundError(
+                f"there is no run in {files.shown(given)}. Pass a run's folder, or its checkpoint_path."
+            )
+        self.path: Path = found
+        self._known = Record(found)
+        # Only the Run that train() returned has these.
+        self._again: Callable[..., Run] | None = None  # the call of train()
+        self._model: nn.Module | None = None
+        self._loss: dict[str, Any] = {}
+        self._sources: Sources = ()
+
+    # ---- What the folder says
+
+    @property
+    def _folder(self) -> RunFolder:
+        return folder_at(self.path)
+
+    @property
+    def _record(self) -> Record:
+        self._known.refresh()
+        return self._known
+
+    @property
+    def status(self) -> str:
+        '"running", "finished", "stopped", "early_stopped" or "failed", which a killed run is too.'
+        return self._record.info.status
+
+    @property
+    def step(self) -> int:
+        "The steps taken, or, once cut short, the step that a resume goes on from."
+        return self._record.reached
+
+    @property
+    def samples(self) -> int:
+        "The samples seen."
+        step = min(self.step, self._known.step)
+        return self._known.at(step).samples if step else 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The plain arguments and the seed, as `train(..., **run.settings)` takes them.
+
+        `lr`, `weight_decay` and `clip_gradient_norm` are those that the run, or a fork's parent, began
+        with. Later values are in `changes`.
+        """
+        return self._record.info.settings
+
+    @property
+    def history(self) -> "pd.DataFrame":
+        """A DataFrame with a row per validation. A `train_` column is the mean since the row before.
+
+        It has `step`, `samples`, `epoch` (from 0), `lr`, `train_loss`, `val_loss`, the metrics and
+        `seconds`.
+        """
+        import pandas as pd
+
+        rows = self._record.rows
+        first = ["step", "samples", "epoch", "lr", "train_loss", "val_loss"]
+        names = dict.fromkeys([*first, *(name for row in rows for name in row if name != "seconds"), "seconds"])
+        return pd.DataFrame(rows, columns=list(names))
+
+    @property
+    def losses(self) -> "pd.DataFrame":
+        """A row per step: `loss`, `lr`, `grad_norm`, `skipped` and `outcome`.
+
+        `grad_norm` is before clipping, and `outcome` says why a step was skipped. A run that was cut
+        short keeps its rows after `run.step`, until a resume does those steps again.
+        """
+        import pandas as pd
+
+        steps = self._record.steps()
+        columns = {"step": np.arange(1, len(steps) + 1), "samples": steps["samples"], "loss": steps["loss"]}
+        columns |= {"lr": steps["factor"] * self._known.info.settings["lr"], "grad_norm": steps["grad_norm"]}
+        outcome = pd.Categorical.from_codes(steps["outcome"].astype(int), [each.name.lower() for each in Outcome])
+        return pd.DataFrame({**columns, "skipped": steps["outcome"] != Outcome.APPLIED, "outcome": outcome})
+
+    @property
+    def changes(self) -> "pd.DataFrame":
+        """A row per change of a setting.
+
+        It has the `step` after which it holds, its `name`, what it `was`, its `value`, and `by` what.
+        """
+        import pandas as pd
+
+        columns = ["step", "name", "was", "value", "by"]
+        return pd.DataFrame(map(vars, self._record.changes), columns=columns, dtype=object).astype({"step": int})
+
+    def at(self, step: int) -> PastStep:
+        """A past step, to fork from: its `loss`, `lr`, and its samples' `indices` and `keys`.
+
+        Parameters
+        ----------
+        step
+            Counted from 1. Step 0 is the run before any training.
+        """
+        return past_step(self._record, step, self._sources)
+
+    @property
+    def spikes(self) -> "pd.DataFrame":
+        """A row per spike of the training loss, with its first step's samples.
+
+        It has `step`, `last_step`, the loss `before`, its `peak` and `peak_step`, whether it `recovered`,
+        and any `cause` in the record.
+        """
+        import pandas as pd
+
+        table = pd.DataFrame(spike_table(self._record, self._sources))
+        return table.astype({"step": int, "last_step": int, "peak_step": int, "recovered": bool})
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        "The history's row for `best.pt`, as a dict with `monitor` and `value`, or None."
+        best = self._record.info.best
+        if best is None:
+            return None
+        row = next((row for row in self._known.rows if row["step"] == best.step), {})
+        if not math.isclose(row.get(best.monitor, math.nan), best.value, rel_tol=1e-4):
+            row = {}  # a rollback has given that validation up
+        return row | {best.monitor: best.value} | vars(best)
+
+    @property
+    def groups(self) -> "pd.DataFrame":
+        "A row per parameter group: its first peak rate and decay, size, names and any `optimizer`."
+        import pandas as pd
+
+        groups = self._record.info.groups
+        columns = ["lr", "weight_decay", "parameters", "names"] + ["optimizer"] * any(g.optimizer for g in groups)
+        return pd.DataFrame(list(map(vars, groups)), columns=columns)
+
+    @property
+    def crashes(self) -> list[Path]:
+        "The crash bundles, oldest first."
+        return [self._folder.fetch(path) for path in folder_at(self._record.path).glob("crashes/step-*.pt")]
+
+    @property
+    def usage(self) -> "pd.DataFrame":
+        """A row per validation: speed, memory and where the time went.
+
+        `samples_per_second` is of loading and computing alone, `host_bytes` leaves out loader workers, and
+        `device_bytes` has torch's cache. The seconds of each phase are totals so far.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._record.usage.rows, columns=list(usage.COLUMNS))
+
+    @property
+    def _cases(self) -> dict[str, Any]:
+        return read_cases(self._record.path)
+
+    @property
+    def cases(self) -> "pd.DataFrame":
+        "From `WorstCases`: each validation sample's scores at the best validation, worst first."
+        import pandas as pd
+
+        table = self._cases["table"]
+        return pd.DataFrame({name: np.asarray(column) for name, column in table.items()}).set_index("index")
+
+    @property
+    def worst_cases(self) -> list[dict[str, Any]]:
+        "From `WorstCases`: the worst samples, as its `preview` gets them."
+        return self._cases["worst"]
+
+    @property
+    def gradients(self) -> "pd.DataFrame":
+        """From `GradientHealth`: a row per epoch and parameter.
+
+        `norm` is the geometric mean of the gradient's finite norms, before clipping. `vanishing`,
+        `exploding`, `not_finite` and `absent` are shares of the epoch's `steps`.
+        """
+        import pandas as pd
+
+        columns = ["epoch", "parameter", "steps", "norm", *KINDS]
+        return pd.DataFrame(read_gradients(self._record.path), columns=columns).astype({"norm": float})
+
+    # ---- Pictures
 
     def report(self) -> Report:
         "What a `Run` shows: status, settings, findings, curves and time. `print(run)` gives the text."
@@ -100,20 +297,6 @@ class _Viewing(RunTables):
         """
         return forecast(self._record, bound)
 
-    def _wait(self, timeout: float | None) -> None:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while copies.is_running(self.path):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"{files.shown(self.path)} is still running after {timeout} s.")
-            time.sleep(POLL_SECONDS)
-        warn_unless_whole(self.path)
-
-    def _raise_failure(self) -> None:
-        if self.status == "failed":
-            trace = self.path / ERROR_FILE
-            why = trace.read_text(errors="replace") if trace.exists() else self._known.info.error
-            raise RunError(f"{files.shown(self.path)} failed:\n{why}")
-
     def watch(self, visual_class: Any = SimpleVisual) -> None:
         """Show the live view until the run ends. An interrupt stops only the watching.
 
@@ -128,7 +311,7 @@ class _Viewing(RunTables):
                 time.sleep(POLL_SECONDS)
             if self._known.info.total_steps:
                 settings = Settings(visual_class=visual_class)
-                follow(Record(self.path), None, settings, output, lambda: copies.is_running(self.path))
+                follow(Record(self.path), None, settings, output, self._folder.is_running)
         except KeyboardInterrupt:
             return
         self._raise_failure()
@@ -144,20 +327,7 @@ class _Viewing(RunTables):
     def __fspath__(self) -> str:
         return str(self.path)
 
-# %% ../nbs/run.ipynb #7496ba2d
-_WEIGHT_ARGUMENTS = """
-Parameters
-----------
-name
-    "best", "ema", or a numbered file, such as 2000, which counts samples. None is the latest.
-"""
-
-
-class _Weights(_Viewing):
-    def __init__(self, path: Path):
-        super().__init__(path)
-        self._model: nn.Module | None = None
-        self._loss: dict[str, Any] = {}
+    # ---- Weights
 
     @completed(_WEIGHT_ARGUMENTS)
     def load(self, model: nn.Module, name: str | int | None = None) -> nn.Module:
@@ -233,29 +403,7 @@ class _Weights(_Viewing):
         with obtained(bundle or self.crashes[-1], "bundle") as path:
             return replay(path, model, Settings(device=device, **loss))
 
-# %% ../nbs/run.ipynb #2df355b1
-class Run(_Weights):
-    """A run on disk, which is read anew each time. Only the one from `train` can `resume` and `fork`.
-
-    Parameters
-    ----------
-    path
-        A run's folder or URL, or a `checkpoint_path` for its newest run. `run.path` is the local
-        folder.
-
-    Examples
-    --------
-    >>> Run("runs").history.tail()
-    """
-
-    def __init__(self, path: "str | os.PathLike[str] | Run"):
-        given = localized(path, "path").absolute()
-        found = given if is_run(given) and not url_of(path, "path") else copies.find_run(given)
-        if found is None:
-            raise FileNotFoundError(
-                f"there is no run in {files.shown(given)}. Pass a run's folder, or its checkpoint_path."
-            )
-        super().__init__(found)
+    # ---- Acting on the run
 
     def resume(self, **changes: Any) -> "Run":
         """Go on: with another `lr`, say, or for `more_epochs` or `more_steps`.
@@ -313,14 +461,14 @@ class Run(_Weights):
         if self.status == "running":
             known, asked = len(self._known.changes), request(self.path, values)
             try:
-                while copies.is_unanswered(asked) and copies.is_running(self.path):
+                while self._folder.is_unanswered(asked.name) and self._folder.is_running():
                     time.sleep(POLL_SECONDS / 2)
-                if not copies.is_unanswered(asked) or any(
+                if not self._folder.is_unanswered(asked.name) or any(
                     change.by == "set" for change in self._record.changes[known:]
                 ):
                     return self
             finally:
-                copies.take_back(asked)
+                self._folder.take_back(asked.name)
         raise RunError(
             f"{shown} is not training ({self.status}), so nothing was changed. Pass the change to run.resume() or "
             f"run.fork(). In a new kernel, train(..., resume=True, stop_at={max(self.step, 1)}) gives that run."
@@ -329,7 +477,7 @@ class Run(_Weights):
     def stop(self) -> "Run":
         "Have the run's process save and stop, and wait for that."
         if self.status == "running":
-            copies.ask(self.path / STOP_FILE)
+            self._folder.ask(STOP_FILE)
             self._wait(None)
         return self
 
@@ -344,3 +492,17 @@ class Run(_Weights):
         self._wait(timeout)
         self._raise_failure()
         return self
+
+    def _wait(self, timeout: float | None) -> None:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while self._folder.is_running():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{files.shown(self.path)} is still running after {timeout} s.")
+            time.sleep(POLL_SECONDS)
+        self._folder.warn_unless_mirrored()
+
+    def _raise_failure(self) -> None:
+        if self.status == "failed":
+            trace = self.path / ERROR_FILE
+            why = trace.read_text(errors="replace") if trace.exists() else self._known.info.error
+            raise RunError(f"{files.shown(self.path)} failed:\n{why}")

@@ -18,7 +18,7 @@ from pandas.testing import assert_frame_equal
 from torch import nn
 
 from trainlib import EMA, Callback, Run
-from trainlib.loop.chores import CHORE_SECONDS
+from trainlib.loop.trainer import CHORE_SECONDS
 
 
 class Hand(Callback):

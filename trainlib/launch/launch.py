@@ -32,7 +32,7 @@ from .launched import Terms
 from .parcel import pack
 from ..loop.call import Call, default_seed
 from ..loop.callback import Callback, Callbacks
-from ..loop.interrupts import Interrupts
+from ..loop.signals import Interrupts
 from ..remote import claims
 from ..remote.ledger import read_standing
 from ..remote.mirror import warn_unless_whole

@@ -25,7 +25,7 @@ from ..base.processes import is_alive
 from ..data.workers import dumps, portable
 from ..errors import PeerError, RunError, add_note
 from .parcel import unpack
-from ..loop.fit import fit
+from ..loop.trainer import fit
 from ..remote.claims import mirror_of
 from ..remote.mirror import NOT_WHOLE, mirrors
 from ..remote.remote import take_over

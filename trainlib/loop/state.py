@@ -19,12 +19,13 @@ from torch import Tensor, nn
 
 from ..base.weights import load_own_state
 from .checkpoints import Checkpoints
+from .prepare import Parts
 from .recovery import Rollback
-from .steering import checked
-from ..remote.copies import fetch
-from ..settings import Settings
+from .steering import Steering, checked
+from ..settings import Recipe, Settings
 from ..step.cases import Case, each_case, first_samples
 from ..store.exhibits import write_exhibit
+from ..store.folder import folder_at
 from ..store.record import Record
 from ..store.weight_files import load_weights
 from ..tasks.base import Task
@@ -32,10 +33,18 @@ from ..tasks.base import Task
 T = TypeVar("T")
 
 # %% ../../nbs/loop/state.ipynb #5e6bf6f2
-class _Values:
-    def __init__(self, checkpoints: Checkpoints):
-        self._checkpoints, self._setup = checkpoints, checkpoints.setup
-        self._progress, self._record = checkpoints.progress, checkpoints.record
+class State:
+    """A hook's view of the run.
+
+    With several processes, all must call `go_back`, `infer`, `val_samples`, `each_case`, `gather`,
+    `save_weights` and `load_weights`.
+    """
+
+    def __init__(self, parts: Parts, checkpoints: Checkpoints, steering: Steering, weights: Callable[["State"], Any]):
+        self._parts, self._engine, self._plan, self._world = parts, parts.engine, parts.plan, parts.world
+        self._evaluator, self._checkpoints, self._snapshots = parts.evaluator, checkpoints, checkpoints.snapshots
+        self._progress, self._history, self._record = checkpoints.progress, checkpoints.history, checkpoints.record
+        self._steering, self._validation_weights = steering, weights
 
     @property
     def step(self) -> int:
@@ -50,17 +59,17 @@ class _Values:
     @property
     def total_steps(self) -> int:
         "The run's length."
-        return self._setup.plan.at(self.step + self._progress.reviewed).total
+        return self._plan.at(self.step + self._progress.reviewed).total
 
     @property
     def samples(self) -> int:
         "The samples seen."
-        return self._setup.plan.samples(self.step)
+        return self._plan.samples(self.step)
 
     @property
     def epoch(self) -> int:
         "The last step's epoch, from 0."
-        return self._setup.plan.epoch_of(self.step)
+        return self._plan.epoch_of(self.step)
 
     @property
     def status(self) -> str:
@@ -75,7 +84,7 @@ class _Values:
     @property
     def is_main(self) -> bool:
         "Whether this process should write. Callbacks run in all."
-        return self._setup.world.is_main
+        return self._world.is_main
 
     @property
     def loss(self) -> float:
@@ -95,34 +104,32 @@ class _Values:
     @property
     def maximize(self) -> bool:
         "Whether more of the `monitor` is better."
-        return self._setup.settings.maximize
+        return self.settings.maximize
 
     @property
     def recorded(self) -> Record:
         "The record, to read: the history's `rows`, `at(step)`, `changes`, and `run.json` as `info`."
         return self._record
 
-# %% ../../nbs/loop/state.ipynb #c3d05241
-class _Objects(_Values):
     @property
     def settings(self) -> Settings:
         "`train`'s arguments, as attributes, with any changes."
-        return self._setup.engine.settings
+        return self._engine.settings
 
     @property
     def model(self) -> nn.Module:
         "The live model."
-        return self._setup.engine.model
+        return self._engine.model
 
     @property
     def task(self) -> Task:
         "What computes the loss."
-        return self._setup.engine.task
+        return self._engine.task
 
     @property
     def device(self) -> torch.device:
         "This process's device."
-        return self._setup.engine.device
+        return self._engine.device
 
     @property
     def optimizer(self) -> Any:
@@ -130,17 +137,15 @@ class _Objects(_Values):
 
         A list has the `param_groups` of all its optimizers.
         """
-        optimizers = self._setup.optimizers
+        optimizers = self._parts.optimizers
         return optimizers[0] if len(optimizers) == 1 else optimizers
 
     @property
     def gradient_norms(self) -> dict[str, Tensor]:
         "The norm of each gradient of the last step, unscaled and before clipping, by name."
-        stepper = self._setup.stepper
+        stepper = self._parts.stepper
         return dict(zip((name for name, p in stepper.gradient.named.items() if p.grad is not None), stepper.norms))
 
-# %% ../../nbs/loop/state.ipynb #f823eaae
-class _Acting(_Objects):
     def stop(self) -> None:
         'End the run after this step, as "early_stopped".'
         self._progress.ending_early = True
@@ -153,7 +158,7 @@ class _Acting(_Objects):
         **values
             The new values. `lr` is the peak, so the schedule keeps its shape.
         """
-        self._checkpoints.steering.set(checked(values, self._record.info), "callback")
+        self._steering.set(checked(values, self._record.info), "callback")
 
     def go_back(self, skip: Iterable[int], why: str = "a callback asked for it") -> None:
         """Go back to before the steps in `skip`, and pass over their batches.
@@ -168,10 +173,10 @@ class _Acting(_Objects):
         why
             The reason, for the log.
         """
-        steps = list(Settings(skip=skip).skip)  # type: ignore[arg-type]
-        if not steps or steps[0] > self.step or self.status != "running" or not self._progress.is_whole:
+        steps = list(Recipe(skip=skip).skip)  # type: ignore[arg-type]
+        if not steps or steps[0] > self.step or self.status != "running" or self._progress.open_changes:
             raise ValueError("go_back takes steps from one that has been taken, in on_step, on_validation or on_epoch.")
-        if self._checkpoints.snapshots.has_one_before(steps[0]):
+        if self._snapshots.has_one_before(steps[0]):
             raise Rollback(why, steps, asked=True)
 
     def record(self, /, **values: Any) -> None:
@@ -183,7 +188,7 @@ class _Acting(_Objects):
             A number for each column. Trackers get a name that is also one of their own, such as `loss`, as
             `recorded/loss`.
         """
-        self._checkpoints.history.add_columns(values)
+        self._history.add_columns(values)
 
     def log(self, text: str, show: bool = False) -> None:
         """Add a line to `log.txt`.
@@ -209,24 +214,16 @@ class _Acting(_Objects):
             dict of those; or a function that makes them, which only the main process calls.
         """
         if self.is_main:
-            with self._setup.clock("drawing"):
-                write_exhibit(self.path, str(title), self.step, items() if isinstance(items, _FUNCTIONS) else items)
-
-
-_FUNCTIONS = FunctionType, MethodType, partial
-
-# %% ../../nbs/loop/state.ipynb #b52b29e5
-class State(_Acting):
-    """A hook's view of the run.
-
-    With several processes, all must call `go_back`, `infer`, `val_samples`, `each_case`, `gather`,
-    `save_weights` and `load_weights`.
-    """
+            with self._parts.clock("drawing"):
+                write_exhibit(
+                    self.path,
+                    str(title),
+                    self.step,
+                    items() if isinstance(items, FunctionType | MethodType | partial) else items,
+                )
 
     def _as_validated(self) -> AbstractContextManager[Any]:
-        if self.settings.rules == 1:
-            return self._setup.optimizers.evaluating()
-        return self._setup.as_validated(lambda: self._checkpoints.parts["callbacks"].validation_weights(self))
+        return self._parts.as_validated(lambda: self._validation_weights(self))
 
     def infer(self, f: Callable[[nn.Module], T]) -> T:
         """`f(model)` with a validation's weights, precision and eval mode.
@@ -238,9 +235,9 @@ class State(_Acting):
         f
             A function of the model. Its result is returned.
         """
-        setup = self._setup
-        with self._as_validated(), setup.evaluator.mode(), setup.engine.backend.autocast():
-            return setup.engine.parallel.inference(lambda: f(self.model))
+        engine = self._engine
+        with self._as_validated(), self._evaluator.mode(), engine.backend.autocast():
+            return engine.parallel.inference(lambda: f(self.model))
 
     def val_samples(self, count: int) -> list[Any]:
         """The first validation samples, as batches of one on the CPU.
@@ -252,7 +249,7 @@ class State(_Acting):
         count
             How many.
         """
-        return first_samples(self._setup.evaluator, count)
+        return first_samples(self._evaluator, count)
 
     def each_case(self, f: Callable[[Case], T]) -> list[T]:
         """`f(case)` for each of this process's validation samples, run alone.
@@ -265,9 +262,8 @@ class State(_Acting):
             A function of a case, which has `index`, `key`, `batch`, `output` and `loss`. Its results are
             returned as a list.
         """
-        setup = self._setup
-        with setup.clock("validation"), self._as_validated():
-            with closing(each_case(setup.evaluator, setup.evaluator.first_feed, sampled=True)) as cases:
+        with self._parts.clock("validation"), self._as_validated():
+            with closing(each_case(self._evaluator, self._evaluator.first_feed, sampled=True)) as cases:
                 return [f(case) for case in cases]
 
     def gather(self, value: T) -> list[T]:
@@ -280,7 +276,7 @@ class State(_Acting):
         value
             This process's. It must pickle.
         """
-        return self._setup.world.gather(value)
+        return self._world.gather(value)
 
     def save_weights(self, name: str, weights: Mapping[str, Tensor] | None = None) -> None:
         """Write a weight file in the run.
@@ -306,7 +302,7 @@ class State(_Acting):
         name
             The file's name in the run, such as "best.pt".
         """
-        self._checkpoints.snapshots.writer.wait()
-        if found := self._setup.world.from_main(fetch(self.path, name).exists()):
+        self._snapshots.writer.wait()
+        if found := self._world.from_main(folder_at(self.path).fetch(name).exists()):
             load_own_state(self.model, load_weights(self.path / name))
         return found

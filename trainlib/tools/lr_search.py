@@ -25,6 +25,7 @@ from ..base.tracebacks import with_short_tracebacks
 from ..data.opening import with_loader
 from ..defaults import with_defaults
 from ..loop.call import default_seed
+from ..loop.prepare import rehearsal, steps_of
 from ..loop.recovery import IN_A_ROW
 from ..settings import Settings, amount, whole
 from ..step.engine import check_model
@@ -32,7 +33,6 @@ from ..step.groups import plan_groups
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.results import Outcome
 from ..tasks.base import Task
-from .rehearsal import rehearsal, steps_of
 
 if TYPE_CHECKING:
     from trainlib.views.curves import Picture

@@ -18,10 +18,10 @@ from torch import nn
 from ..base.tracebacks import with_short_tracebacks
 from ..data.opening import with_loader
 from ..defaults import with_defaults
+from ..loop.prepare import rehearsal, steps_of
 from ..settings import Settings, whole
 from ..shards.urls import local_path
 from ..step.engine import check_model
-from .rehearsal import rehearsal, steps_of
 
 if TYPE_CHECKING:
     import pandas as pd
