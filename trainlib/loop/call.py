@@ -27,7 +27,7 @@ from ..base.rng import derive
 from ..defaults import in_use
 from ..settings import Settings
 from ..store.folder import folder_at
-from ..store.info import RunInfo, read_info
+from ..store.run_info import RunInfo, read_info
 
 # %% ../../nbs/loop/call.ipynb #f80a8716
 @dataclass(frozen=True)

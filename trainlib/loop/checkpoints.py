@@ -32,12 +32,10 @@ from .history import History, Progress
 from .prepare import Parts
 from .recovery import Recovery
 from ..settings import CallOptions
-from ..store.frozen import without
-from ..store.info import Best, RunInfo
 from ..store.record import STEP
-from ..store.retention import disk_needed
-from ..store.snapshots import Snapshots
-from ..store.summary import scaled
+from ..store.run_info import Best, RunInfo, scaled
+from ..store.snapshots import Snapshots, disk_needed
+from ..store.weight_files import without
 
 # %% ../../nbs/loop/checkpoints.ipynb #6195b269
 def modes_of(model: nn.Module) -> dict[str, bool]:

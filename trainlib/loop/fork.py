@@ -10,7 +10,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from ..base import bins
+from ..base import files as bins
 from ..data.splits import TRAINING, Fingerprints
 from ..errors import ResumeError, RunError
 from .call import Origin
@@ -19,12 +19,12 @@ from .identity import differences
 from .prepare import Parts
 from .resume import Target
 from .steering import Steering
-from ..store.changes import Change, Changes
-from ..store.family import share_frozen
+from ..store.change_log import Change, Changes
 from ..store.folder import all_snapshots
-from ..store.frozen import read_frozen
-from ..store.info import RunInfo
+from ..store.lineage import share_frozen
+from ..store.run_info import RunInfo
 from ..store.snapshots import read_snapshot
+from ..store.weight_files import read_frozen
 
 # %% ../../nbs/loop/fork.ipynb #d029961f
 FIXED = ("bs", "shape of", "optimizer", "optimizer option", "monitor", "maximize")

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from .prepare import Parts
-from ..store.info import Best
 from ..store.record import Record
+from ..store.run_info import Best
 
 # %% ../../nbs/loop/history.ipynb #35db0dd0
 class Progress:

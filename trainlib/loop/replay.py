@@ -24,7 +24,7 @@ from ..settings import Settings
 from ..step.engine import Engine
 from ..step.pieces import Splitter
 from ..step.tracing import Finding, Tracer, all_finite
-from ..store.crashes import read_bundle
+from ..store.snapshots import read_bundle
 from ..tasks.moments import Moment, moment_of
 
 # %% ../../nbs/loop/replay.ipynb #5935b306

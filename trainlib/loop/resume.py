@@ -17,9 +17,10 @@ from typing import Any
 
 from torch import nn
 
-from ..base import bins, files
+from ..base import files
+from ..base import files as bins
+from ..base.distributed import World
 from ..base.weights import load_own_state
-from ..base.world import World
 from ..data.splits import Fingerprints
 from ..errors import ResumeError, RunError
 from .call import Call, default_seed, first_info
@@ -37,15 +38,13 @@ from .prepare import Length, Parts
 from .signals import Interrupts
 from .steering import check_skip, mixes_decay
 from ..step.checks import choose_monitor, warn_of_surprises
-from ..step.summary import data_facts, sizes
-from ..store.changes import STEERABLE, Changes
-from ..store.family import copy_past
+from ..step.model_cost import data_facts, sizes
+from ..store.change_log import STEERABLE, Changes, requests
 from ..store.folder import ERROR_FILE, STOP_FILE, Lock, folder_at, remove_partials, snapshot_files
-from ..store.frozen import FrozenMissing
-from ..store.info import FORMAT, RunInfo, read_info
+from ..store.lineage import copy_past
 from ..store.record import Record
-from ..store.requests import requests
-from ..store.weight_files import load_weights
+from ..store.run_info import FORMAT, RunInfo, read_info
+from ..store.weight_files import FrozenMissing, load_weights
 
 # %% ../../nbs/loop/resume.ipynb #289e8b16
 class Target:

@@ -17,10 +17,11 @@ from typing import Any
 from torch import nn
 
 from ..base import files
-from ..base.world import joined, local_rank
+from ..base.distributed import joined, local_rank
 from ..data.batches import Batch
 from ..data.plan import Plan
 from ..data.splits import Fingerprints
+from ..data.step_samples import is_noted
 from ..errors import DivergedError, Failure, Interrupted, PeerError, ShardError, add_note, never
 from .bad_steps import BadSteps
 from .call import Call
@@ -40,13 +41,11 @@ from ..step.device import choose_device
 from ..step.engine import Engine
 from ..step.optimizers import Optimizers
 from ..step.results import Outcome, StepResult
-from ..store.changes import Change
-from ..store.drawn import is_noted
+from ..store.change_log import Change
 from ..store.folder import STOP_FILE, write_error
-from ..store.info import RunInfo
 from ..store.record import Record, add_usage
+from ..store.run_info import RunInfo, summary_lines
 from ..store.snapshots import Snapshots
-from ..store.summary import summary_lines
 from ..tasks.moments import Moment, moment_of
 
 # %% ../../nbs/loop/trainer.ipynb #9ad71cae

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..base.tracebacks import with_short_tracebacks
+from ..base.frontend import with_short_tracebacks
+from ..base.urls import local_path
 from ..data.opening import with_loader
 from ..defaults import with_defaults
 from ..loop.prepare import rehearsal, steps_of
 from ..settings import Settings, whole
-from ..shards.urls import local_path
 from ..step.engine import check_model
 
 if TYPE_CHECKING:
