@@ -34,7 +34,7 @@ from .step.results import Outcome
 from .store import folder
 from .store.change_log import STEERABLE
 from .store.folder import folder_at
-from .store.lineage import id_of, parent_of
+from .store.lineage import parent_of
 from .store.record import Record
 from .store.run_info import read_info
 from .views.formatting import duration
@@ -175,7 +175,7 @@ def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -
     seed = parent.info.seed if call.settings.seed is None else call.settings.seed
     asked = replace(call.asked, values=values | call.asked.values)
     call = replace(call, settings=replace(call.settings, **begun, seed=seed), asked=asked)
-    known = {"path": str(at.path), "id": id_of(parent.info), "step": at.step, "call": _checksum(call)}
+    known = {"path": str(at.path), "id": parent.info.id, "step": at.step, "call": _checksum(call)}
     if call.settings.resume not in (True, False, None):  # it names the fork
         return execute(replace(call, asked=Asked()))
     if made := _made_before(call.root, known) if call.settings.resume else None:

@@ -6,7 +6,20 @@
 __all__ = ['POLL_SECONDS', 'follow', 'Run']
 
 # %% ../nbs/run.ipynb #59125dd8
+import math
+
+import numpy as np
+from torch import nn
+
+from .callbacks.gradient_health import KINDS, read_gradients
+from .callbacks.worst_cases import read_cases
+from .data.step_samples import Sources
+from .step.results import Outcome
 from .store.folder import RunFolder, folder_at
+from .store.record import COLUMNS
+from .store.run_info import RunInfo
+from .views.past_step import PastStep, past_step
+from .views.spikes import spike_table
 
 # %% ../nbs/run.ipynb #3dfaccd3
 import os
@@ -38,6 +51,7 @@ from .views.report import Report
 from .views.visual import SimpleVisual
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
 # %% ../nbs/run.ipynb #f0aae97c
@@ -95,6 +109,10 @@ class Run:
         self._model: nn.Module | None = None
         self._loss: dict[str, Any] = {}
         self._sources: Sources = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        "A pickled Run, as in a model that was saved whole, reads its folder anew."
+        vars(self).update(state, _known=Record(state["path"], RunInfo()))
 
     # ---- What the folder says
 
@@ -228,7 +246,7 @@ class Run:
         """
         import pandas as pd
 
-        return pd.DataFrame(self._record.usage.rows, columns=list(usage.COLUMNS))
+        return pd.DataFrame(self._record.usage.rows, columns=list(COLUMNS))
 
     @property
     def _cases(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trainlib import Callback, train
-from trainlib.loop.loop import Loop
+from trainlib.loop.trainer import Trainer
 
 held, plain, memory, staged = [], [], [], []
 
@@ -31,7 +31,7 @@ class Compare(Callback):
             plain.append(time.perf_counter() - began)
 
 
-def timed_save(self, *files, save=Loop.save):
+def timed_save(self, *files, save=Trainer.save):
     "All that the loop does at a snapshot, the check of the weights included."
     began = time.perf_counter()
     save(self, *files)
@@ -40,7 +40,7 @@ def timed_save(self, *files, save=Loop.save):
 
 
 if __name__ == "__main__":
-    Loop.save = timed_save
+    Trainer.save = timed_save
     model = nn.Sequential(*(nn.Linear(2500, 2500) for _ in range(8)))
     size = 3 * sum(p.nbytes for p in model.parameters())
     data = [(torch.randn(2500), torch.randn(2500))] * 4

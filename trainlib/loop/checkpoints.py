@@ -186,14 +186,13 @@ class Checkpoints:
     def restore(self, state: dict[str, Any]) -> None:
         "Go back to a snapshot, and forget what came after it. What is known of bad steps is the caller's to load."
         with self.progress.changing():
-            if "modes" in state:  # first, since a module's train() may change its weights
-                self._restore_modes(state["modes"])
+            self._restore_modes(state["modes"])  # first, since a module's train() may change its weights
             # A buffer that was None then may have been filled since.
             load_own_state(self.model, {**own_state(self.model), **state["model"]})
             if state.get("frozen") is not None:
                 self.frozen.adopt(state["frozen"], own_state(self.model))
             for name, part in self.stateful.items():
-                part.load_state_dict(state.get(name, {}))
+                part.load_state_dict(state[name])
             self.history.load_state_dict(state)
             self._restore_gradients(state.get("gradients", {"each": {}, "norms": ()}))
             self.never_finite = set(state["never_finite"])
@@ -216,7 +215,7 @@ class Checkpoints:
 
     def _rewind_record(self, state: dict[str, Any]) -> None:
         record, step, rows = self.record, state["step"], state["rows"]
-        # best.pt outlives a rollback, so it may be better than the snapshot knows.
+        # best.pt outlives a rollback, and a kill may have come between the snapshot and run.json.
         bests = [self.world.from_main(self.snapshots.best), state.get("best") and Best(**state["best"])]
         better = max if self.settings.maximize else min
         record.info.best = self.snapshots.best = better(filter(None, bests), key=lambda b: b.value, default=None)

@@ -167,7 +167,7 @@ class Fork:
         checkpoints.restore(_fitted(state, self.parts, self.differing))
         checkpoints.recovery.load_state_dict(state["recovery"])
         checkpoints.saved = None  # this folder has no snapshot yet
-        for name, value in state.get("steering", {}).items():  # groups that were made anew are as the run began
+        for name, value in state["steering"].items():  # groups that were made anew are as the run began
             steering.apply(name, value)
         self._list_changes(checkpoints, steering)
         if self.origin.is_rebuilt and record.writes:

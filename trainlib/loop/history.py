@@ -44,8 +44,7 @@ class Progress:
         "Call it last, when the other parts have been loaded."
         self.step = state["step"]
         self.reviewed = state["reviewed"]
-        in_version_1 = ["on_step", "on_validation", "judged"] if self.reviewed else ["on_step"]
-        self.done = set(state.get("done", in_version_1))
+        self.done = set(state["done"])
         self.ending_early = state["ending_early"]
         self.open_changes = 0
 
@@ -140,4 +139,4 @@ class History:
         return {"rows": len(self.record.rows), "waiting": dict(self.waiting)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.waiting = dict(state.get("waiting", {}))
+        self.waiting = dict(state["waiting"])

@@ -142,7 +142,7 @@ def warn_of_another_model(path: Path, old: RunInfo, new: RunInfo, model: nn.Modu
     "A `config` may hold anything, so a difference in it is no proof of another run."
     if found := config_changes(old, new):
         warnings.warn(
-            f"this call resumes {files.shown(path)}, which had another config ({found[:300]}). "
+            f"this call resumes {shown(path)}, which had another config ({found[:300]}). "
             "For a new run, leave resume out, or give each trial a checkpoint_path of its own.",
             stacklevel=2,
         )

@@ -78,7 +78,7 @@ class Target:
         forked = [each for each in changes if each.by == "fork" and each.name in STEERABLE]
         own = {each.name for each in forked if each.value == getattr(self.settings, each.name)}
         self.settings = replace(self.settings, **{name: old.settings[name] for name in own})
-        before = 0 if asked.given & {"epochs", "steps"} else old.asked_steps or old.total_steps
+        before = 0 if asked.given & {"epochs", "steps"} else old.asked_steps
         self.length = Length(before, changes.length(old.total_steps), asked.more_epochs, asked.more_steps)
 
     def describe(self, parts: Parts, prints: Fingerprints) -> dict[str, Any]:
@@ -91,6 +91,8 @@ class Target:
             may_record = any(not type(each).__module__.startswith("trainlib.") for each in settings.callbacks)
             monitor, is_recorded = choose_monitor(settings.monitor, parts.train_names, parts.val_names, may_record)
         columns = [f"train_{name}" for name in parts.train_names or ()] + [f"val_{name}" for name in parts.val_names]
+        found = identity(parts, old)
+        old.identity = old.identity_for(found)  # what an earlier format did not record is taken to match
         asks_the_same = parts.asked_steps == self.length.has and not self.origin
         return {
             "format": FORMAT,
@@ -112,7 +114,7 @@ class Target:
             "columns": list(dict.fromkeys([*old.columns, *columns])),
             "recorded": list(dict.fromkeys([*old.recorded, *([monitor] if is_recorded else [])])),
             "groups": groups_of(parts.optimizers),
-            "identity": identity(parts, old),
+            "identity": found,
             "fingerprints": prints.after({} if self.origin else old.fingerprints),
             "summary": old.summary | {"defaults": self.call.defaults} | parts.facts | self._summary(parts, old),
         }

@@ -21,7 +21,7 @@ from ..base.distributed import joined, local_rank
 from ..data.batches import Batch
 from ..data.plan import Plan
 from ..data.splits import Fingerprints
-from ..data.step_samples import is_noted
+from ..data.step_samples import is_noted, samples_in
 from ..errors import DivergedError, Failure, Interrupted, PeerError, ShardError, add_note, never
 from .bad_steps import BadSteps
 from .call import Call
@@ -146,7 +146,7 @@ class Trainer:
         progress, step = self.progress, self.progress.step + 1
         factor = self.set_rates(step)
         if self.notes_samples:
-            self.record.drawn.note(step, batch)
+            self.record.drawn.add(step, samples_in(batch))
         if step in self.recovery.passed_over and not (isinstance(batch.error, Failure) and batch.error.fatal):
             result = self.leave_out(batch, step, Outcome.PASSED_OVER)
         else:
