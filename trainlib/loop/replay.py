@@ -25,7 +25,7 @@ from ..step.engine import Engine
 from ..step.pieces import Splitter
 from ..step.tracing import Finding, Tracer, all_finite
 from ..store.snapshots import read_bundle
-from ..tasks.moments import Moment, moment_of
+from ..tasks.base import Moment, moment_of
 
 # %% ../../nbs/loop/replay.ipynb #5935b306
 def bundle_of(parts: Parts, batch: Batch, step: int, text: str, together: bool) -> dict[str, object]:

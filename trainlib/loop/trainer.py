@@ -46,7 +46,7 @@ from ..store.folder import STOP_FILE, write_error
 from ..store.record import Record, add_usage
 from ..store.run_info import RunInfo, summary_lines
 from ..store.snapshots import Snapshots
-from ..tasks.moments import Moment, moment_of
+from ..tasks.base import Moment, moment_of
 
 # %% ../../nbs/loop/trainer.ipynb #9ad71cae
 CHORE_SECONDS = 0.25
