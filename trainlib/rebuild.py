@@ -30,12 +30,11 @@ from .errors import RunError
 from .loop.call import Asked, Call, Origin
 from .loop.fork import check_fixed, check_length
 from .loop.steering import check_skip, checked
-from .step.results import Outcome
 from .store import folder
 from .store.change_log import STEERABLE
 from .store.folder import folder_at
 from .store.lineage import parent_of
-from .store.record import Record
+from .store.record import Outcome, Record
 from .store.run_info import read_info
 from .views.formatting import duration
 from .views.past_step import PastStep

@@ -14,9 +14,8 @@ from torch import nn
 from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
 from .data.step_samples import Sources
-from .step.results import Outcome
 from .store.folder import RunFolder, folder_at
-from .store.record import COLUMNS
+from .store.record import COLUMNS, Outcome
 from .store.run_info import RunInfo
 from .views.past_step import PastStep, past_step
 from .views.spikes import spike_table
@@ -36,8 +35,7 @@ from .base.weights import load_own_state, warn_if_merged, warn_of_scales
 from .errors import RunError
 from .loop.replay import replay
 from .loop.steering import checked
-from .remote.remote import localized
-from .remote.sources import obtained
+from .remote.remote_folder import localized, obtained
 from .settings import Settings
 from .step.tracing import Finding
 from .store.append_only import Printed

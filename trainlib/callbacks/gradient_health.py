@@ -25,9 +25,9 @@ from ..errors import RunError
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..settings import amount
-from ..step.results import Outcome
 from ..store.append_only import Tail
 from ..store.folder import folder_at
+from ..store.record import Outcome
 from ..views.formatting import listed
 from ..views.layout import GREY
 
@@ -151,7 +151,7 @@ def gradient_picture(names: list[str], logs: np.ndarray, width: int, marked: set
         at += 0.038 + 0.008 * len(text)
     return figure
 
-# %% ../../nbs/callbacks/gradient_health.ipynb #6f4d82f1
+# %% ../../nbs/callbacks/gradient_health.ipynb #f4a84b7f
 FORMAT, FILE = 1, "gradients.jsonl"
 
 

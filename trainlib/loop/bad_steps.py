@@ -20,11 +20,12 @@ from .checkpoints import Checkpoints
 from .prepare import Parts
 from .recovery import IN_A_ROW, Rollback
 from .replay import bundle_of
-from ..step.checks import finite_in_fp32
 from ..step.device import WIDER
-from ..step.results import Outcome, StepResult
+from ..step.step import StepResult
 from ..step.tracing import all_finite
+from ..step.trial import finite_in_fp32
 from ..store.change_log import Change, span
+from ..store.record import Outcome
 from ..store.snapshots import write_bundle
 from ..store.weight_files import FrozenMissing
 

@@ -22,7 +22,7 @@ from ..errors import Restart, RunError
 from .prepare import Parts
 from ..settings import Settings
 from ..step.engine import Engine
-from ..step.pieces import Splitter
+from ..step.micro_batches import Splitter
 from ..step.tracing import Finding, Tracer, all_finite
 from ..store.snapshots import read_bundle
 from ..tasks.base import Moment, moment_of

@@ -37,8 +37,8 @@ from trainlib.loop.identity import (
 from .prepare import Length, Parts
 from .signals import Interrupts
 from .steering import check_skip, mixes_decay
-from ..step.checks import choose_monitor, warn_of_surprises
 from ..step.model_cost import data_facts, sizes
+from ..step.trial import choose_monitor, warn_of_surprises
 from ..store.change_log import STEERABLE, Changes, requests
 from ..store.folder import ERROR_FILE, STOP_FILE, Lock, folder_at, remove_partials, snapshot_files
 from ..store.lineage import copy_past

@@ -40,10 +40,10 @@ from .steering import Steering
 from ..step.device import choose_device
 from ..step.engine import Engine
 from ..step.optimizers import Optimizers
-from ..step.results import Outcome, StepResult
+from ..step.step import StepResult
 from ..store.change_log import Change
 from ..store.folder import STOP_FILE, write_error
-from ..store.record import Record, add_usage
+from ..store.record import Outcome, Record, add_usage
 from ..store.run_info import RunInfo, summary_lines
 from ..store.snapshots import Snapshots
 from ..tasks.base import Moment, moment_of

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['id_of', 'parent_of', 'lineage', 'shared_steps', 'share_frozen', 'copy_past']
 
-# %% ../../nbs/store/lineage.ipynb #63f6bb66
+# %% ../../nbs/store/lineage.ipynb #3bff3b4d
 import json
 import math
 import os
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base import files
+from ..data.splits import TRAINING
 from .append_only import Tail
 from .change_log import Changes
 from .exhibits import copy_exhibits
@@ -25,7 +26,7 @@ from .record import Record, copy_drawn
 from .run_info import TRAINING, RunInfo, read_info
 from .weight_files import frozen_file, read_label
 
-# %% ../../nbs/store/lineage.ipynb #f128a328
+# %% ../../nbs/store/lineage.ipynb #8e3fb043
 def id_of(info: RunInfo) -> str:
     return info.id
 
@@ -42,7 +43,7 @@ def parent_of(run: Path, info: RunInfo) -> Path | None:
             return path
     return None
 
-# %% ../../nbs/store/lineage.ipynb #b06c8947
+# %% ../../nbs/store/lineage.ipynb #1bc84eff
 _ORDER = ("seed", "bs", "drop_last", "data length", "data order", "data layout", "Buckets", "curriculum")
 
 
@@ -58,7 +59,7 @@ def shared_steps(a: RunInfo, b: RunInfo) -> int | None:
     shared = min(each["step"] for each in pairs[-1]) if pairs else math.inf
     return None if shared == math.inf else int(shared)
 
-# %% ../../nbs/store/lineage.ipynb #fe0e9adc
+# %% ../../nbs/store/lineage.ipynb #50112437
 _RECORD = ("steps.bin", "metrics.orig", "metrics.csv", "usage.csv", "rates.csv")
 
 
