@@ -35,14 +35,13 @@ SHOWN = 3
 
 class BadSteps:
     def __init__(self, parts: Parts, checkpoints: Checkpoints, stopping: Callable[[], bool]):
-        self.parts, self.world, self.gradient = parts, parts.world, parts.stepper.gradient
+        self.parts, self.world, self.engine, self.stepper = parts, parts.world, parts.engine, parts.stepper
         self.checkpoints, self.snapshots = checkpoints, checkpoints.snapshots
         self.progress, self.record = checkpoints.progress, checkpoints.record
         self.recovery, self.stopping = checkpoints.recovery, stopping
         self.skips = parts.settings.on_error == "skip"
         self.counts: Counter[str] = Counter()
-        self.splitter = self.gradient.splitter
-        self.micro_bs = self.splitter.size
+        self.micro_bs = self.stepper.micro_bs
 
     def skip(self, failure: Failure, batch: Batch, step: int) -> None:
         'Raise `failure`, unless `on_error="skip"` can go on without this step.'
@@ -64,14 +63,15 @@ class BadSteps:
     def notice(self, result: StepResult, outcome: Outcome) -> None:
         "Report what was unusual in a step, and raise `Rollback` if it is time to."
         self.recovery.observe(result.step, outcome)
-        if self.splitter.size < self.micro_bs:
-            self.micro_bs = self.splitter.size
+        if self.stepper.micro_bs < self.micro_bs:
+            self.micro_bs = self.stepper.micro_bs
             self.record.log(f"Out of memory at step {result.step}. micro_bs is now {self.micro_bs}.", notice=True)
         for text in result.batch.dropped:
             self.recovery.bad_samples += 1
             self._report("sample", f"Passed over {text}")
         if outcome is Outcome.NOT_FINITE:
-            with self.gradient.buffers.as_saved():  # on a GPU, the next forward pass has already run
+            buffers = self.stepper.buffers
+            with buffers.as_saved():  # on a GPU, the next forward pass has already run
                 self._not_finite(result)
 
     def roll_back(self, rollback: Rollback) -> None:
@@ -105,10 +105,9 @@ class BadSteps:
 
     def _blame_fp16(self, result: StepResult) -> str:
         "What to say of fp16, unless it is known not to be the cause."
-        engine = self.parts.engine
-        if engine.backend.precision != "fp16":
+        if self.engine.precision != "fp16":
             return ""
-        mine = finite_in_fp32(engine, self.splitter, result.batch, self.gradient.seed(result.step))
+        mine = finite_in_fp32(self.engine, self.stepper.splitter, result.batch, self.stepper.seed(result.step))
         if False in (finite := self.world.gather(mine)):
             return ""
         return f"{'The step is finite in fp32, so fp16 is' if all(finite) else 'fp16 may be'} the cause. {WIDER}"

@@ -92,7 +92,7 @@ class Checkpoints:
         self.model, self.parallel, self.device = engine.model, engine.parallel, engine.device
         self.settings, self.clock, self.world = parts.settings, parts.clock, parts.world
         self.stepper, self.optimizers = parts.stepper, parts.optimizers
-        self.trained = parts.stepper.gradient.named
+        self.trained = parts.stepper.named
         self.progress, self.history, self.record = progress, history, history.record
         self.snapshots, self.frozen = snapshots, snapshots.frozen
         self.recovery = Recovery()
@@ -240,7 +240,7 @@ def disk_bytes(parts: Parts, sizes: dict[str, Any], lengths: list[int], averages
     "`sizes` are those of the model and the optimizer. `averages` counts the callbacks with weights of their own."
     options, plan, model, stepper = parts.settings, parts.plan, parts.engine.model, parts.stepper
     whole = _bytes(_tensors(model).values())
-    frozen = _bytes(untrained(model, stepper.gradient.params, options.save).values())
+    frozen = _bytes(untrained(model, stepper.params, options.save).values())
     moments = 2 * sizes["gradient_bytes"] if sizes["optimizer_bytes"] is None else sizes["optimizer_bytes"]
     first = whole - frozen + averages * 4 * sizes["trainable"]
     kept = whole - frozen if options.save == "trainable" else whole

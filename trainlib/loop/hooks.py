@@ -81,7 +81,7 @@ class Hooks:
         data_watch: DataWatch,
         first_modes: dict[str, bool],
     ):
-        self.model, self.optimizers, self.trained = parts.engine.model, parts.optimizers, parts.stepper.gradient.params
+        self.model, self.optimizers, self.trained = parts.engine.model, parts.optimizers, parts.stepper.params
         self.clock, self.world = parts.clock, parts.world
         self.callbacks, self.state, self.progress = callbacks, state, progress
         self.data_watch, self.first_modes = data_watch, first_modes

@@ -32,7 +32,7 @@ from ..step.engine import Engine, check_loss_parameters
 from ..step.evaluation import Evaluator, own_losses
 from ..step.groups import freezing, plan_groups
 from ..step.meters import Meters
-from ..step.muon import shared_out
+from ..step.muon import muon_groups
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.schedules import schedule_for
 from ..step.setup_warnings import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
@@ -134,7 +134,7 @@ class Parts:
         if isinstance(engine.task, TaskWithStep):
             self.groups = engine.task.regrouped(self.groups, engine)
         if recipe.optimizer == "muon":
-            self.groups = shared_out(model, self.groups)
+            self.groups = muon_groups(model, self.groups)
 
     def _try_first_batch(self) -> None:
         engine, batches = self.engine, self.feed.batches(self.plan, 0)
@@ -148,13 +148,13 @@ class Parts:
             if not self.rehearses:  # which may well end before a short batch
                 try_single_sample(engine, first, self.plan)
         except Exception as error:
-            can_skip = self.settings.on_error == "skip" and not engine.parallel.in_lockstep
+            can_skip = self.settings.on_error == "skip" and not engine.in_lockstep
             if not can_skip or isinstance(error, LossError | ShardError):
                 raise
 
     def _make_stepper(self, undo: ExitStack) -> None:
         engine, task = self.engine, self.engine.task
-        self.optimizers = Optimizers(make_optimizers(engine.model, self.groups, self.settings), engine.backend.cuda)
+        self.optimizers = Optimizers(make_optimizers(engine.model, self.groups, self.settings), engine.cuda)
         undo.callback(self.optimizers.release)
         self.schedule.attach(self.optimizers)
         for optimizer in self.optimizers if self.world.is_main else ():
@@ -169,7 +169,7 @@ class Parts:
             each.check_saves()
         kind = task.stepper if isinstance(task, TaskWithStep) else Stepper
         self.stepper = stepper = kind(engine, self.optimizers, meters, self.clock, self.plan.largest_step)
-        undo.callback(stepper.gradient.clear)
+        undo.callback(stepper.clear)
         check_loss_parameters(engine, self.optimizers)
         engine.compile(undo)
         engine.parallel.connect()

@@ -18,7 +18,7 @@ from torch import nn
 from ..base.rng import seed_all
 from ..base.weights import load_own_state, own_name, own_state
 from ..data.batches import Batch, Pieces
-from ..errors import Restart, RunError
+from ..errors import RunError
 from .prepare import Parts
 from ..settings import Settings
 from ..step.engine import Engine
@@ -29,8 +29,8 @@ from ..tasks.base import Moment, moment_of
 
 # %% ../../nbs/loop/replay.ipynb #5935b306
 def bundle_of(parts: Parts, batch: Batch, step: int, text: str, together: bool) -> dict[str, object]:
-    engine, gradient = parts.engine, parts.stepper.gradient
-    alone = not engine.parallel.in_lockstep
+    engine, stepper = parts.engine, parts.stepper
+    alone = not engine.in_lockstep
     indices, keys = None if batch.indices is None else batch.indices.tolist(), None
     with suppress(Exception):  # the user's dataset, or the shard that holds the keys, may be what failed
         keys = parts.feed.keys(indices) if indices else None
@@ -45,11 +45,11 @@ def bundle_of(parts: Parts, batch: Batch, step: int, text: str, together: bool) 
         "keys": keys,
         "model": engine.parallel.whole(own_state(engine.model), everywhere=True) if together or alone else None,
         "optimizer": states[0] if len(states) == 1 else states,
-        "seed": gradient.seed(step),
+        "seed": stepper.seed(step),
         "moment": tuple(moment_of(parts.plan, step - 1)),
-        "micro_bs": gradient.splitter.size,
+        "micro_bs": stepper.micro_bs,
         "eval_modules": [own_name(name) for name, module in engine.model.named_modules() if not module.training],
-        "precision": engine.backend.precision,
+        "precision": engine.precision,
         "traceback": text,
     }
 
@@ -57,7 +57,7 @@ def bundle_of(parts: Parts, batch: Batch, step: int, text: str, together: bool) 
 def _traced(engine: Engine, tracer: Tracer, splitter: Splitter, bundle: dict[str, Any]) -> Finding:
     if bundle["model"] is not None:
         load_own_state(engine.model, bundle["model"])
-    data = engine.backend.move(bundle["batch"])
+    data = engine.move(bundle["batch"])
     data = Pieces(data, bundle["pieces"]) if bundle.get("pieces") else data
     tracer.begin(bad_input=not all_finite(data))
     seed_all(bundle["seed"], engine.device)
@@ -70,9 +70,9 @@ def _traced(engine: Engine, tracer: Tracer, splitter: Splitter, bundle: dict[str
                     tracer.note(None, "loss")
                 if loss.requires_grad:
                     loss.backward(retain_graph=True)
-    except Restart:
-        raise
-    except Exception as error:
+    except Exception as error:  # the user's model
+        if engine.adapts_to(error):
+            return _traced(engine, tracer, splitter, bundle)
         tracer.note(tracer.stack[-1], "error")
         tracer.finding.error = error
     return tracer.finding
@@ -90,4 +90,4 @@ def replay(path: Path, model: nn.Module, settings: Settings) -> Finding:
         if "moment" in bundle:
             engine.now = lambda: Moment(*bundle["moment"])
         splitter = Splitter(bundle["micro_bs"], bundle["size"], engine.world)
-        return splitter.fitting(_traced, engine, Tracer(engine.model), splitter, bundle)
+        return _traced(engine, Tracer(engine.model), splitter, bundle)

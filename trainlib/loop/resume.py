@@ -21,6 +21,7 @@ from ..base import files
 from ..base import files as bins
 from ..base.distributed import World
 from ..base.weights import load_own_state
+from ..data.feed import Feed
 from ..data.splits import Fingerprints
 from ..errors import ResumeError, RunError
 from .call import Call, default_seed, first_info
@@ -37,7 +38,7 @@ from trainlib.loop.identity import (
 from .prepare import Length, Parts
 from .signals import Interrupts
 from .steering import check_skip, mixes_decay
-from ..step.model_cost import data_facts, sizes
+from ..step.model_cost import sizes
 from ..step.trial import choose_monitor, warn_of_surprises
 from ..store.change_log import STEERABLE, Changes, requests
 from ..store.folder import ERROR_FILE, STOP_FILE, Lock, folder_at, remove_partials, snapshot_files
@@ -45,6 +46,18 @@ from ..store.lineage import copy_past
 from ..store.record import Record
 from ..store.run_info import FORMAT, RunInfo, read_info
 from ..store.weight_files import FrozenMissing, load_weights
+
+# %% ../../nbs/loop/resume.ipynb #bbb86b91
+def _data_facts(train: Feed, val: list[Feed]) -> dict[str, int]:
+    if all(feed.unused_bs for feed in [train, *val]) and train.loading.rank == 0:
+        warnings.warn(
+            f"bs={train.unused_bs} has no effect, since a batch_sampler or max_tokens gives each step its size. "
+            "Change the size there. To use less memory for the same steps, pass micro_bs=.",
+            stacklevel=2,
+        )
+    lengths = (feed.identity()["data length"] for feed in val)
+    facts = {"workers": train.loading.workers, "validation_samples": sum(filter(None, lengths))}
+    return facts | ({"uneven": True} if train.is_uneven else {})
 
 # %% ../../nbs/loop/resume.ipynb #289e8b16
 class Target:
@@ -101,7 +114,7 @@ class Target:
             "note": settings.note or old.note,
             "seed": settings.seed,
             "device": str(engine.device),
-            "precision": engine.backend.precision,
+            "precision": engine.precision,
             "processes": self.world.size,
             "total_steps": plan.total,
             "first_total_steps": old.first_total_steps or plan.total,
@@ -121,7 +134,7 @@ class Target:
 
     def _summary(self, parts: Parts, old: RunInfo) -> dict[str, Any]:
         recipe, model, val_feeds = parts.settings, parts.engine.model, parts.evaluator.feeds
-        facts = sizes(model, parts.optimizers) | data_facts(parts.feed, list(val_feeds.values()))
+        facts = sizes(model, parts.optimizers) | _data_facts(parts.feed, list(val_feeds.values()))
         lengths = [leg.total for leg in self.changes.legs(self.length.has)]
         averages = sum(overrides(each, "validation_weights") for each in recipe.callbacks)
         return facts | {

@@ -44,7 +44,7 @@ class State:
         self._parts, self._engine, self._plan, self._world = parts, parts.engine, parts.plan, parts.world
         self._evaluator, self._checkpoints, self._snapshots = parts.evaluator, checkpoints, checkpoints.snapshots
         self._progress, self._history, self._record = checkpoints.progress, checkpoints.history, checkpoints.record
-        self._steering, self._validation_weights = steering, weights
+        self._stepper, self._steering, self._validation_weights = parts.stepper, steering, weights
 
     @property
     def step(self) -> int:
@@ -143,8 +143,7 @@ class State:
     @property
     def gradient_norms(self) -> dict[str, Tensor]:
         "The norm of each gradient of the last step, unscaled and before clipping, by name."
-        stepper = self._parts.stepper
-        return dict(zip((name for name, p in stepper.gradient.named.items() if p.grad is not None), stepper.norms))
+        return self._stepper.gradient_norms()
 
     def stop(self) -> None:
         'End the run after this step, as "early_stopped".'
@@ -235,9 +234,8 @@ class State:
         f
             A function of the model. Its result is returned.
         """
-        engine = self._engine
-        with self._as_validated(), self._evaluator.mode(), engine.backend.autocast():
-            return engine.parallel.inference(lambda: f(self.model))
+        with self._as_validated(), self._evaluator.mode():
+            return self._engine.call(f)
 
     def val_samples(self, count: int) -> list[Any]:
         """The first validation samples, as batches of one on the CPU.

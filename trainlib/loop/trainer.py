@@ -225,7 +225,7 @@ class Trainer:
             if self.world.is_main:
                 warnings.warn(_LOST_RATES, stacklevel=2)
         factor = self.schedule.apply(self.optimizers, step - 1)
-        return factor * self.record.rates.note(step, self.first_peaks, self.schedule.peaks(self.optimizers))
+        return factor * self.record.rates.note(step, self.first_peaks, self.schedule.last_peaks)
 
     def rates(self) -> list[Any]:
         return [group["lr"] for group in self.optimizers.param_groups]

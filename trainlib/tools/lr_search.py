@@ -65,10 +65,10 @@ def _sweep(model: nn.Module, data: Any, settings: Settings, start: float) -> tup
     rising = replace(settings, lr_schedule=lambda progress: (start / settings.lr) ** (1 - progress))
     rates: list[float] = []
     losses: list[float] = []
-    with rehearsal(model, data, rising) as setup:
+    with rehearsal(model, data, rising) as parts:
         if callable(settings.optimizer):
-            _check_follows_lr(setup.optimizers, model, settings)
-        for rate, result in steps_of(setup):
+            _check_follows_lr(parts.optimizers, model, settings)
+        for rate, result in steps_of(parts):
             if result.outcome is not Outcome.EMPTY:
                 rates.append(rate)
                 losses.append(result.loss)

@@ -102,14 +102,14 @@ def profile(
     steps, top = whole("steps", steps), whole("top", top)
     settings = with_defaults(lambda train, **given: with_loader(Settings(**given), train))(data, **options)
     model, settings = _copied(model, replace(settings, seed=settings.seed or 0, steps=WARMUP + steps))
-    with rehearsal(model, data, settings) as setup, ExitStack() as stack:
-        taken = steps_of(setup)
+    with rehearsal(model, data, settings) as parts, ExitStack() as stack:
+        taken = steps_of(parts)
         for _ in range(WARMUP):
             next(taken)
         if "KINETO_LOG_LEVEL" not in os.environ:  # or it announces its start and stop on standard error
             os.environ["KINETO_LOG_LEVEL"] = "6"
             stack.callback(os.environ.pop, "KINETO_LOG_LEVEL")
-        cuda = setup.engine.backend.cuda
+        cuda = parts.engine.cuda
         kinds = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * cuda]
         with torch.profiler.profile(activities=kinds) as profiler:
             for _ in range(steps):
