@@ -45,7 +45,6 @@ class Loading:
     pin: bool = False
     rank: int = 0
     processes: int = 1
-    rules: int = 2
     fields: Fields | None = None  # those that the model takes
     keeps_order: bool = False  # whether a stream must come as a plain `for` gives it, and so from one reader
     stopping: Callable[[], bool] = field(default=never, compare=False)  # whether a stop has been asked for
