@@ -165,7 +165,7 @@ def _in_background(run: Run) -> str:
 def _execute(call: Call) -> Path:
     settings = call.settings
     if _launches(settings):
-        from trainlib.launch import launch
+        from trainlib.launch import launcher as launch
 
         return launch.background(call) if settings.background else launch.foreground(call)
     if call.is_replay:  # which shows nothing

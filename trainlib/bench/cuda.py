@@ -7,6 +7,7 @@ __all__ = ['CHECKS', 'fp16_backs_off', 'bf16_learns_like_fp32', 'nan_is_never_ap
            'half_is_fp16_and_no_step_waits', 'micro_bs_survives_exhaustion', 'two_gpus_match_one', 'main']
 
 # %% ../../nbs/bench/cuda.ipynb #bf1c430c
+import json
 import math
 import sys
 import tempfile
@@ -81,7 +82,7 @@ class _ForbidWaiting(Callback):
 def half_is_fp16_and_no_step_waits(folder: str, device: str) -> None:
     options = {"clip_gradient_norm": 1.0, "metrics": {"acc": accuracy}, "callbacks": [_ForbidWaiting(), EMA()]}
     run, _ = _fit(folder, device, chkpt_every_iters=10**6, **options)
-    assert run.status == "finished" and run._record.info.precision == "fp16"
+    assert run.status == "finished" and json.loads((run.path / "run.json").read_text())["precision"] == "fp16"
 
 
 def micro_bs_survives_exhaustion(folder: str, device: str) -> None:

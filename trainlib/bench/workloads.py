@@ -6,6 +6,7 @@
 __all__ = ['MLP', 'Transformer', 'Workload', 'mlp', 'transformer', 'hand_steps', 'by_hand', 'with_trainlib', 'race']
 
 # %% ../../nbs/bench/workloads.ipynb #b8f909e3
+import csv
 import statistics
 import tempfile
 import time
@@ -120,7 +121,9 @@ def by_hand(work: Workload, *args: Any, **options: Any) -> float:
 def with_trainlib(work: Workload, device: str = "cpu", **settings: Any) -> float:
     with tempfile.TemporaryDirectory() as folder:
         options = {"bs": work.bs, "lr": work.lr, "epochs": work.epochs, "device": device, **settings}
-        return train(folder, work.new_model(), work.train, work.val, **options)._record.rows[-1]["val_loss"]
+        run = train(folder, work.new_model(), work.train, work.val, **options)
+        *_, last = csv.DictReader((run.path / "metrics.csv").read_text().splitlines())  # `history` would load pandas
+        return float(last["val_loss"])
 
 
 def race(runners: dict[str, Callable[[], Any]], rounds: int, steps: int) -> list[str]:
