@@ -21,7 +21,7 @@ import stored_data_runs
 import stored_runs
 import torch
 import torch.nn.functional as F
-from stored_format_2_runs import SAMPLES, TRAIN, VAL, Tempered, fit
+from stored_format_2_runs import SAMPLES, VAL, Tempered, fit
 from stored_runs import At, Endless, Net, ending
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -29,7 +29,7 @@ from torch.optim.lr_scheduler import CyclicLR, ReduceLROnPlateau
 from torch.utils.data import IterableDataset, default_collate
 
 import trainlib
-from trainlib import EMA, Curriculum, Mix, Output, Run
+from trainlib import EMA, Curriculum, Mix, Run
 from trainlib.metrics import accuracy
 
 FIXTURES = Path(__file__).absolute().parent / "fixtures"
@@ -292,7 +292,16 @@ RESUMED = {
 
 
 def keep(folder, to, is_whole):
-    unneeded = ["cache", "curves", "progress.png", "gradient-health_*", ".lock", "error.txt", "[0-9]" * 8 + ".pt", ".links"]
+    unneeded = [
+        "cache",
+        "curves",
+        "progress.png",
+        "gradient-health_*",
+        ".lock",
+        "error.txt",
+        "[0-9]" * 8 + ".pt",
+        ".links",
+    ]
     unneeded += [] if is_whole else ["past", "best.pt", "last.pt", "ema.pt", "log.txt", "usage.csv"]
     shutil.copytree(folder, to, ignore=shutil.ignore_patterns(*unneeded))
     for file in [] if is_whole else sorted(to.glob("*/state/*.pt"))[:-1]:

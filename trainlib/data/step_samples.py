@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STREAMS', 'Sources', 'is_noted', 'samples_in', 'SamplesUnknown', 'NoSuchNames', 'sources_of', 'Samples']
 
-# %% ../../nbs/data/step_samples.ipynb #2b09de26
+# %% ../../nbs/data/step_samples.ipynb #7d9e5f43
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -18,15 +18,15 @@ from ..base.files import shown
 from .batches import Batch, is_column
 from .buckets import Buckets
 from .datasets import OrderedDataset, is_stream
-from .indexed import Job, unwrapped
-from .order import Order, StoredOrder
-from .splits import Fingerprint
+from .feed import Job, unwrapped
+from .fingerprints import Fingerprint
+from .samplers import Order, StoredOrder
 from ..errors import RunError
 from ..store.folder import folder_at
 from ..store.lineage import lineage
 from ..store.record import Record, read_drawn
 
-# %% ../../nbs/data/step_samples.ipynb #af30a87a
+# %% ../../nbs/data/step_samples.ipynb #8ab2f6da
 STREAMS = ("stream", "mixed streams", "kept", "loader")
 
 
@@ -45,7 +45,7 @@ def samples_in(batch: Batch) -> np.ndarray | list[str]:
     keys = [str(key) for each in found for key in (each if type(each) is not str and is_column(each) else [each])]
     return keys if any(keys) else []
 
-# %% ../../nbs/data/step_samples.ipynb #1005d002
+# %% ../../nbs/data/step_samples.ipynb #5f6c7cff
 class SamplesUnknown(RunError):
     "A step's samples cannot be named."
 
@@ -62,7 +62,7 @@ def _batch_after(order: Order, steps: int, drop_last: bool) -> list[int]:
         epoch, steps = epoch + 1, steps - count
     return order.batch(epoch, steps).tolist()
 
-# %% ../../nbs/data/step_samples.ipynb #d0e7f5b9
+# %% ../../nbs/data/step_samples.ipynb #9204c834
 Sources = Sequence[tuple[float, Any]]  # training sets, each with the last step that it was used for
 _FROM_SEED = {kind.stored_as: kind for kind in (Order, StoredOrder)}
 
@@ -85,7 +85,7 @@ def sources_of(data: Any, parents: Sources = (), forked: int = 0) -> Sources:
     "Those of a run on `data`, which may have been `forked` at a step of a run that had the `parents`."
     return [*((min(last, forked), each) for last, each in parents), (math.inf, data)]
 
-# %% ../../nbs/data/step_samples.ipynb #a978ae60
+# %% ../../nbs/data/step_samples.ipynb #be33d927
 class Samples:
     "Of some `steps` of a record."
 

@@ -31,7 +31,7 @@ from .rank import Launch
 from .serializing import pack
 from ..loop.call import Call, default_seed
 from ..loop.callback import Callback, Callbacks
-from ..loop.interrupts import Interrupts
+from ..loop.signals import Interrupts
 from ..remote.remote_folder import handed_over
 from ..run import POLL_SECONDS, Run, follow
 from ..step.device import choose_device

@@ -27,7 +27,7 @@ from ..base.files import write_text
 from ..data.workers import dumps, portable
 from ..errors import PeerError, RunError, add_note
 from .serializing import unpack
-from ..loop.fit import fit
+from ..loop.trainer import fit
 from ..remote.remote_folder import take_over
 from ..remote.uploader import NOT_WHOLE, mirrors
 from ..store.folder import Lock, folder_at, write_error

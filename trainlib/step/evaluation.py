@@ -24,14 +24,12 @@ from ..base.frontend import Progress
 from ..base.restoring import in_mode
 from ..base.rng import derive, preserved, seed_all
 from ..base.trees import map_tensors
-from ..data.batches import Batch, is_column, outline
-from ..data.digests import batch_digests
-from ..data.feed import Feed
-from ..data.fields import fields_taken
-from ..data.indexed import IndexedFeed
-from ..data.joining import Collection
-from ..data.opening import open_feed
-from ..data.order import StoredOrder
+from ..data.batches import Batch, Collection, is_column, outline
+from ..data.collation import fields_taken
+from ..data.feed import Feed, IndexedFeed
+from ..data.fingerprints import batch_digests
+from ..data.inputs import open_feed
+from ..data.samplers import StoredOrder
 from ..data.tables import as_dataset, as_tensor, is_pandas
 from ..errors import Interrupted, add_note, never
 from .device import WIDER, widened
@@ -197,7 +195,7 @@ class Evaluator(Pass):
         for feed in self.feeds.values():
             feed.close()
 
-# %% ../../nbs/step/evaluation.ipynb #aacfd32f
+# %% ../../nbs/step/evaluation.ipynb #c28a0aeb
 def are_sets(data: Any, model: nn.Module) -> bool:
     return isinstance(data, dict) and not any(key in fields_taken(model).names for key in data)
 
@@ -211,7 +209,7 @@ def _as_samples(data: Any, name: str, model: nn.Module) -> Any:
     is_numbers = isinstance(data, np.ndarray) and data.dtype.kind in "biufc"
     return as_tensor(data, name, model) if is_numbers or is_pandas(data) else data
 
-# %% ../../nbs/step/evaluation.ipynb #cae53cc2
+# %% ../../nbs/step/evaluation.ipynb #6dd2fbc6
 class Predictions(NamedTuple):
     preds: Any
     target: Any
@@ -277,7 +275,7 @@ def predictions(engine: Engine, data: Any, name: str) -> Predictions:
     time_first = (engine.facts.reading or {}).get("time_first", False)
     return Predictions(*collection.whole(time_first) or (None, None))
 
-# %% ../../nbs/step/evaluation.ipynb #314a49b9
+# %% ../../nbs/step/evaluation.ipynb #1959846b
 def _numbered(evaluator: Evaluator, feed: Feed, sampled: bool = False) -> Iterator[tuple[list[int], Batch]]:
     "This process's share of every sample, in stored order or as `sampled`, with the indices."
     if isinstance(feed, IndexedFeed):
@@ -371,7 +369,7 @@ def first_samples(evaluator: Evaluator, count: int) -> list[Any]:
             break
     return rows[:count]
 
-# %% ../../nbs/step/evaluation.ipynb #25347bc2
+# %% ../../nbs/step/evaluation.ipynb #eac39d6d
 def _in_batches(evaluator: Evaluator, feed: Feed, losses: Any) -> Iterator[tuple[list[int], Tensor]]:
     engine = evaluator.engine
     splitter = engine.splitter(feed.loading.bs)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_micro_bs', 'Splitter']
 
-# %% ../../nbs/step/micro_batches.ipynb #57916ac3
+# %% ../../nbs/step/micro_batches.ipynb #4eee3f12
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +15,9 @@ from torch import Tensor
 from ..base.distributed import World
 from ..base.rng import preserved
 from ..base.trees import map_tensors
-from ..data.batches import Batch, Pieces, take
-from ..data.sorting import ByLength, Cut
+from ..data.batches import Batch, ByLength, Cut, Pieces, take
 
-# %% ../../nbs/step/micro_batches.ipynb #711d48da
+# %% ../../nbs/step/micro_batches.ipynb #5f7b66b1
 def check_micro_bs(micro_bs: int | str | None, processes: int) -> None:
     if micro_bs == "auto" and processes > 1:
         raise ValueError('micro_bs="auto" works in one process only. Pass the size that it finds there.')

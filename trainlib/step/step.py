@@ -47,7 +47,7 @@ def _term(loss: Tensor, own: Any, whole: Any) -> Tensor:
     term = loss * _share(own, whole)
     return torch.where(own > 0, term, 0) if isinstance(own, Tensor) else term
 
-# %% ../../nbs/step/step.ipynb #4fb3c968
+# %% ../../nbs/step/step.ipynb #4f113b8b
 def silenced(loss: Tensor, but: Sequence[Tensor] = ()) -> Tensor:
     "`loss`, whose backward pass now gives gradients of zero. Operations that also lead to `but` are left alone."
     shared: set[Any] = set()
@@ -57,7 +57,7 @@ def silenced(loss: Tensor, but: Sequence[Tensor] = ()) -> Tensor:
         node.register_hook(lambda grads, _: tuple(g if g is None else torch.zeros_like(g) for g in grads))
     return loss
 
-# %% ../../nbs/step/step.ipynb #a5c9164d
+# %% ../../nbs/step/step.ipynb #b6308e59
 class WeightedLoss:
     "After `begin`, give it each piece's `Output` in turn, and call `backward` on what it returns."
 
@@ -142,7 +142,7 @@ class WeightedLoss:
                 )
                 raise Failure(LossError(text), shared=True)
 
-# %% ../../nbs/step/step.ipynb #aa6b3b23
+# %% ../../nbs/step/step.ipynb #61c6eb41
 def outcome_of(loss: float, norm: float, weight: float, scale: float) -> Outcome:
     "`scale` is that of fp16, or NaN."
     if weight == 0:
@@ -153,7 +153,7 @@ def outcome_of(loss: float, norm: float, weight: float, scale: float) -> Outcome
         return Outcome.APPLIED
     return Outcome.OVERFLOW if scale * max(1, abs(loss)) > 1 else Outcome.NOT_FINITE
 
-# %% ../../nbs/step/step.ipynb #e44fc993
+# %% ../../nbs/step/step.ipynb #55002507
 @dataclass
 class StepResult:
     step: int
@@ -198,7 +198,7 @@ class StepResult:
         read = iter(numbers.tolist())
         return self.judge(*(next(read) if isinstance(value, Tensor) else value for value in values))
 
-# %% ../../nbs/step/step.ipynb #34e6411b
+# %% ../../nbs/step/step.ipynb #877f3597
 class Stepper:
     "Calling it takes one step."
 

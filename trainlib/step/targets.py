@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_SAMPLES', 'find_reading', 'of_another_size']
 
-# %% ../../nbs/step/targets.ipynb #912a77e0
+# %% ../../nbs/step/targets.ipynb #2d068db8
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,7 +21,7 @@ from .engine import Engine
 from .split_check import Prober
 from ..tasks.base import TARGET_NAMES, Output, fields_of
 
-# %% ../../nbs/step/targets.ipynb #3ccb6ae8
+# %% ../../nbs/step/targets.ipynb #9eea7134
 def _differ(a: Any, b: Any) -> bool:
     pairs = [(x, y) for x, y in zip(leaves(a), leaves(b)) if isinstance(x, Tensor)]
     return not all(x.shape == y.shape and torch.allclose(x, y, rtol=1e-6, atol=0, equal_nan=True) for x, y in pairs)
@@ -58,7 +58,7 @@ def _target(probe: Prober, groups: list[Batch], output: Output) -> tuple[Any, st
         f"any of {found or keys} could be the target, and metrics take {taken!r}. Name it 'labels'. Or: {remedy}",
     )
 
-# %% ../../nbs/step/targets.ipynb #93923289
+# %% ../../nbs/step/targets.ipynb #49f65c9c
 def _may_have_classes(output: Output, target: Any) -> bool:
     preds = output.preds if output._reading.dim is None else None
     if not isinstance(preds, Tensor) or not isinstance(target, Tensor) or not preds.is_floating_point():
@@ -84,7 +84,7 @@ def _class_dim(probe: Prober, few: Batch, preds: Tensor, target: Tensor) -> int 
         found |= {dim for dim in dims if gradient.sum(dim).abs().sum() < tolerance * gradient.abs().sum()}
     return found.pop() if len(found) == 1 else None
 
-# %% ../../nbs/step/targets.ipynb #4e367226
+# %% ../../nbs/step/targets.ipynb #be2cc10a
 def _may_be_time_first(preds: Any, size: int) -> bool:
     return isinstance(preds, Tensor) and preds.shape[1:2] == (size,)
 
@@ -100,7 +100,7 @@ def _is_time_first(probe: Prober, groups: list[Batch]) -> bool:
         has_other_rows |= len(preds) != some.size
     return has_other_rows and len(sizes) > 1
 
-# %% ../../nbs/step/targets.ipynb #5e422c3c
+# %% ../../nbs/step/targets.ipynb #b63ac3b0
 MOST_SAMPLES = 8
 
 
@@ -154,7 +154,7 @@ def find_reading(engine: Engine, batch: Batch, tried: Output, size: int, always:
         warnings.warn(warning, stacklevel=2)
     return True
 
-# %% ../../nbs/step/targets.ipynb #bf7ec290
+# %% ../../nbs/step/targets.ipynb #1ec22b6e
 def of_another_size(engine: Engine, batch: Batch, tried: Output, size: int) -> list[tuple[int, Any, Any]]:
     "A size with its predictions and target, if the layout of `tried` is ambiguous. Every process must call it."
     fields = leaves([each for each in (tried.preds, tried.target) if not isinstance(each, Tensor)])

@@ -22,9 +22,10 @@ from ..arguments import ARGUMENTS
 from ..base.docstrings import completed
 from ..base.frontend import with_short_tracebacks
 from ..base.restoring import borrowed
-from ..data.opening import with_loader
+from ..data.inputs import with_loader
 from ..defaults import with_defaults
 from ..loop.call import default_seed
+from ..loop.prepare import rehearsal, steps_of
 from ..loop.recovery import IN_A_ROW
 from ..settings import Settings, amount, whole
 from ..step.engine import check_model
@@ -32,7 +33,6 @@ from ..step.groups import plan_groups
 from ..step.optimizers import Optimizers, make_optimizers
 from ..store.record import Outcome
 from ..tasks.base import Task
-from .rehearsal import rehearsal, steps_of
 from ..views.layout import COLORS, GREY
 
 if TYPE_CHECKING:
@@ -65,10 +65,10 @@ def _sweep(model: nn.Module, data: Any, settings: Settings, start: float) -> tup
     rising = replace(settings, lr_schedule=lambda progress: (start / settings.lr) ** (1 - progress))
     rates: list[float] = []
     losses: list[float] = []
-    with rehearsal(model, data, rising) as setup:
+    with rehearsal(model, data, rising) as parts:
         if callable(settings.optimizer):
-            _check_follows_lr(setup.optimizers, model, settings)
-        for rate, result in steps_of(setup):
+            _check_follows_lr(parts.optimizers, model, settings)
+        for rate, result in steps_of(parts):
             if result.outcome is not Outcome.EMPTY:
                 rates.append(rate)
                 losses.append(result.loss)

@@ -17,11 +17,11 @@ from torch import nn
 
 from ..base.frontend import with_short_tracebacks
 from ..base.urls import local_path
-from ..data.opening import with_loader
+from ..data.inputs import with_loader
 from ..defaults import with_defaults
+from ..loop.prepare import rehearsal, steps_of
 from ..settings import Settings, whole
 from ..step.engine import check_model
-from .rehearsal import rehearsal, steps_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -102,14 +102,14 @@ def profile(
     steps, top = whole("steps", steps), whole("top", top)
     settings = with_defaults(lambda train, **given: with_loader(Settings(**given), train))(data, **options)
     model, settings = _copied(model, replace(settings, seed=settings.seed or 0, steps=WARMUP + steps))
-    with rehearsal(model, data, settings) as setup, ExitStack() as stack:
-        taken = steps_of(setup)
+    with rehearsal(model, data, settings) as parts, ExitStack() as stack:
+        taken = steps_of(parts)
         for _ in range(WARMUP):
             next(taken)
         if "KINETO_LOG_LEVEL" not in os.environ:  # or it announces its start and stop on standard error
             os.environ["KINETO_LOG_LEVEL"] = "6"
             stack.callback(os.environ.pop, "KINETO_LOG_LEVEL")
-        cuda = setup.engine.backend.cuda
+        cuda = parts.engine.cuda
         kinds = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * cuda]
         with torch.profiler.profile(activities=kinds) as profiler:
             for _ in range(steps):
