@@ -309,8 +309,8 @@ _CALM = 8  # batches
 class FreshWorkers:
     "`workers` that give what this process would load now."
 
-    def __init__(self, workers: Workers, changes: Changes):
-        self.workers, self.changes = workers, changes
+    def __init__(self, workers: Workers, changes: Changes, may_load_here: bool):
+        self.workers, self.changes, self.may_load_here = workers, changes, may_load_here
         self.seen = 0  # the invalidations of `changes` that have been acted on
         self.since = _CALM  # the batches since the last change
         self.is_here = False
@@ -329,7 +329,7 @@ class FreshWorkers:
 
     def _changed(self) -> None:
         self.workers.close()
-        self.is_here = self.since < _CALM and self.workers.work.init is None
+        self.is_here = self.since < _CALM and self.may_load_here
         self.in_a_row = self.in_a_row + 1 if self.since == 1 else 0
         self.seen, self.since = self.changes.invalidations, 0
         if self.in_a_row == 50:
@@ -371,7 +371,7 @@ class IndexedFeed(Feed):
             name=loading.name,
             error_in=_error_in if loading.workers_optional else None,
         )
-        self.fresh = FreshWorkers(self.workers, self.changes)
+        self.fresh = FreshWorkers(self.workers, self.changes, may_load_here=loading.worker_init_fn is None)
         self.detours = 0  # how often the workers were taken off the batches that they were loading ahead
 
     def _step_sizes(self, epoch: int) -> StepSizes:

@@ -311,20 +311,21 @@ def _check_lengths(loading: Loading, is_batched: bool) -> None:
         )
 
 
-def _loading(data: Any, loader: DataLoader[Any] | None, settings: Settings, device: torch.device) -> dict[str, Any]:
-    "The fields of `Loading` that a loader has a say in."
-    bs, collate, asked, init = settings.bs, settings.collate_fn, settings.dl_workers, None
-    if loader is not None:
-        if (batcher := _batching(loader)) is not None:
-            bs = batcher.batch_size
-        if loader.batch_sampler is not None and loader.collate_fn is not default_collate:
-            collate = loader.collate_fn
-        asked = loader.num_workers if asked is None else asked
-        init = loader.worker_init_fn
-    would_help = device.type != "cpu" and (is_stream(data) or not (in_memory(data) or len(data) <= 4 * bs))
-    workers = worker_count(asked, would_help, data, collate)
-    optional = asked is None or (workers > 0 and not init and may_not_suit_forks(data, collate))
-    return {"bs": bs, "collate_fn": collate, "workers": workers, "workers_optional": optional, "worker_init_fn": init}
+def _as_loader_has_it(loading: Loading, loader: DataLoader[Any]) -> Loading:
+    if (batcher := _batching(loader)) is not None:
+        loading = replace(loading, bs=batcher.batch_size)
+    if loader.batch_sampler is not None and loader.collate_fn is not default_collate:
+        loading = replace(loading, collate_fn=loader.collate_fn)
+    return replace(loading, worker_init_fn=loader.worker_init_fn)
+
+
+def _with_workers(loading: Loading, data: Any, asked: int | None, device: torch.device) -> Loading:
+    would_help = device.type != "cpu" and (is_stream(data) or not (in_memory(data) or len(data) <= 4 * loading.bs))
+    count = worker_count(asked, would_help, data, loading.collate_fn)
+    optional = asked is None or (
+        count > 0 and not loading.worker_init_fn and may_not_suit_forks(data, loading.collate_fn)
+    )
+    return replace(loading, workers=count, workers_optional=optional)
 
 
 def open_feed(
@@ -351,8 +352,10 @@ def open_feed(
         raise ValueError(f"{name} is empty. Check its paths, filters and split.")
     loading = Loading(
         name,
-        seed=seed,
+        settings.bs,
+        seed,
         drop_last=settings.drop_last,
+        collate_fn=settings.collate_fn,
         lengths=settings.lengths,
         skip_bad=settings.on_error == "skip",
         pin=device.type == "cuda",
@@ -361,8 +364,12 @@ def open_feed(
         fields=_fields(model, settings),
         keeps_order=keeps_order,
         stopping=stopping,
-        **_loading(data, loader, settings, device),
     )
+    workers = settings.dl_workers
+    if loader is not None:
+        loading = _as_loader_has_it(loading, loader)
+        workers = loader.num_workers if workers is None else workers
+    loading = _with_workers(loading, data, workers, device)
     is_run = loader is not None and _iterates_itself(loader)
     _check_lengths(loading, is_run or keeps_batches(data))
     if loader is not None and is_run:

@@ -221,7 +221,7 @@ class Stream:
         self.overrun.known = Known(**saved.get("known", {}))
         self.is_new &= epoch == 0 and "sum" not in saved
         has_state = self.stateful and not self.overrun.found_end()
-        origin = saved if has_state else {"epoch": epoch, "taken": 0, "state": None}
+        origin: Mark = saved if has_state else {"epoch": epoch, "taken": 0, "state": None}
         at_start = origin["state"] if origin["taken"] == 0 else origin.get("start", self.initial)
         found, taken = self._taken_up(origin, at_start), origin["taken"]
         while True:
@@ -242,8 +242,8 @@ class Stream:
             has_buffer = any(type(each).__name__ == "BufferShuffledExamplesIterable" for each in self.parts)
             for origin in [start] if has_buffer else [here, start]:
                 found = self._blocks_from(mark["epoch"], *origin)
-                block, again = next((each for each in found if each[1]["taken"] >= mark["taken"]), ([], {}))
-                if (again.get("taken"), again.get("sum")) == (mark["taken"], mark["sum"]):
+                block, again = next((each for each in found if each[1]["taken"] >= mark["taken"]), ([], None))
+                if again and (again["taken"], again["sum"]) == (mark["taken"], mark["sum"]):
                     self.dropped.clear()  # reported before the resume
                     yield block, again
                     yield from found
