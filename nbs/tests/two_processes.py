@@ -323,9 +323,11 @@ def main(root, one_shard, three_shards, *servers):
             work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
             return work.get_future().then(lambda done: done.value()[0])
 
-        state._setup.engine.parallel.host.register_comm_hook(None, hook)
+        made.call_args.args[0].register_comm_hook(None, hook)
 
-    fit(root / "exchanges", micro_bs=2, steps=4, callbacks=[At(1, count_exchanges)])
+    ddp = nn.parallel.DistributedDataParallel
+    with mock.patch.object(ddp, "__init__", autospec=True, side_effect=ddp.__init__) as made:
+        fit(root / "exchanges", micro_bs=2, steps=4, callbacks=[At(1, count_exchanges)])
     assert exchanges == [0, 0, 0], exchanges  # once a step, not once a micro-batch
 
     samples = list(tensors())

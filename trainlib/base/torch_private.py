@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'foreach_copy_', 'foreach_norm', 'is_view',
-           'writes_to', 'BATCH_NORMS', 'may_be_view', 'COUNTS_WRITES', 'CAN_POSE_AS_WORKER', 'fused_adamw_',
-           'GLOBAL_PRE_HOOKS', 'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN',
-           'uncounted', 'reads_found_inf', 'CountingFor', 'eager', 'as_worker', 'no_sigchld_handler', 'taken_apart']
+           'writes_to', 'BATCH_NORMS', 'COUNTS_WRITES', 'CAN_POSE_AS_WORKER', 'fused_adamw_', 'GLOBAL_PRE_HOOKS',
+           'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN', 'uncounted',
+           'reads_found_inf', 'CountingFor', 'eager', 'as_worker', 'no_sigchld_handler', 'taken_apart']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
 import sys
@@ -32,7 +32,6 @@ is_view = torch.Tensor._is_view
 writes_to = attrgetter("_version")
 BATCH_NORMS = torch.nn.modules.batchnorm._BatchNorm  # the base class of them all
 
-may_be_view = is_view
 COUNTS_WRITES = CAN_POSE_AS_WORKER = True
 
 # %% ../../nbs/base/torch_private.ipynb #9e088589

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HALF_DTYPES', 'WIDER', 'MOST_SHAPES', 'choose_precision', 'WideProbabilities', 'widened', 'torch_flags', 'Autotuning',
-           'choose_device', 'nothing', 'Backend']
+           'choose_device', 'Backend']
 
 # %% ../../nbs/step/device.ipynb #b03cd80f
 import os
@@ -136,10 +136,6 @@ def choose_device(wanted: Any, local_rank: int | None = None) -> torch.device:
     return torch.device("cuda", index)
 
 # %% ../../nbs/step/device.ipynb #78dc57a0
-def nothing() -> None:
-    pass
-
-
 class Backend:
     "Moves the model and batches to the device, and computes there at the chosen precision."
 

@@ -119,9 +119,6 @@ class Splitter:
         "Whether a piece is of a usual size, and so worth compiling for."
         return size == self.size or self.span is not None or self.is_sorting
 
-    def fitting(self, work: Callable[..., Any], *args: Any) -> Any:
-        return work(*args)
-
     def halves_for(self, error: BaseException) -> bool:
         'Under "auto", a lack of memory halves the pieces. Returns whether `error` did.'
         size = min(self.size, self.span or self.size)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from ..base.distributed import World
 from ..base.restoring import Buffers, borrowed
-from ..base.torch_private import may_be_view
+from ..base.torch_private import is_view
 from ..base.trees import map_leaves
 from ..base.weights import is_sharded, load_own_state, own_state
 from ..errors import Failure, PeerError
@@ -238,7 +238,7 @@ def check_can_shard(device: torch.device) -> None:
 
 # %% ../../nbs/step/parallel.ipynb #39a0a59a
 def _owned(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) and may_be_view(value) else value
+    return value.clone() if isinstance(value, Tensor) and is_view(value) else value
 
 
 def _without_views(module: nn.Module, args: Any, output: Any) -> Any:

@@ -23,11 +23,10 @@ from ..base.trees import map_tensors
 from ..base.weights import own_name
 from ..data.batches import Batch
 from ..settings import whole
-from .device import nothing
 from .engine import Engine
 from .meters import Meters, without_clashes
 from .optimizers import Optimizers
-from .step import Stepper, StepResult, TaskWithStep
+from .step import Stepper, StepResult, TaskWithStep, nothing
 from ..store.record import Outcome
 from ..tasks.base import LossError, Output, Task, as_output, takes_state
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -30,11 +31,12 @@ def pytest_report_header():
 
 
 @pytest.fixture(autouse=True)
-def without_picture_files(request, monkeypatch):
+def without_picture_files(request):
     "Drawing a run's files takes longer than these runs do, and has nothing to do with the device."
-    if request.module.__name__ != "test_examples":
-        monkeypatch.setattr("trainlib.views.live.Live._file", lambda *_: None)
-        monkeypatch.setattr("trainlib.views.charts.save_charts", lambda *_: None)
+    from kit import no_picture_files
+
+    with nullcontext() if request.module.__name__ == "test_examples" else no_picture_files():
+        yield
 
 
 def pytest_runtest_setup(item):

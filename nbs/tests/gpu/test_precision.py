@@ -80,6 +80,18 @@ def test_binary_cross_entropy(loss, precision):
     same_run(call(precision=precision, stop_at=7).resume(), run)
 
 
+def test_binary_cross_entropy_that_begins_after_the_trial():
+    def task(model, batch, state):
+        return bce_in_forward(model, batch) if state.step >= 3 else F.mse_loss(model(batch[0]), batch[1])
+
+    def call(**more):
+        return fit(None, mlp(1, nn.Sigmoid()), yes_or_no(), None, task=task, deterministic=True, **more)
+
+    run = call()
+    assert run.status == "finished"
+    same_run(call(stop_at=7).resume(), run)
+
+
 def test_a_confident_sigmoid_is_not_rounded_to_one():
     model, data = mlp(1, nn.Sigmoid()), TensorDataset(torch.zeros(4, 8), torch.zeros(4, 1))
     model[2].weight.data.zero_()

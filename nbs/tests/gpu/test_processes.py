@@ -1,5 +1,6 @@
 "Loader workers that the user did not ask for, and runs in other processes."
 
+import json
 import os
 from functools import partial
 
@@ -36,7 +37,7 @@ def three_cores(monkeypatch):
 
 def test_automatic_workers_give_the_same_run(three_cores):
     run = exact(data=Augmented(), dl_workers=None)
-    assert run._record.info.summary["workers"] == 2
+    assert json.loads((run.path / "run.json").read_text())["summary"]["workers"] == 2
     same(run.model, exact(data=Augmented()).model)
 
 
