@@ -29,7 +29,6 @@ from trainlib.base.weights import (
     warn_of_scales,
 )
 from ..errors import RunError, StoreError
-from ..remote.remote_folder import obtained
 from .folder import RunFolder, folder_at, is_run
 from .run_info import read_info
 from .snapshots import read_snapshot
@@ -182,16 +181,15 @@ def _ties(state: Mapping[str, Any]) -> list[list[str]]:
     return [tied for tied in names.values() if len(tied) > 1]
 
 
-def init_from(model: nn.Module, source: Any) -> str:
-    "Load what fits of `source` into `model`. Returns a line for the log."
-    with obtained(getattr(source, "path", source), "init_from") as path:
-        theirs, ours = {own_name(k): v for k, v in _read(path).items()}, own_state(model)
-        folder = (RunFolder(path).find_run() or path) if path.is_dir() else path.parent
-        if is_run(folder):
-            with suppress(RunError, OSError):  # a weight file is of use without its record
-                warn_of_scales(model, read_info(folder).summary.get("adapter_scales"))
-        else:
-            warn_of_exported_scales(model, folder)
+def init_from(model: nn.Module, path: Path) -> str:
+    "Load what fits of the weights at `path` into `model`. Returns a line for the log."
+    theirs, ours = {own_name(k): v for k, v in _read(path).items()}, own_state(model)
+    folder = (RunFolder(path).find_run() or path) if path.is_dir() else path.parent
+    if is_run(folder):
+        with suppress(RunError, OSError):  # a weight file is of use without its record
+            warn_of_scales(model, read_info(folder).summary.get("adapter_scales"))
+    else:
+        warn_of_exported_scales(model, folder)
     adapter = exported_names(model, ours)
     expected = list(adapter.values()) if (theirs.keys() - ours.keys()) & adapter.keys() else list(ours)
     theirs = {name if name in ours else adapter.get(name, name): value for name, value in theirs.items()}

@@ -212,11 +212,6 @@ class Drawn:
         if data:
             self.waiting.append(_HEAD.pack(step, kind, len(data)) + data)
 
-    def note(self, step: int, batch: Any) -> None:
-        from trainlib.data.step_samples import samples_in
-
-        self.add(step, samples_in(batch))
-
     def flush(self) -> None:
         if not self.waiting:
             return
