@@ -236,14 +236,12 @@ class CallOptions:
 _FUNCTIONS = ("loss_fn", "task", "optimizer", "collate_fn", "lengths", "visual_class")
 _OBJECTS = ("metrics", "val_metrics", "callbacks", "curriculum", "profiler", "trainable_params", "init_from")
 # These say nothing about the run, once the call is over. The run's list of changes has what `skip` did.
-_UNRECORDED = ("resume", "on_stop", "skip", "check_split", "stop_at", "max_time", "background", "quiet", "rules")
+_UNRECORDED = ("resume", "on_stop", "skip", "check_split", "stop_at", "max_time", "background", "quiet")
 
 
 @dataclass(frozen=True)
 class Settings(CallOptions, Execution, Recipe):
     "See `train` for the meaning of each field."
-
-    rules: int = 2
 
     def __post_init__(self) -> None:
         for part in (Recipe, Execution, CallOptions):

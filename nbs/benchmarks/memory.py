@@ -37,7 +37,7 @@ def by_hand(model, data, device):
 
 class SnapshotBuffers(Callback):
     def on_end(self, state):
-        self.size = sum(t.nbytes for kind in state._checkpoints.snapshots.stage.buffers.values() for t in kind)
+        self.size = sum(t.nbytes for kind in state._snapshots.stage.buffers.values() for t in kind)
 
 
 def with_trainlib(model, data, device):

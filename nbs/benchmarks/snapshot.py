@@ -19,9 +19,9 @@ class Compare(Callback):
     "Between snapshots, once the last is written, saves the same state as a hand loop would."
 
     def on_step(self, state):
-        state._checkpoints.snapshots.writer.wait()
+        state._snapshots.writer.wait()
         memory.append(psutil.Process().memory_info().rss)
-        staged.append(sum(t.nbytes for kind in state._checkpoints.snapshots.stage.buffers.values() for t in kind))
+        staged.append(sum(t.nbytes for kind in state._snapshots.stage.buffers.values() for t in kind))
         if state.step % 2:
             began = time.perf_counter()
             with open(state.path / "plain", "wb") as file:

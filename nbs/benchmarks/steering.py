@@ -14,11 +14,11 @@ from step import TakeTurns
 from trainlib.bench.workloads import hand_steps, mlp, with_trainlib
 from trainlib.data.plan import Plan
 from trainlib.loop.steering import Steering
-from trainlib.store import snapshots as retention
+from trainlib.store import snapshots
 from trainlib.store.change_log import request
 
 STEPS, TURN, ROUNDS = 20_000, 500, 3
-ADDED = [(Steering, "follow"), (Steering, "look"), (Steering, "agree"), (Plan, "at"), (retention, "prune_snapshots")]
+ADDED = [(Steering, "follow"), (Steering, "look"), (Steering, "agree"), (Plan, "at"), (snapshots, "prune_snapshots")]
 
 
 def paired(work, steered):
@@ -28,7 +28,7 @@ def paired(work, steered):
     def asked(self):
         looks.append(self.record.path)
         if steered and len(looks) % 10 == 0:
-            request(self.record.path, {"lr": self.setup.settings.lr * (1 - len(looks) / 1000)})
+            request(self.record.path, {"lr": self.begun.lr * (1 - len(looks) / 1000)})
         look(self)
 
     with mock.patch.object(Steering, "look", asked):

@@ -18,7 +18,6 @@ from pandas.testing import assert_frame_equal
 from torch import nn
 
 from trainlib import EMA, Callback, Run
-from trainlib.loop.trainer import CHORE_SECONDS
 
 
 class Hand(Callback):
@@ -32,7 +31,7 @@ class Hand(Callback):
             self.thread = threading.Thread(target=Run(state.path).set, kwargs=self.values)
             self.thread.start()
             until(lambda: list(state.path.glob(".set-*")))
-            time.sleep(CHORE_SECONDS)
+            time.sleep(0.25)  # a run looks for requests four times a second
 
 
 def based(seed=0):
