@@ -26,7 +26,7 @@ from .base.frontend import in_notebook, with_short_tracebacks
 from .data.curriculum import Curriculum
 from .data.inputs import with_loader
 from .data.step_samples import sources_of
-from .defaults import check_folder, refuse_unknown, with_defaults
+from .defaults import check_folder, in_use, refuse_unknown, with_defaults
 from .errors import add_note, never
 from .loop.call import Asked, Call, is_as_left, noting_weights
 from .loop.callback import Callback
@@ -164,9 +164,9 @@ def _in_background(run: Run) -> str:
 def _execute(call: Call) -> Path:
     settings = call.settings
     if _launches(settings):
-        from trainlib.launch import launcher as launch
+        from trainlib.launch import launcher
 
-        return launch.background(call) if settings.background else launch.foreground(call)
+        return launcher.background(call) if settings.background else launcher.foreground(call)
     if call.is_replay:  # which shows nothing
         return fit(call, lambda record: nullcontext(never))
     viewed = []
@@ -199,7 +199,7 @@ def _checked_call(arguments: dict[str, Any]) -> Call:
     root, settings = localized(root, "checkpoint_path").absolute(), with_loader(Settings(**rest), data)
     settings = replace(settings, note=without_credentials(settings.note), config=without_credentials(settings.config))
     was_trained = settings.init_from is None and is_as_left(model)
-    return Call(root, model, data, val, settings, was_trained=was_trained)
+    return Call(root, model, data, val, settings, defaults=in_use.get(), was_trained=was_trained)
 
 
 @with_short_tracebacks

@@ -30,7 +30,6 @@ from .errors import RunError
 from .loop.call import Asked, Call, Origin
 from .loop.fork import check_fixed, check_length
 from .loop.steering import check_skip, checked
-from .store import folder
 from .store.change_log import STEERABLE
 from .store.folder import folder_at
 from .store.lineage import parent_of
@@ -103,7 +102,7 @@ def _rebuild(call: Call, parent: Record, origin: Origin, step: int, execute: Cal
 def _tidy(root: Path) -> None:
     "Remove the replays that failed or were killed, and those that no fork has taken for a day."
     with suppress(OSError):
-        for run in folder.runs_under(root / REBUILDING):
+        for run in folder_at(root / REBUILDING).runs():
             status, age = Record(run).info.status, time.time() - (run / "run.json").stat().st_mtime
             if status == "failed" or (status != "running" and age > 24 * 3600):
                 bins.remove(run)

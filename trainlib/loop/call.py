@@ -24,7 +24,6 @@ from torch import nn
 import trainlib
 from ..base import files
 from ..base.rng import derive
-from ..defaults import in_use
 from ..settings import Settings
 from ..store.folder import folder_at
 from ..store.run_info import RunInfo, read_info
@@ -63,7 +62,7 @@ class Call:
     val: Any
     settings: Settings
     claimed: tuple[Path, int | None] | None = None  # a folder that the launcher has made, and its lock
-    defaults: str = field(default_factory=in_use.get)  # what came from the project's file
+    defaults: str = ""  # what came from the project's file
     was_trained: bool = False  # whether the model has the weights that an earlier call left
     asked: Asked = field(default_factory=Asked)
     origin: Origin | None = None
