@@ -6,7 +6,7 @@
 __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'foreach_copy_', 'foreach_norm', 'is_view',
            'writes_to', 'BATCH_NORMS', 'may_be_view', 'COUNTS_WRITES', 'CAN_POSE_AS_WORKER', 'fused_adamw_',
            'GLOBAL_PRE_HOOKS', 'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN',
-           'uncounted', 'reads_found_inf', 'CountingFor', 'eager', 'as_worker', 'no_sigchld_handler', 'taken_apart']
+           'uncounted', 'reads_found_inf', 'Counting', 'eager', 'as_worker', 'no_sigchld_handler', 'taken_apart']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
 import sys
@@ -56,12 +56,12 @@ CUDA_RNN = torch.ops.aten._cudnn_rnn
 uncounted = _disable_current_modes
 
 
-class CountingFor(TorchDispatchMode):
+class Counting(TorchDispatchMode):
     "Only inside `eager`, since nothing hides it from the compiler."
 
-    def __init__(self, counter: FlopCounterMode):
+    def __init__(self, more_formulas: dict[Any, Any]):
         super().__init__()
-        self.counter = counter
+        self.counter = FlopCounterMode(display=False, custom_mapping=more_formulas)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -39,20 +39,27 @@ class AdamW(torch.optim.AdamW):
         bad, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         with torch.no_grad():
             for group in self.param_groups:
-                params = [p for p in group["params"] if p.grad is not None]
+                params, grads, means, squares = [], [], [], []
+                steps: Any = []
+                for p in group["params"]:
+                    if (grad := p.grad) is not None:
+                        state = self.state[p] or self._begin(p)
+                        params.append(p)
+                        grads.append(grad)
+                        means.append(state["exp_avg"])
+                        squares.append(state["exp_avg_sq"])
+                        steps.append(state["step"])
                 if not params:
                     continue
-                states = [self.state[p] or self._begin(p) for p in params]
-                steps: Any = [state["step"] for state in states]
                 if steps[0].is_cpu:
                     foreach_add_(steps, _ONE, alpha=1.0)
                 else:
                     foreach_add_(steps, 1)
                 fused_adamw_(
                     params,
-                    [p.grad for p in params],
-                    [state["exp_avg"] for state in states],
-                    [state["exp_avg_sq"] for state in states],
+                    grads,
+                    means,
+                    squares,
                     [],
                     steps,
                     lr=group["lr"],

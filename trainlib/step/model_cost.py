@@ -16,15 +16,8 @@ from typing import Any
 
 import torch
 from torch import Size, nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from trainlib.base.torch_private import (
-    CPU_ATTENTION,
-    CPU_RNN,
-    CUDA_RNN,
-    CountingFor,
-    eager,
-)
+from ..base.torch_private import CPU_ATTENTION, CPU_RNN, CUDA_RNN, Counting, eager
 from ..base.weights import adapter_scales, uncompiled
 from ..data.batches import outline
 from ..data.feed import Feed
@@ -49,10 +42,10 @@ _MORE_FORMULAS = {
 # %% ../../nbs/step/model_cost.ipynb #87e74252
 def counted(forward: Callable[[], Output], data: Any, size: int, facts: dict[str, Any]) -> Output:
     "`forward()`, which runs the task on `data`. Its cost and shapes are added to `facts`."
-    output, counter = None, FlopCounterMode(display=False, custom_mapping=_MORE_FORMULAS)
-    with suppress(Exception), eager(), CountingFor(counter):  # an error of the model's own comes again below
+    output = None
+    with suppress(Exception), eager(), Counting(_MORE_FORMULAS) as counting:  # a model's own error comes again below
         output = forward()
-        facts["macs"] = int(counter.get_total_flops()) // (2 * size)
+        facts["macs"] = int(counting.counter.get_total_flops()) // (2 * size)
     output = output or forward()
     with suppress(Exception):  # the predictions may be any object of the user's
         facts.update(batch=outline(data), predictions=None if output.preds is None else outline(output.preds))
