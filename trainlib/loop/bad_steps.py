@@ -20,11 +20,12 @@ from ..errors import Failure, Interrupted, PeerError, add_note
 from .checkpoints import Checkpoints
 from .recovery import IN_A_ROW, Rollback
 from .setup import Setup
-from ..step.checks import finite_in_fp32
 from ..step.device import WIDER
-from ..step.results import Outcome, StepResult
+from ..step.step import StepResult
 from ..step.tracing import all_finite
+from ..step.trial import finite_in_fp32
 from ..store.change_log import Change, span
+from ..store.record import Outcome
 from ..store.snapshots import write_bundle
 from ..store.weight_files import FrozenMissing
 from ..tasks.base import moment_of

@@ -20,8 +20,8 @@ from .hooks import Hooks
 from .interrupts import Interrupts
 from .recording import Results
 from .recovery import Rollback
-from ..step.results import Outcome, StepResult
-from ..store.record import add_usage
+from ..step.step import StepResult
+from ..store.record import Outcome, add_usage
 
 # %% ../../nbs/loop/loop.ipynb #f12627d0
 class Loop:

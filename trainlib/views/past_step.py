@@ -15,9 +15,8 @@ from pathlib import Path
 from ..base import files
 from ..data.step_samples import Samples, Sources
 from ..settings import whole
-from ..step.results import Outcome
 from ..store.folder import folder_at
-from ..store.record import Record
+from ..store.record import Outcome, Record
 from .formatting import duration, number, plural
 
 # %% ../../nbs/views/past_step.ipynb #bd082c94
