@@ -277,7 +277,7 @@ def _take_lock(descriptor: int, shared: bool = False) -> bool:
         raise files.NoLocks(error.errno, error.strerror) from None
     return True
 
-# %% ../../nbs/store/folder.ipynb #325b9094
+# %% ../../nbs/store/folder.ipynb #2e1c4cdc
 SIGN_SECONDS, STALE_SECONDS = 5.0, 60.0
 
 
