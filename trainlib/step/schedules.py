@@ -197,9 +197,6 @@ class Schedule:
                 stacklevel=2,
             )
 
-    def peaks(self, optimizer: Any) -> list[float]:
-        return self.last_peaks
-
     def observe(self, value: float, maximize: bool) -> None:
         "Hear the monitored value of a validation."
         if self.patience.observe(value, maximize) == self.constants.get("patience"):
