@@ -24,7 +24,7 @@ from .base.docstrings import completed
 from .base.files import shown
 from .base.frontend import in_notebook, with_short_tracebacks
 from .data.curriculum import Curriculum
-from .data.opening import with_loader
+from .data.inputs import with_loader
 from .data.step_samples import sources_of
 from .defaults import check_folder, refuse_unknown, with_defaults
 from .errors import add_note, never
@@ -164,7 +164,7 @@ def _in_background(run: Run) -> str:
 def _execute(call: Call) -> Path:
     settings = call.settings
     if _launches(settings):
-        from trainlib.launch import launch
+        from trainlib.launch import launcher as launch
 
         return launch.background(call) if settings.background else launch.foreground(call)
     if call.is_replay:  # which shows nothing

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['FIXED', 'check_fixed', 'check_length', 'what_differs', 'Fork']
 
-# %% ../../nbs/loop/fork.ipynb #1c05d52f
+# %% ../../nbs/loop/fork.ipynb #796e639f
 import warnings
 from contextlib import suppress
 from typing import Any
 
 from ..base import files as bins
-from ..data.splits import TRAINING, Fingerprints
+from ..data.fingerprints import Fingerprints
 from ..errors import ResumeError, RunError
 from .call import Origin
 from .checkpoints import Checkpoints
@@ -22,11 +22,11 @@ from .steering import Steering
 from ..store.change_log import Change, Changes
 from ..store.folder import all_snapshots
 from ..store.lineage import share_frozen
-from ..store.run_info import RunInfo
+from ..store.run_info import TRAINING, RunInfo
 from ..store.snapshots import read_snapshot
 from ..store.weight_files import read_frozen
 
-# %% ../../nbs/loop/fork.ipynb #d029961f
+# %% ../../nbs/loop/fork.ipynb #3100b4c2
 FIXED = ("bs", "shape of", "optimizer", "optimizer option", "monitor", "maximize")
 
 
@@ -88,7 +88,7 @@ def what_differs(target: Target, new: RunInfo, prints: Fingerprints) -> dict[str
         differing["val"] = sizes
     return differing
 
-# %% ../../nbs/loop/fork.ipynb #4d0481ff
+# %% ../../nbs/loop/fork.ipynb #8c3a9389
 _OWN = ("params", "names", "lr", "peak_lr", "weight_decay")
 
 
@@ -130,7 +130,7 @@ def _fitted(state: dict[str, Any], parts: Parts, differing: dict[str, Any]) -> d
         state["data changes"] = {}
     return state
 
-# %% ../../nbs/loop/fork.ipynb #15b029d5
+# %% ../../nbs/loop/fork.ipynb #50a86abb
 def _inherited(changes: Changes, step: int, reshaped: bool) -> list[Change]:
     def stays(change: Change) -> bool:
         if reshaped and change.name == "steps":

@@ -22,7 +22,7 @@ from ..base import files as bins
 from ..base.distributed import World
 from ..base.weights import load_own_state
 from ..data.feed import Feed
-from ..data.splits import Fingerprints
+from ..data.fingerprints import Fingerprints
 from ..errors import ResumeError, RunError
 from .call import Call, default_seed, first_info
 from .callback import overrides

@@ -19,8 +19,8 @@ from torch import nn
 from ..base import files
 from ..base.distributed import joined, local_rank
 from ..data.batches import Batch
+from ..data.fingerprints import Fingerprints
 from ..data.plan import Plan
-from ..data.splits import Fingerprints
 from ..data.step_samples import is_noted, samples_in
 from ..errors import DivergedError, Failure, Interrupted, PeerError, ShardError, add_note, never
 from .bad_steps import BadSteps

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERSION', 'BLOCK', 'lanes_for', 'Places', 'Lane', 'cut_lanes', 'Epoch', 'ShardOrder']
 
-# %% ../../nbs/shards/shuffle.ipynb #b5600056
+# %% ../../nbs/shards/shuffle.ipynb #93a6a7ae
 import warnings
 from typing import Any, NamedTuple
 
@@ -13,10 +13,10 @@ import numpy as np
 
 from ..base.distributed import machine_count
 from ..base.rng import derive, permutation, scramble
-from ..data.order import Order, share
+from ..data.samplers import Order, share
 from .cache import Prefetcher, Store
 
-# %% ../../nbs/shards/shuffle.ipynb #b88ae1da
+# %% ../../nbs/shards/shuffle.ipynb #68c7cbe7
 VERSION = 1
 
 
@@ -47,7 +47,7 @@ class Places:
         rounds, rest = divmod(n, self.round)
         return rounds * self.rates + np.bincount(self.owners_of(rest), minlength=self.width)
 
-# %% ../../nbs/shards/shuffle.ipynb #ae353d70
+# %% ../../nbs/shards/shuffle.ipynb #7d9f7ddc
 class Lane(NamedTuple):
     "Pieces of shards, in reading order. A piece is a range of its shard's shuffle."
 
@@ -70,7 +70,7 @@ def cut_lanes(counts: np.ndarray, quotas: np.ndarray, seed: int) -> list[Lane]:
         lanes.append(Lane(ring[inside], start - begins[inside], np.append(0, np.cumsum(end - start))))
     return lanes
 
-# %% ../../nbs/shards/shuffle.ipynb #f4cd2864
+# %% ../../nbs/shards/shuffle.ipynb #eb40a82d
 class Epoch:
     "The samples of one epoch. With `whole`, each lane is shuffled as a whole."
 
@@ -111,7 +111,7 @@ class Epoch:
         samples[np.argsort(owners.astype(np.min_scalar_type(places.width)), kind="stable")] = np.concatenate(parts)
         return samples
 
-# %% ../../nbs/shards/shuffle.ipynb #375f1d29
+# %% ../../nbs/shards/shuffle.ipynb #8759c5f9
 BLOCK = 2**13  # About this many samples are worked out at a time.
 
 

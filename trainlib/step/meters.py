@@ -23,14 +23,13 @@ from torch import Tensor, nn
 from ..base.distributed import World
 from ..base.rng import preserved
 from ..base.trees import leaves, map_tensors
-from ..data.batches import outline
-from ..data.joining import Collection, joined, size_of
+from ..data.batches import Collection, joined, outline, size_of
 from ..errors import add_note
 from ..metrics import _WholeSet
 from .device import widened
 from ..tasks.base import Output, Reading, Task
 
-# %% ../../nbs/step/meters.ipynb #9ccfbf3d
+# %% ../../nbs/step/meters.ipynb #2e507326
 Sums = dict[str, tuple[Any, Any]]
 
 
@@ -93,7 +92,7 @@ def without_clashes(*groups: Mapping[str, Any]) -> dict[str, Any]:
         merged |= group
     return merged
 
-# %% ../../nbs/step/meters.ipynb #6d940c12
+# %% ../../nbs/step/meters.ipynb #8adb7d03
 class Scored(NamedTuple):
     "What the metrics are given of one piece of a batch."
 
@@ -209,7 +208,7 @@ class MetricFunction:
                 stacklevel=2,
             )
 
-# %% ../../nbs/step/meters.ipynb #cb589127
+# %% ../../nbs/step/meters.ipynb #0146bfbb
 def _is_object(metric: Any) -> bool:
     return hasattr(metric, "update") and hasattr(metric, "compute")
 
@@ -278,7 +277,7 @@ class MetricObject:
             text = f"train_{self.name} cannot be merged over processes, so its next value is of fewer samples."
             warnings.warn(text, stacklevel=2)
 
-# %% ../../nbs/step/meters.ipynb #0a000e03
+# %% ../../nbs/step/meters.ipynb #15d1f70f
 def _as_one(kept: list[Scored]) -> tuple[Any, Any]:
     preds, targets, _, sizes = map(list, zip(*kept))
     tokens = all(isinstance(p, Tensor) and getattr(t, "shape", None) == p.shape[:2] for p, t in zip(preds, targets))
@@ -289,7 +288,7 @@ def _as_one(kept: list[Scored]) -> tuple[Any, Any]:
         targets = [F.pad(t, (0, longest - t.shape[1]), value=-100) for t in targets]
     return joined(preds, sizes, time_first), joined(targets, sizes, time_first)
 
-# %% ../../nbs/step/meters.ipynb #cf28cac2
+# %% ../../nbs/step/meters.ipynb #a60ed5da
 LOOKS, MOST_BYTES = 3, 2**28
 
 

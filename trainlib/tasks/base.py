@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from ..base.weights import uncompiled
 from ..data.batches import outline
-from ..data.fields import fields_taken
+from ..data.collation import fields_taken
 from ..data.packing import is_packed_rows
 from ..data.plan import Plan
 from ..metrics import _Reading as Reading
@@ -317,7 +317,7 @@ def run_task(task: Task, model: Any, batch: Any, size: int, target: Any = None, 
         plain._stated = [name for name, weight in given.items() if weight is not None]
     return plain
 
-# %% ../../nbs/tasks/base.ipynb #a96854f3
+# %% ../../nbs/tasks/base.ipynb #0716505a
 class Moment(NamedTuple):
     step: int  # taken so far, so 0 in the first
     epoch: int  # from 0
@@ -340,7 +340,7 @@ def takes_state(task: Any) -> bool:
         return parameters["state"].default is inspect.Parameter.empty and "state" not in list(parameters)[:2]
     return False
 
-# %% ../../nbs/tasks/base.ipynb #7b00d2c1
+# %% ../../nbs/tasks/base.ipynb #9436008a
 _FOR_GENERATION = ("past_key_values", "encoder_last_hidden_state", "cache_params", "mems")
 
 
@@ -366,7 +366,7 @@ def split_result(result: Any, had_target: bool) -> Output:
             return Output(last, rest[0] if len(rest) == 1 else tuple(rest))
     return Output(None, result)
 
-# %% ../../nbs/tasks/base.ipynb #d644d769
+# %% ../../nbs/tasks/base.ipynb #b7c89050
 NO_TARGET = ()
 
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from ..base.frontend import with_short_tracebacks
 from ..base.urls import local_path
-from ..data.opening import with_loader
+from ..data.inputs import with_loader
 from ..defaults import with_defaults
 from ..loop.prepare import rehearsal, steps_of
 from ..settings import Settings, whole
