@@ -24,15 +24,14 @@ from .base.docstrings import completed
 from .base.files import shown
 from .base.frontend import in_notebook, with_short_tracebacks
 from .data.curriculum import Curriculum
-from .data.opening import with_loader
+from .data.inputs import with_loader
 from .data.step_samples import sources_of
 from .defaults import check_folder, refuse_unknown, with_defaults
 from .errors import add_note, never
-from .loop.call import Asked, Call
+from .loop.call import Asked, Call, is_as_left, noting_weights
 from .loop.callback import Callback
-from .loop.fit import fit
-from .loop.provenance import is_as_left, noting_weights
 from .loop.steering import checked
+from .loop.trainer import fit
 from .remote.remote_folder import localized, without_credentials
 from .run import Run
 from .settings import Settings, whole
@@ -141,7 +140,7 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
         if at is None:
             run = Run(_execute(call))
         else:
-            from trainlib.launch.rebuilding import fork
+            from trainlib.rebuild import fork
 
             run = Run(fork(call, _checked_call(parents) if parents else call, _past_step(at), _execute))
     if call.settings.background and not call.settings.quiet:
@@ -165,7 +164,7 @@ def _in_background(run: Run) -> str:
 def _execute(call: Call) -> Path:
     settings = call.settings
     if _launches(settings):
-        from trainlib.launch import launch
+        from trainlib.launch import launcher as launch
 
         return launch.background(call) if settings.background else launch.foreground(call)
     if call.is_replay:  # which shows nothing

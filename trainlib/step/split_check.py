@@ -29,9 +29,8 @@ from ..base.rng import preserved, seed_all
 from ..base.torch_private import BATCH_NORMS, eager
 from ..base.trees import leaves, map_tensors
 from ..base.weights import own_name
-from ..data.batches import Batch, take, to_device
-from ..data.joining import size_of
-from ..data.order import share
+from ..data.batches import Batch, size_of, take, to_device
+from ..data.samplers import share
 from ..data.workers import dumps
 from .engine import Engine
 from .meters import Entry

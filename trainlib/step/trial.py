@@ -6,7 +6,7 @@
 __all__ = ['check_boundaries', 'trial', 'try_training_batch', 'choose_monitor', 'try_single_sample', 'more_is_better',
            'warn_of_surprises', 'finite_in_fp32']
 
-# %% ../../nbs/step/trial.ipynb #19fe9391
+# %% ../../nbs/step/trial.ipynb #b6665442
 import re
 import warnings
 from collections.abc import Iterator
@@ -24,9 +24,9 @@ from ..base.torch_private import BATCH_NORMS
 from ..base.trees import leaves, map_tensors
 from ..base.weights import is_sharded
 from ..data.batches import Batch, Pieces, outline, take
-from ..data.order import share
 from ..data.packing import is_packed_rows
 from ..data.plan import Plan
+from ..data.samplers import share
 from ..errors import add_note
 from ..settings import Settings
 from .engine import Engine
@@ -39,7 +39,7 @@ from .tracing import all_finite
 from ..tasks.base import LossError, Output
 from ..tasks.model_probes import awake, gaps, trial_rows
 
-# %% ../../nbs/step/trial.ipynb #6edb1604
+# %% ../../nbs/step/trial.ipynb #abc574d8
 _TELL_IT = (
     "A model of your own needs a parameter position_ids or mask, and must attend by it. A task of your own must pass "
     "position_ids on, and to a Hugging Face model also use_cache=False and no attention_mask."
@@ -71,7 +71,7 @@ def check_boundaries(engine: Engine, batch: Batch) -> None:
     if (complaint := _complaint(engine, rows)) and engine.world.is_main:
         warnings.warn(f"the sequences of Packed {complaint}", stacklevel=2)
 
-# %% ../../nbs/step/trial.ipynb #13abff9c
+# %% ../../nbs/step/trial.ipynb #90df7a2b
 def _check_logits(output: Output, settings: Settings) -> None:
     "Yes-or-no metrics say yes above 0, where every probability is."
     preds, target = output.preds, output.target
@@ -186,7 +186,7 @@ def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
         cut = f", in pieces of micro_bs={settings.micro_bs}" if isinstance(settings.micro_bs, int) else ""
         add_note(error, f"This came from a trial of the first training batch, {outline(batch.data)}{cut}.")
 
-# %% ../../nbs/step/trial.ipynb #7dc0fe0d
+# %% ../../nbs/step/trial.ipynb #489a5462
 def choose_monitor(monitor: str, train: list[str] | None, val: list[str], may_record: bool = False) -> tuple[str, bool]:
     "The column to monitor, and whether a callback must record it. `train` is None where no batch was tried."
     if "loss" not in val and monitor == "val_loss":
@@ -202,7 +202,7 @@ def choose_monitor(monitor: str, train: list[str] | None, val: list[str], may_re
     near = get_close_matches(monitor, columns, n=8, cutoff=0)
     raise ValueError(f"monitor={monitor!r} is not something that this run records. Choose from {near}.")
 
-# %% ../../nbs/step/trial.ipynb #6cc9f356
+# %% ../../nbs/step/trial.ipynb #abaf038e
 def try_single_sample(engine: Engine, batch: Batch, plan: Plan) -> None:
     "If some step will give a training BatchNorm one sample, find out now whether it takes that."
     processes = engine.world.size
@@ -247,7 +247,7 @@ def warn_of_surprises(settings: Settings, monitor: str, has_validation: bool) ->
     if monitor != settings.monitor and settings.all_metrics() and has_validation:
         warnings.warn("the validation has no loss, so best.pt follows train_loss. Pass monitor=.", stacklevel=2)
 
-# %% ../../nbs/step/trial.ipynb #05a86383
+# %% ../../nbs/step/trial.ipynb #aca1f818
 def finite_in_fp32(engine: Engine, splitter: Splitter, batch: Batch, seed: int) -> bool | None:
     "Whether this process's loss and gradient are finite in fp32. None if that cannot be tried."
     if engine.in_lockstep:

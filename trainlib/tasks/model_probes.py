@@ -6,7 +6,7 @@
 __all__ = ['Rows', 'LEAK', 'Call', 'tried', 'scored_labels', 'labels_reading', 'labels_within', 'who_sees_whom', 'Way',
            'trial_rows', 'Gaps', 'gaps', 'awake', 'way_for']
 
-# %% ../../nbs/tasks/model_probes.ipynb #a16393ce
+# %% ../../nbs/tasks/model_probes.ipynb #ad8f8414
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -21,17 +21,17 @@ from ..base.rng import preserved
 from ..base.torch_private import uncounted
 from ..base.weights import is_sharded, uncompiled
 from ..data.batches import to_device
-from ..data.fields import fields_taken
+from ..data.collation import fields_taken
 from ..data.packing import SEQUENCE, row_of
 from ..metrics import _Reading as Reading
 
-# %% ../../nbs/tasks/model_probes.ipynb #b382ca7d
+# %% ../../nbs/tasks/model_probes.ipynb #92a6c55a
 def tried(model: Any, f: Callable[[Any], Any], device: torch.device) -> Any:
     "`f(model)`, as a trial, which the summary's count of operations does not see."
     with in_mode(uncompiled(model), False), torch.no_grad(), preserved(device), uncounted():
         return f(uncompiled(model))
 
-# %% ../../nbs/tasks/model_probes.ipynb #205fc057
+# %% ../../nbs/tasks/model_probes.ipynb #1f2f58b1
 _first_scored: "WeakKeyDictionary[Any, int | None]" = WeakKeyDictionary()
 
 
@@ -64,7 +64,7 @@ def scored_labels(model: Any, inputs: Mapping[str, Any], result: Any) -> Tensor 
     first = _first_scored[model]
     return None if first is None else (labels[..., first:] != ignored).sum()
 
-# %% ../../nbs/tasks/model_probes.ipynb #2d9ff592
+# %% ../../nbs/tasks/model_probes.ipynb #78081846
 def labels_reading(model: Any, labels: Any, result: Any) -> Reading:
     "How the logits go with the labels, once `scored_labels` has asked."
     first = _first_scored.get(uncompiled(model)) if _is_theirs(result) else None
@@ -75,7 +75,7 @@ def labels_reading(model: Any, labels: Any, result: Any) -> Reading:
         return Reading(dim=2, shift=1, lead=result["logits"].shape[1] - labels.shape[1])
     return Reading(dim=2, shift=first)
 
-# %% ../../nbs/tasks/model_probes.ipynb #378264bc
+# %% ../../nbs/tasks/model_probes.ipynb #bc86b178
 Rows = Mapping[str, Tensor]
 
 
@@ -88,7 +88,7 @@ def who_sees_whom(positions: Tensor) -> Tensor:
     sequence = (positions == 0).cumsum(1)
     return (sequence[:, :, None] == sequence[:, None, :]).tril()
 
-# %% ../../nbs/tasks/model_probes.ipynb #85377429
+# %% ../../nbs/tasks/model_probes.ipynb #cf8efba9
 class Way(NamedTuple):
     positions: bool
     mask: str | None
@@ -120,7 +120,7 @@ def _ways(model: nn.Module, length: int) -> list[Way]:
     masks = [None, "padding"] if slides else [None, "padding", "by head", "added", "square"]
     return [Way(True, mask) for mask in masks]
 
-# %% ../../nbs/tasks/model_probes.ipynb #e871e29b
+# %% ../../nbs/tasks/model_probes.ipynb #7f1fa8b5
 def trial_rows(tokens: Tensor) -> dict[str, Tensor]:
     length = min(tokens.shape[1], 12)
     known = tokens.clamp(min=0).cpu().unique().tolist()
@@ -156,7 +156,7 @@ def gaps(preds: Any, length: int) -> Gaps | None:
     spread = (first.max() - first.min()).item() or 1.0
     return Gaps((second - third).abs().max().item() / spread, (second - first).abs().max().item() / spread)
 
-# %% ../../nbs/tasks/model_probes.ipynb #3decdedb
+# %% ../../nbs/tasks/model_probes.ipynb #6ea6da4b
 @contextmanager
 def awake(model: nn.Module) -> Iterator[None]:
     weights = [] if any(map(is_sharded, model.parameters())) else [p.data for p in model.parameters()]
@@ -172,7 +172,7 @@ def awake(model: nn.Module) -> Iterator[None]:
             weight.copy_(before)
         torch.clear_autocast_cache()
 
-# %% ../../nbs/tasks/model_probes.ipynb #55f81ddc
+# %% ../../nbs/tasks/model_probes.ipynb #f4340576
 LEAK = 1e-6
 Call = Callable[[Any, Rows, Way], Any]  # gives a model's predictions
 _found: "WeakKeyDictionary[Any, dict[Any, Way]]" = WeakKeyDictionary()
