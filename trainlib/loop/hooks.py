@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..base.weights import own_name
-from ..data.changes import restore, state_of
 from ..data.feed import Feed
+from ..data.survey import restore, state_of
 from ..errors import Failure, PeerError
 from .callback import HOOKS, Callbacks, overrides
 from .history import Progress

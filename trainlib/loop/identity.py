@@ -19,11 +19,11 @@ from ..base.distributed import World
 from ..base.files import shown
 from ..base.setting_values import flat
 from ..base.weights import own_name, shapes, warn_if_merged, warn_of_scales
-from ..data.splits import TRAINING, Fingerprints
+from ..data.fingerprints import Fingerprints
 from ..errors import ResumeError
 from .prepare import Parts
 from ..step.optimizers import Optimizers
-from ..store.run_info import Group, RunInfo
+from ..store.run_info import TRAINING, Group, RunInfo
 
 # %% ../../nbs/loop/identity.ipynb #397958e0
 _MATHS = ("bs", "lr", "weight_decay", "warmup_steps", "clip_gradient_norm", "drop_last", "seed", "monitor", "maximize")

@@ -22,7 +22,7 @@ from ..arguments import ARGUMENTS
 from ..base.docstrings import completed
 from ..base.frontend import with_short_tracebacks
 from ..base.restoring import borrowed
-from ..data.opening import with_loader
+from ..data.inputs import with_loader
 from ..defaults import with_defaults
 from ..loop.call import default_seed
 from ..loop.prepare import rehearsal, steps_of
