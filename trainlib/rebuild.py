@@ -21,7 +21,6 @@ import numpy as np
 from torch import nn
 
 from .base import files
-from .base import files as bins
 from .base.distributed import local_rank
 from .base.weights import own_name
 from .callbacks.spike_guard import SpikeGuard
@@ -88,7 +87,7 @@ def _rebuild(call: Call, parent: Record, origin: Origin, step: int, execute: Cal
     with _trainable(call.model, {name for group in parent.info.groups for name in group.names}):
         rebuilt = Record(execute(_replay_call(call, parent, origin, step)))
     if rebuilt.reached < step:
-        bins.remove(rebuilt.path)
+        files.remove(rebuilt.path)
         if rebuilt.info.status == "stopped":
             raise KeyboardInterrupt("the replay was stopped, so no fork was made.")
         raise RunError(
@@ -105,7 +104,7 @@ def _tidy(root: Path) -> None:
         for run in folder_at(root / REBUILDING).runs():
             status, age = Record(run).info.status, time.time() - (run / "run.json").stat().st_mtime
             if status == "failed" or (status != "running" and age > 24 * 3600):
-                bins.remove(run)
+                files.remove(run)
         (root / REBUILDING).rmdir()
 
 # %% ../nbs/rebuild.ipynb #e48a2d2e
@@ -190,7 +189,7 @@ def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -
         return execute(replace(call, settings=settings, origin=replace(origin, parent=known)))
     except BaseException:
         if origin.is_rebuilt:
-            bins.remove(origin.run)
+            files.remove(origin.run)
         raise
     finally:
         _tidy(call.root)

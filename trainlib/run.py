@@ -19,6 +19,7 @@ from .store.record import COLUMNS, Outcome
 from .store.run_info import RunInfo
 from .views.past_step import PastStep, past_step
 from .views.spikes import spike_table
+from .views.status import best_row
 
 # %% ../nbs/run.ipynb #3dfaccd3
 import os
@@ -124,9 +125,13 @@ class Run:
         return self._known
 
     @property
+    def _info(self) -> RunInfo:
+        return self._record.info
+
+    @property
     def status(self) -> str:
         '"running", "finished", "stopped", "early_stopped" or "failed", which a killed run is too.'
-        return self._record.info.status
+        return self._info.status
 
     @property
     def step(self) -> int:
@@ -146,7 +151,7 @@ class Run:
         `lr`, `weight_decay` and `clip_gradient_norm` are those that the run, or a fork's parent, began
         with. Later values are in `changes`.
         """
-        return self._record.info.settings
+        return self._info.settings
 
     @property
     def history(self) -> "pd.DataFrame":
@@ -173,7 +178,7 @@ class Run:
 
         steps = self._record.steps()
         columns = {"step": np.arange(1, len(steps) + 1), "samples": steps["samples"], "loss": steps["loss"]}
-        columns |= {"lr": steps["factor"] * self._known.info.settings["lr"], "grad_norm": steps["grad_norm"]}
+        columns |= {"lr": steps["factor"] * self._info.settings["lr"], "grad_norm": steps["grad_norm"]}
         outcome = pd.Categorical.from_codes(steps["outcome"].astype(int), [each.name.lower() for each in Outcome])
         return pd.DataFrame({**columns, "skipped": steps["outcome"] != Outcome.APPLIED, "outcome": outcome})
 
@@ -213,10 +218,10 @@ class Run:
     @property
     def best(self) -> dict[str, Any] | None:
         "The history's row for `best.pt`, as a dict with `monitor` and `value`, or None."
-        best = self._record.info.best
+        best = self._info.best
         if best is None:
             return None
-        row = next((row for row in self._known.rows if row["step"] == best.step), {})
+        row = best_row(self._known)
         if not math.isclose(row.get(best.monitor, math.nan), best.value, rel_tol=1e-4):
             row = {}  # a rollback has given that validation up
         return row | {best.monitor: best.value} | vars(best)
@@ -226,7 +231,7 @@ class Run:
         "A row per parameter group: its first peak rate and decay, size, names and any `optimizer`."
         import pandas as pd
 
-        groups = self._record.info.groups
+        groups = self._info.groups
         columns = ["lr", "weight_decay", "parameters", "names"] + ["optimizer"] * any(g.optimizer for g in groups)
         return pd.DataFrame(list(map(vars, groups)), columns=columns)
 
@@ -319,9 +324,9 @@ class Run:
         """
         output = Printed(self.path / OUTPUT_FILE)
         try:
-            while self.status == "running" and not self._known.info.total_steps:
+            while self.status == "running" and not self._info.total_steps:
                 time.sleep(POLL_SECONDS)
-            if self._known.info.total_steps:
+            if self._info.total_steps:
                 settings = Settings(visual_class=visual_class)
                 follow(Record(self.path), None, settings, output, self._folder.is_running)
         except KeyboardInterrupt:
@@ -352,7 +357,7 @@ class Run:
         """
         if not isinstance(model, nn.Module):
             raise TypeError(f'load takes the model first, as in run.load(model, "best"), not a {type(model).__name__}.')
-        warn_of_scales(model, self._known.info.summary.get("adapter_scales"))
+        warn_of_scales(model, self._info.summary.get("adapter_scales"))
         warn_if_merged(model)
         load_own_state(model, named_weights(self.path, name, self.step))
         return model
@@ -376,10 +381,10 @@ class Run:
         weights = named_weights(self.path, name, self.step)
         path.mkdir(parents=True, exist_ok=True)
         if model is not None and hasattr(model, "save_pretrained"):
-            warn_of_scales(model, self._known.info.summary.get("adapter_scales"))
+            warn_of_scales(model, self._info.summary.get("adapter_scales"))
             write_pretrained(model, weights, path)
             return path
-        if model is None and self._known.info.summary.get("saves_pretrained"):
+        if model is None and self._info.summary.get("saves_pretrained"):
             warnings.warn(
                 "only the weights are written. For a folder that from_pretrained loads, pass model=.", stacklevel=2
             )
@@ -409,7 +414,7 @@ class Run:
         if bundle is None and not self.crashes:
             raise RunError(f"{files.shown(self.path)} has no crash bundle.")
         loss = loss or self._loss
-        needed = {"loss_fn", "task"} & set(self._record.info.objects)
+        needed = {"loss_fn", "task"} & set(self._info.objects)
         if set(loss) - {"loss_fn", "task"} or (needed and not loss):
             raise TypeError(f"replay() takes loss_fn= or task=, as the run did: it had {needed or 'neither'}.")
         with obtained(bundle or self.crashes[-1], "bundle") as path:
@@ -467,7 +472,7 @@ class Run:
         **values
             The new values. `lr` is the peak. The call returns once they hold.
         """
-        values, shown = checked(values, self._record.info), files.shown(self.path)
+        values, shown = checked(values, self._info), files.shown(self.path)
         if is_written_here(self.path):
             raise RunError("a run cannot wait for itself. In a callback, call state.set(...).")
         if self.status == "running":
@@ -516,5 +521,5 @@ class Run:
     def _raise_failure(self) -> None:
         if self.status == "failed":
             trace = self.path / ERROR_FILE
-            why = trace.read_text(errors="replace") if trace.exists() else self._known.info.error
+            why = trace.read_text(errors="replace") if trace.exists() else self._info.error
             raise RunError(f"{files.shown(self.path)} failed:\n{why}")

@@ -10,7 +10,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from ..base import files as bins
+from ..base import files
 from ..data.fingerprints import Fingerprints
 from ..errors import ResumeError, RunError
 from .call import Origin
@@ -161,7 +161,7 @@ class Fork:
         if "val" in self.differing:
             record.info.best = checkpoints.snapshots.best = None
             if record.writes:
-                bins.remove(record.path / "best.pt")
+                files.remove(record.path / "best.pt")
         if "trainable" in self.differing:
             record.rates.rows = []
         checkpoints.restore(_fitted(state, self.parts, self.differing))
@@ -172,7 +172,7 @@ class Fork:
         self._list_changes(checkpoints, steering)
         if self.origin.is_rebuilt and record.writes:
             replay = self.origin.run
-            bins.remove(replay)
+            files.remove(replay)
             with suppress(OSError):  # another replay is using it
                 replay.parent.rmdir()
 

@@ -18,7 +18,6 @@ from typing import Any
 from torch import nn
 
 from ..base import files
-from ..base import files as bins
 from ..base.distributed import World
 from ..base.weights import load_own_state
 from ..data.feed import Feed
@@ -212,7 +211,7 @@ class Target:
             for file in (path / ERROR_FILE, path / STOP_FILE, *requests(path)) if self.path else ():
                 file.unlink(missing_ok=True)
             if self.path and not self.resumes:
-                bins.remove(path / "frozen")
+                files.remove(path / "frozen")
             if origin:
                 copy_past(origin.run, path, origin.step, first_info(self.settings), origin.parent)
         info = None if self.resumes else first_info(self.settings)

@@ -70,7 +70,7 @@ class Interrupts:
         if isinstance(error, Exception):
             sys.excepthook(kind, error, traceback)
         for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
+            with suppress(OSError, ValueError, AttributeError):  # it is broken, closed or None
                 stream.flush()
         if callable(previous := self._previous.get(signal.SIGTERM)):
             previous(signal.SIGTERM, None)
