@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'foreach_copy_', 'foreach_norm', 'is_view',
-           'writes_to', 'BATCH_NORMS', 'COUNTS_WRITES', 'CAN_POSE_AS_WORKER', 'fused_adamw_', 'GLOBAL_PRE_HOOKS',
-           'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN', 'uncounted',
-           'reads_found_inf', 'Counting', 'eager', 'as_worker', 'no_sigchld_handler', 'taken_apart']
+           'writes_to', 'BATCH_NORMS', 'fused_adamw_', 'GLOBAL_PRE_HOOKS', 'GLOBAL_POST_HOOKS', 'PROFILER',
+           'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN', 'uncounted', 'reads_found_inf', 'Counting', 'eager',
+           'as_worker', 'no_sigchld_handler', 'taken_apart']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
 import sys
@@ -31,8 +31,6 @@ foreach_norm = torch._foreach_norm
 is_view = torch.Tensor._is_view
 writes_to = attrgetter("_version")
 BATCH_NORMS = torch.nn.modules.batchnorm._BatchNorm  # the base class of them all
-
-COUNTS_WRITES = CAN_POSE_AS_WORKER = True
 
 # %% ../../nbs/base/torch_private.ipynb #9e088589
 fused_adamw_ = torch._fused_adamw_
@@ -99,7 +97,7 @@ def no_sigchld_handler() -> Iterator[None]:
         signal_handling._SIGCHLD_handler_set = was_set
 
 
-def taken_apart(iterator: Any, started: Any = None) -> tuple[list[Any], Callable[[], None], list[Any]]:
+def taken_apart(iterator: Any) -> tuple[list[Any], Callable[[], None], list[Any]]:
     "The workers of a loader's `iterator`, which may now be killed, what asks them to end, and their queues."
     if iterator._worker_pids_set:  # or the handler of another loader would report their deaths
         signal_handling._remove_worker_pids(id(iterator))
