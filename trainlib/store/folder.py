@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['STOP_FILE', 'ERROR_FILE', 'OUTPUT_FILE', 'url_folders', 'SIGN_SECONDS', 'STALE_SECONDS', 'numbered_runs', 'is_run',
-           'snapshot_name', 'snapshot_files', 'all_snapshots', 'is_newest', 'runs_under', 'RunFolder', 'folder_at',
-           'write_error', 'remove_partials', 'is_locked', 'Lock', 'is_written_here']
+           'snapshot_name', 'snapshot_files', 'all_snapshots', 'is_newest', 'RunFolder', 'folder_at', 'write_error',
+           'remove_partials', 'is_locked', 'Lock', 'is_written_here']
 
 # %% ../../nbs/store/folder.ipynb #ac86ac28
 import errno
@@ -69,10 +69,6 @@ def all_snapshots(run: Path) -> list[tuple[int, Path]]:
 
 def is_newest(run: Path) -> bool:
     return [path for _, path in _numbered(run.parent)][-1:] == [run]
-
-
-def runs_under(root: Path) -> list[Path]:
-    return list(RunFolder(root).runs())
 
 # %% ../../nbs/store/folder.ipynb #13cb8989
 def _natural(path: Path) -> list[list[str | int]]:
