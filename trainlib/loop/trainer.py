@@ -462,7 +462,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             parts = Parts(undo, engine, call.train, call.val, target.resumes, stop.is_requested, length=target.length)
             prints = Fingerprints(call.train, call.val, parts.evaluator.feeds, world)
             description = target.describe(parts, prints)
-            fork = call.origin and Fork(call.origin, target, parts, RunInfo(**description), prints)
+            fork = Fork(call.origin, target, parts, RunInfo(**description), prints) if call.origin else None
             if target.has_ended(RunInfo(**description), prints):
                 assert target.path
                 return target.path
