@@ -26,6 +26,7 @@ from ..base.trees import map_leaves
 from ..base.weights import is_sharded, load_own_state, own_state
 from ..errors import Failure, PeerError
 from .device import HALF_DTYPES, Backend
+from .masters import narrow_ones
 from .tracing import operations
 
 T = TypeVar("T")
@@ -145,6 +146,8 @@ class Replicated(Several):
     def connect(self) -> None:
         # Looking for unused parameters also keeps DDP's buckets fixed, and with them the order of its sums.
         self.host = nn.parallel.DistributedDataParallel(Host(self.model), find_unused_parameters=True)
+        if narrow_ones(self.model.parameters()):
+            self.averages_late = True
 
     def wrapped(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if self.averages_late is None:

@@ -26,7 +26,9 @@ from ..base.torch_private import foreach_mul_, foreach_norm
 from ..base.weights import local, own_name
 from ..data.batches import Batch
 from ..errors import Failure
+from .adalora import NOT_BEGUN, adaloras
 from .engine import Engine, LossState, outside_the_model
+from .masters import WideSums, narrow_ones
 from .meters import Entry, Meters
 from .optimizers import Optimizers
 from .split_check import Restating, SplitCheck
@@ -63,6 +65,7 @@ class WeightedLoss:
     def __init__(self, engine: Engine, params: list[nn.Parameter]):
         self.engine, self.parallel, self.world = engine, engine.parallel, engine.world
         self.params = params
+        self.sums = WideSums()  # in place of the gradients of 16-bit weights, between pieces
         self.finite_when_empty = getattr(engine.task, "_finite_when_empty", False)
         self.counts_on_device = self.finite_when_empty and engine.backend.lags and not self.world.many
         self.has_parts: bool | None = None  # in train mode. None until a step in pieces has shown it.
@@ -115,6 +118,7 @@ class WeightedLoss:
     def gradients(self) -> list[Tensor]:
         "This process's part of each gradient that there is."
         grads = [grad for p in self.params if (grad := p.grad) is not None]
+        grads += self.sums.values()
         return list(map(local, grads)) if self.engine.in_lockstep else grads
 
     def _counts(self, weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -212,7 +216,12 @@ class Stepper:
         for i, p in enumerate(outside_the_model(engine, optimizers)):
             self.named[f"parameter {i} of the optimizer"] = p
         self.params = list(self.named.values())
-        self.scaler = _scaler(engine, optimizers)
+        self.masters, self.narrow = optimizers.masters, narrow_ones(self.params)
+        self.scaler = _scaler(engine, optimizers, self.params)
+        self.backs_off_at_once = self.scaler.is_enabled() and not self.backend.lags and _has_fp16(engine.model)
+        self.adaloras = adaloras(engine.model, self.params)
+        if self.adaloras and engine.in_lockstep:
+            raise ValueError('AdaLoRA cannot be sharded, since it compares whole adapters. Pass strategy="ddp".')
         self.splitter = engine.splitter(largest_step)
         self.check = SplitCheck(engine, self.splitter, "the training set")
         self.loss = WeightedLoss(engine, self.params)
@@ -228,8 +237,9 @@ class Stepper:
     def __call__(self, batch: Batch, step: int, before_update: Callable[[], None] = nothing) -> StepResult:
         self.find_gradient(batch, step)
         before_update()
-        with self.clock.named("optimizer"):
-            return self.update(batch, step)
+        if self.backs_off_at_once:
+            return self._update_without_overflow(batch, step)
+        return self.update(batch, step)
 
     def find_gradient(self, batch: Batch, step: int) -> None:
         "Leave the batch's gradient in the parameters."
@@ -275,6 +285,13 @@ class Stepper:
                 self.scaler.scale(loss).backward()
 
     def update(self, batch: Batch, step: int) -> StepResult:
+        with self.clock.named("optimizer"):
+            if not self.narrow:
+                return self._update(batch, step)
+            with self.masters.widened(self.narrow):
+                return self._update(batch, step)
+
+    def _update(self, batch: Batch, step: int) -> StepResult:
         grads = self.loss.gradients()
         if not grads:
             return self._without_gradient(batch, step)
@@ -287,7 +304,7 @@ class Stepper:
         loss, weight = self._total_loss(), self.loss.weight
         norm = self.measure_norms(grads)
         result = StepResult(step, batch, measured=self.measured, own_loss=self.loss.value)
-        if self.backend.lags and self.optimizers.take_a_flag:  # the device decides
+        if self.backend.lags and self.optimizers.take_a_flag and not self.adaloras:  # the device decides
             skip = result.send(loss, torch.as_tensor(norm), weight, scale)
             self.clip(grads, norm)
             self.optimizers.step_unless(skip.float())
@@ -295,9 +312,20 @@ class Stepper:
         elif result.read(loss, norm, weight, scale) is Outcome.APPLIED:  # the host decides
             self.clip(grads, norm)
             self.optimizers.step(closure=lambda: self._again(batch, step))
+            for each in self.adaloras:
+                each.after_update(step)
         else:
             self.buffers.restore()
         self.scaler.update()
+        return result
+
+    def _update_without_overflow(self, batch: Batch, step: int) -> StepResult:
+        "After an overflow the step is computed again, at the lower scale."
+        began_with = self.scaler.state_dict()
+        while (result := self.update(batch, step)).outcome is Outcome.OVERFLOW:
+            self.find_gradient(batch, step)
+        if result.outcome is Outcome.NOT_FINITE:  # so the scale was not the cause
+            self.scaler.load_state_dict(began_with)
         return result
 
     def measure_norms(self, grads: list[Tensor]) -> Any:
@@ -338,11 +366,14 @@ class Stepper:
                 with self.clock.named("forward"):
                     loss = self.parallel.wrapped(self._forward)(data, size, restating)
                 self.backward(loss)
+            if len(pieces) > 1:
+                self.loss.sums.take(self.narrow)
             if self.loss.lacks_totals:  # the loss has gained parts since the trial
                 self.buffers.restore()
                 self.parallel.share_buffers()
                 self.buffers.save()
                 return self.backward_in_pieces(batch, step)
+        self.loss.sums.give_back()
         self.parallel.after_backward(self.params)
         self.loss.check_totals()
         restating.by_samples(self.measured)
@@ -381,7 +412,9 @@ class Stepper:
     def _again(self, batch: Batch, step: int) -> Tensor:
         "The closure of an optimizer such as LBFGS."
         self.buffers.restore()
+        self.masters.narrow(self.narrow)
         self.find_gradient(batch, step)
+        self.masters.widen(self.narrow)
         return self._total_loss()
 
     def seed(self, step: int) -> int:
@@ -389,6 +422,7 @@ class Stepper:
 
     def clear(self) -> None:
         self.measured = []
+        self.loss.sums.clear()
         for p in self.params:
             p.grad = None
 
@@ -404,10 +438,15 @@ class Stepper:
         facts = self.engine.facts
         learnt = {} if facts.reading is None else {"target": facts.target, "reading": dict(facts.reading)}
         shared = {"learnt": learnt, "loss": self.loss_state.state_dict()}
+        shared["masters"] = self.masters.by_name(self.named)
+        shared["adalora"] = {each.name: each.state_dict() for each in self.adaloras}
         return self.optimizers.state_dict() | shared | self.own_state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.masters.load(self.named, state["masters"])
         self.optimizers.load_state_dict(state)
+        for each in self.adaloras:
+            each.load_state_dict(state["adalora"].get(each.name, NOT_BEGUN))
         self.engine.note(**state["learnt"])
         self.loss_state.load_state_dict(state["loss"])
         self.load_own_state(state)
@@ -425,15 +464,17 @@ class Stepper:
             self.splitter.size = min(state["micro_bs"], self.splitter.size)
 
 # %% ../../nbs/step/step.ipynb #be96b063
-def _scaler(engine: Engine, optimizers: Optimizers) -> torch.amp.GradScaler:
-    scales = engine.precision == "fp16"
-    dtypes = {p.dtype for p in engine.model.parameters() if p.requires_grad}
-    if scales and optimizers.needs_closure:
+def _has_fp16(model: nn.Module) -> bool:
+    return any(p.dtype == torch.float16 for p in model.parameters())
+
+
+def _scaler(engine: Engine, optimizers: Optimizers, trained: list[nn.Parameter]) -> torch.amp.GradScaler:
+    if optimizers.needs_closure and engine.precision == "fp16":
         raise ValueError(f'{optimizers.name} cannot be used with fp16. Pass precision="fp32".')
-    if scales and torch.float16 in dtypes:
-        raise ValueError("fp16 training keeps its weights in fp32. Call model.float() first.")
-    if scales and torch.bfloat16 in dtypes and engine.cuda:
-        raise ValueError('bf16 weights cannot be trained in fp16. Pass precision="bf16", or call model.float().')
+    if optimizers.needs_closure and any(p.dtype == torch.float16 for p in trained):
+        raise ValueError(f"{optimizers.name} cannot train fp16 weights. Call model.float() first.")
+    can_scale = not optimizers.needs_closure and not any(p.is_complex() for p in trained)
+    scales = engine.precision == "fp16" or (can_scale and _has_fp16(engine.model))
     return torch.amp.GradScaler(engine.device.type, enabled=scales)
 
 # %% ../../nbs/step/step.ipynb #adcc5406
