@@ -8,6 +8,7 @@ __all__ = ['modes_of', 'set_modes', 'modes_text', 'pretrained_parts', 'frozen_pa
 # %% ../../nbs/step/modes.ipynb #a9181c4e
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..base.distributed import World
 from ..base.restoring import in_mode
 from ..base.weights import is_sharded, own_name
 from ..settings import Recipe
-from .groups import frozen_ids
+from .groups import _frozen_ids
 from .tracing import operations
 
 # %% ../../nbs/step/modes.ipynb #ccbb06c8
@@ -65,18 +66,25 @@ def pretrained_parts(module: nn.Module, name: str = "", inside: bool = False) ->
     return {own_name(name): module} if found and _is_adapted(module) else found
 
 # %% ../../nbs/step/modes.ipynb #c79699eb
+def _named_modules(model: nn.Module, recipe: Recipe) -> list[tuple[str, nn.Module]]:
+    "The model's, and those of a loss or a task that is a module."
+    roots = {"": model} | {f"({kind})": part for kind, part in recipe.loss_modules().items()}
+    seen: set[nn.Module] = set()
+    return [(own_name(name), m) for prefix, root in roots.items() for name, m in root.named_modules(seen, prefix)]
+
+
 def frozen_parts(model: nn.Module, recipe: Recipe) -> list[str]:
     "Call it before `freezing` applies."
-    frozen = frozen_ids(model, recipe)
+    frozen = _frozen_ids(model, recipe)
     if not frozen:
         return []
-    named = frozen_ids(model, Recipe(freeze=recipe.freeze))
+    named = _frozen_ids(model, replace(recipe, trainable_params=None))
     for adapted in filter(_is_adapted, model.modules()):
         adapters = {id(p) for p in adapted.parameters() if p.requires_grad}
         if adapters and adapters.isdisjoint(frozen - named):
             frozen -= set(map(id, adapted.parameters())) - named
-    owned = ((name, set(map(id, module.parameters()))) for name, module in model.named_modules())
-    return [own_name(name) for name, ids in owned if ids and ids <= frozen]
+    owned = ((name, set(map(id, module.parameters()))) for name, module in _named_modules(model, recipe))
+    return [name for name, ids in owned if ids and ids <= frozen]
 
 # %% ../../nbs/step/modes.ipynb #9ee3a2c3
 def _put(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -130,7 +138,10 @@ class Modes:
     "Make it before `freezing` applies, and `begin` it with the model that is run, which may be a copy."
 
     def __init__(self, undo: ExitStack, model: nn.Module, recipe: Recipe):
-        pretrained, frozen = pretrained_parts(model), frozen_ids(model, recipe)
+        pretrained, frozen = pretrained_parts(model), _frozen_ids(model, recipe)
+        for kind, part in recipe.loss_modules().items():
+            pretrained |= pretrained_parts(part, f"({kind})")
+        self.recipe = recipe
         self.held, self.idle = frozen_parts(model, recipe), list[str]()
         undo.enter_context(in_mode(model, None if model.training else True))
         for name, part in pretrained.items():
@@ -148,7 +159,7 @@ class Modes:
 
     def _hold_parts(self) -> None:
         self.holding.close()
-        named = [(own_name(name), module) for name, module in self.model.named_modules()]
+        named = _named_modules(self.model, self.recipe)
         parts = {*self.held, *self.idle}
         modules = dict.fromkeys(each for name, part in named if name in parts for each in part.modules())
         self.if_released = {name: module.training for name, module in named if module in modules}
@@ -201,7 +212,7 @@ class Modes:
 
     def now(self) -> dict[str, bool]:
         "The modes, as they would be if no part were held."
-        return modes_of(self.model) | self.if_released
+        return {name: self.if_released.get(name, mode) for name, mode in modes_of(self.model).items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"now": self.now(), "first": self.first, "held": self.held, "idle": self.idle}
