@@ -18,7 +18,7 @@ from .upgrade import upgraded_identity, upgraded_info
 from .weight_files import read_label
 
 # %% ../../nbs/store/run_info.ipynb #101fef45
-FORMAT = 2
+FORMAT = 3
 TRAINING = "the training set"  # its key among the fingerprints
 
 
