@@ -124,6 +124,8 @@ def _fitted(state: dict[str, Any], parts: Parts, differing: dict[str, Any]) -> d
     state["schedule"] = (parts.schedule.state_dict() if "lr_schedule" in differing else state["schedule"]) | {
         "last": factor
     }
+    if differing.keys() & {"trainable", "lr_schedule"}:
+        state["callback rates"] = {}
     if differing.keys() & {"data", "seed"}:
         state["feed"] = parts.feed.state_dict()
     if differing.keys() & {"data", "val"}:

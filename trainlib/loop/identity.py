@@ -44,7 +44,7 @@ def identity(parts: Parts, old: RunInfo) -> dict[str, Any]:
         f"{key} of optimizer {i + 1}" if i else key: value
         for i, optimizer in enumerate(parts.optimizers)
         for key, value in getattr(optimizer, "defaults", {}).items()
-        if key not in _HOW and isinstance(value, float | int | tuple)
+        if (key not in _HOW or key in parts.own_values) and isinstance(value, float | int | tuple)
     }
     found = {
         **{name: getattr(recipe, name) for name in _MATHS},
@@ -52,11 +52,10 @@ def identity(parts: Parts, old: RunInfo) -> dict[str, Any]:
         "lr_schedule": parts.schedule.constants,
         "optimizer": parts.optimizers.name,
         "optimizer option": options,
+        **{f"the optimizer's own {name}": values for name, values in parts.own_values.items()},
         **{f"use_muon of {name}": True for g in groups if g.get("use_muon") for name in g["names"]},
         "shape of": _shapes(parts.engine.model, old),
-        "lr_scale and decay of": {
-            name: [round(g["lr"] / recipe.lr, 12), g["weight_decay"] > 0] for g in groups for name in g["names"]
-        },
+        "lr_scale and decay of": {name: [round(g["scale"], 12), g["decays"]] for g in groups for name in g["names"]},
     }
     return json.loads(json.dumps(found, default=str))
 

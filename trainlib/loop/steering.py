@@ -15,8 +15,8 @@ from torch import nn
 
 from .history import Progress
 from .prepare import Parts
-from ..settings import Recipe, is_torch_schedule
-from ..step.groups import free_of_decay
+from ..settings import LEFT_OUT, Recipe, amount, is_torch_schedule
+from ..step.groups import free_of_decay, marked_free
 from ..store.change_log import STEERABLE, Change, read_request, requests
 from ..store.record import Record
 from ..store.run_info import RunInfo
@@ -32,17 +32,19 @@ def checked(values: Mapping[str, Any], info: RunInfo) -> dict[str, Any]:
             way = f"Did you mean {near[0]}?" if near else "To change anything else, fork the run."
             what = f"not {unknown[0]}. {way}"
         raise TypeError(f"a run in progress can change lr, weight_decay and clip_gradient_norm, {what}")
+    for name in values.keys() & LEFT_OUT.keys():
+        amount(name, values[name], zero=name != "lr")
     recipe = Recipe(**values)
     if values.get("weight_decay") and info.summary.get("mixes_decay"):
         raise ValueError(
             "this run began with weight_decay=0, so its parameters with no_weight_decay share a group with the others, "
-            "and it cannot be given a decay. Begin with a tiny one, such as 1e-12, to be able to raise it."
+            "and it cannot be given a decay. Start a new run from its weights, with init_from=."
         )
     return {name: getattr(recipe, name) for name in values}
 
 
 def mixes_decay(model: nn.Module, groups: list[dict[str, Any]]) -> bool:
-    free = free_of_decay(model)
+    free = marked_free(model)
     return any(len({name in free for name in group["names"]}) > 1 for group in groups)
 
 
@@ -81,13 +83,13 @@ class Steering:
         begun, old = getattr(self.begun, name), getattr(engine.settings, name)
         if new == old:
             return
-        free = free_of_decay(engine.model) if name == "weight_decay" and not begun else set()
+        free = free_of_decay(engine.model, self.begun) if name == "weight_decay" and not begun else set()
         for group, first in zip(self.optimizers.param_groups, info.groups):
             if name == "lr":
                 group["peak_lr"] = _rescaled(group["peak_lr"], first.lr, begun, old, new)
             elif name == "weight_decay" and name in group and begun:
                 group[name] = _rescaled(group[name], first.weight_decay, begun, old, new)
-            elif name == "weight_decay" and name in group and not free.intersection(group["names"]):
+            elif name == "weight_decay" and name in group and not free.issuperset(group["names"]):
                 group[name] = new
         engine.settings = replace(engine.settings, **{name: new})
 

@@ -24,6 +24,7 @@ from ..base.weights import own_name
 from ..data.batches import Batch
 from ..settings import whole
 from .engine import Engine
+from .groups import loss_parameters
 from .meters import Meters, without_clashes
 from .optimizers import Optimizers
 from .step import Stepper, StepResult, TaskWithStep, nothing
@@ -58,7 +59,7 @@ class Phase:
         return {f"{self.name}_{key}" if key else self.name: value for key, value in values.items()}
 
     def owned(self, model: nn.Module) -> tuple[list[nn.Module], list[nn.Parameter]]:
-        "The modules and the parameters that it trains."
+        "The modules and the parameters that it trains, with those of its task."
         named: dict[str, Any] = {own_name(name): m for name, m in model.named_modules(remove_duplicate=False) if name}
         named |= {own_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
         found = []
@@ -68,7 +69,10 @@ class Phase:
                 raise ValueError(f"the phase {pattern!r} matches no module of the model, which has {near}.")
             found += matched
         modules = [each for each in found if isinstance(each, nn.Module)]
-        return modules, [*nn.ModuleList(modules).parameters(), *(p for p in found if isinstance(p, nn.Parameter))]
+        params = [*nn.ModuleList(modules).parameters(), *(p for p in found if isinstance(p, nn.Parameter))]
+        of_model = set(map(id, model.parameters()))
+        of_task = self.task.parameters() if isinstance(self.task, nn.Module) else ()
+        return modules, params + [p for p in of_task if id(p) not in of_model]
 
 # %% ../../nbs/step/phases.ipynb #a0018b06
 class PhaseStepper:
@@ -77,7 +81,7 @@ class PhaseStepper:
     def __init__(self, phase: Phase, others: list[Phase], whole: Stepper, largest_step: int):
         self.phase, self.engine = phase, whole.engine
         own = set(map(id, phase.owned(self.engine.model)[1]))
-        self.foreign = [p for p in self.engine.model.parameters() if id(p) not in own]
+        self.foreign = [p for p in (*self.engine.model.parameters(), *whole.params) if id(p) not in own]
         self.buffers = Buffers(nn.ModuleList(m for other in others for m in other.owned(self.engine.model)[0]))
         optimizers = whole.optimizers.of(own)
         with self.alone():
@@ -235,6 +239,7 @@ class Phases(nn.Module, TaskWithStep):
             raise ValueError('Phases cannot be sharded, since it freezes modules in turn. Pass strategy="ddp".')
         self.has_metrics = bool(engine.settings.all_metrics())
         params = {own_name(name): p for name, p in engine.model.named_parameters()}
+        params |= loss_parameters(engine.model, engine.settings)
         found, owners = [], dict[str, str]()
         for phase in self.phases:
             own = set(map(id, phase.owned(engine.model)[1]))

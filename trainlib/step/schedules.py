@@ -7,7 +7,6 @@ __all__ = ['CONSTANTS', 'FLAT', 'RAMP_SHARE', 'LONGEST_RAMP', 'Patience', 'Sched
 
 # %% ../../nbs/step/schedules.ipynb #6492d4e6
 import math
-import warnings
 from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any
@@ -184,18 +183,7 @@ class Schedule:
         return amount(f"lr_schedule({progress:g})", factor, zero=True)
 
     def attach(self, optimizers: Any) -> None:
-        "Told of the optimizers once they are made. A momentum outside the default cycle was not meant to be cycled."
-        cycle = CONSTANTS["onecycle"]["momentum"]
-        if self.constants.get("momentum") != cycle or optimizers.switching:
-            return
-        own = [group["betas"][0] if "betas" in group else group.get("momentum") for group in optimizers.param_groups]
-        if lost := [value for value in own if value is not None and not min(cycle) <= value <= max(cycle)]:
-            warnings.warn(
-                f"the optimizer's momentum (or beta1) of {float(lost[0]):g} has no effect, because OneCycle moves it "
-                f'between {min(cycle)} and {max(cycle)}. To keep it, pass lr_schedule={{"name": "onecycle", '
-                '"momentum": None}.',
-                stacklevel=2,
-            )
+        "Told of the optimizers once they are made."
 
     def observe(self, value: float, maximize: bool) -> None:
         "Hear the monitored value of a validation."
@@ -293,7 +281,12 @@ class TorchSchedule(Schedule):
         self._begin()
 
 
-def schedule_for(recipe: Recipe, plan: Plan) -> Schedule:
+def schedule_for(recipe: Recipe, plan: Plan, had: Mapping[str, Any] | None = None) -> Schedule:
+    "A run that goes on `had` those constants, and keeps its momentum."
     if is_torch_schedule(recipe.lr_schedule):
         return TorchSchedule(recipe.lr_schedule, plan, recipe.maximize)
-    return Schedule(recipe.lr_schedule, plan.total, recipe.warmup_steps)
+    schedule = Schedule(spec := recipe.lr_schedule, plan.total, recipe.warmup_steps)
+    is_asked = isinstance(spec, Mapping) and "momentum" in spec
+    if callable(recipe.optimizer) and "momentum" in schedule.constants and not is_asked:
+        schedule.constants["momentum"] = (had or {}).get("momentum")
+    return schedule

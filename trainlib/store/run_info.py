@@ -78,6 +78,9 @@ class RunInfo:
     device: str = ""
     precision: str = ""
     processes: int = 1
+    # What `lr=None` and `weight_decay=None` stand for, if the first call had them. None is the optimizer's own.
+    left_out: dict[str, float | None] = field(default_factory=dict)
+    trains_loss: bool = True  # whether the groups take in the parameters of the loss or the task
     objects: dict[str, str] = field(default_factory=dict)  # the names of the other arguments
     monitor: str = ""
     sets: list[str] = field(default_factory=list)  # for validation. One without a name is ""
@@ -91,6 +94,11 @@ class RunInfo:
     def identity_for(self, now: dict[str, Any]) -> dict[str, Any]:
         "What a call whose identity is `now` must match, to go on from this run."
         return upgraded_identity(self.rules, self.identity, now)
+
+    def arguments(self) -> dict[str, Any]:
+        "The `settings` that repeat the run. One number would take the place of an optimizer's several."
+        several = [name for name in self.left_out if len(self.identity.get(f"the optimizer's own {name}", ())) > 1]
+        return self.settings | dict.fromkeys(several)
 
     def text(self) -> str:
         return json.dumps(self, indent=1, default=_plain) + "\n"
@@ -124,6 +132,7 @@ def scaled(value: float, unit: str = "") -> str:
 
 
 def _groups(groups: list[Group]) -> str:
+    groups = [group for group in groups if group.names or group.parameters]
     shown = [f"lr {g.lr:.3g}, decay {g.weight_decay:.3g}{g.optimizer and ' in '}{g.optimizer}" for g in groups[:4]]
     if len(groups) == 1:
         return shown[0]
