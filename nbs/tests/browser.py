@@ -4,6 +4,7 @@ Then, in a window of 800 px: a sweep that is reloaded and stopped, a mistake, th
 Usage: python browser.py [FOLDER], where FOLDER gets screenshots in both themes.
 """
 
+import ast
 import inspect
 import os
 import re
@@ -22,10 +23,11 @@ from trainlib import Run, train
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 FIGURE = ".jp-OutputArea-output img"
+RESUME = "resume='out/digits/run-001'"
 
 SWEEP = """from trainlib import compare
 model.register_forward_hook(lambda *_: time.sleep(0.1))
-options = dict(metrics={"acc": accuracy}, on_stop="raise")
+options = dict(metrics={"acc": accuracy})
 for lr in (1e-3, 1e-2):
     train("out/sweep", model, train_set, val_set, lr=lr, epochs=50, run_valid_every_iters=320, **options)"""
 NARROW = {
@@ -40,12 +42,14 @@ NARROW = {
 
 
 def write_notebook(folder):
-    "The quickstart up to its train() call, then a cell that resumes. Steps are slowed, so that the button is in time."
+    "The quickstart up to its train() call, then a cell that goes on. Steps are slowed, so that the button is in time."
     notebook = nbformat.read(HERE.parent / "guides" / "quickstart.ipynb", as_version=4)
     code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     at = next(i for i, source in enumerate(code) if "= train(" in source)
     slow = "import time\nslow = model.register_forward_hook(lambda *_: time.sleep(0.1))"
-    cells = ["\n".join([*code[:at], slow]), code[at], "slow.remove()\nrun = run.resume()", "run", *NARROW.values()]
+    call = next(line for line in map(ast.unparse, ast.parse(code[at]).body) if "= train(" in line)
+    resuming = f"{call[:-1]}, {RESUME})"
+    cells = ["\n".join([*code[:at], slow]), code[at], f"slow.remove()\n{resuming}", "run", *NARROW.values()]
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in cells]
     nbformat.write(notebook, folder / "quickstart.ipynb")
 
@@ -140,7 +144,9 @@ def quickstart(lab):
     assert Run(folder / "out" / "digits").status == "running"
 
     page.locator('[data-command="notebook:interrupt-kernel"]').click()
-    cell(1).get_by_text("Continue with run.resume()").wait_for()
+    lab.output(1).get_by_text("Stopped. out/digits/run-001 is saved at step").wait_for()
+    text = lab.output(1).inner_text()
+    assert f"{RESUME})" in text and "Traceback" not in text, text
     assert Run(folder / "out" / "digits").status == "stopped"
     command("notebook:run-cell-and-select-next")
     cell(2).get_by_text("finished after").wait_for()
