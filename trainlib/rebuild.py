@@ -28,6 +28,7 @@ from .callbacks.tracking import Reporter
 from .errors import RunError
 from .loop.call import Asked, Call, Origin
 from .loop.fork import check_fixed, check_length
+from .loop.signals import stopped_run
 from .loop.steering import check_skip, checked
 from .store.change_log import STEERABLE
 from .store.folder import folder_at
@@ -39,6 +40,7 @@ from .views.past_step import PastStep
 
 # %% ../nbs/rebuild.ipynb #8f5bfc11
 REBUILDING = ".rebuilding"
+_NO_FORK = "Stopped while the step was being rebuilt, so no fork was made. To make it, repeat the call."
 _AS_CALLED = ("device", "dl_workers", "config", "note", "save", "freeze", "keep")
 
 
@@ -85,11 +87,16 @@ def _rebuild(call: Call, parent: Record, origin: Origin, step: int, execute: Cal
         print(f"Rebuilding step {step:,} from the snapshot of step {origin.step:,}, in about {duration(seconds)}.")
         sys.stdout.flush()
     with _trainable(call.model, {name for group in parent.info.groups for name in group.names}):
-        rebuilt = Record(execute(_replay_call(call, parent, origin, step)))
+        try:
+            rebuilt = Record(execute(_replay_call(call, parent, origin, step)))
+        except KeyboardInterrupt as interrupt:
+            if speaks and (begun := stopped_run(interrupt)):
+                files.remove(begun)
+            raise KeyboardInterrupt(_NO_FORK) from None
     if rebuilt.reached < step:
         files.remove(rebuilt.path)
         if rebuilt.info.status == "stopped":
-            raise KeyboardInterrupt("the replay was stopped, so no fork was made.")
+            raise KeyboardInterrupt(_NO_FORK)
         raise RunError(
             f"a callback ended the replay at step {rebuilt.reached}, where the run went on. Pass the run's own."
         )
@@ -167,16 +174,24 @@ def _nearest(parent: Record, step: int) -> int:
 def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -> Path:
     "Train `call` as a fork. `own` has the objects that the parent was trained with, as far as they are known."
     parent = Record(at.path)
+    if call.names_its_run:  # the fork, which goes on as any run does
+        return execute(
+            replace(
+                call, settings=replace(call.settings, **call.asked.values), asked=Asked(function=call.asked.function)
+            )
+        )
     begun = {name: parent.info.settings[name] for name in STEERABLE}
     values = {name: value for name in STEERABLE if (value := getattr(call.settings, name)) != begun[name]}
     seed = parent.info.seed if call.settings.seed is None else call.settings.seed
     asked = replace(call.asked, values=values | call.asked.values)
     call = replace(call, settings=replace(call.settings, **begun, seed=seed), asked=asked)
     known = {"path": str(at.path), "id": parent.info.id, "step": at.step, "call": _checksum(call)}
-    if call.settings.resume not in (True, False, None):  # it names the fork
-        return execute(replace(call, asked=Asked()))
     if made := _made_before(call.root, known) if call.settings.resume else None:
-        return execute(replace(call, settings=replace(call.settings, resume=made), asked=Asked()))
+        return execute(
+            replace(
+                call, settings=replace(call.settings, resume=made), asked=Asked(function=asked.function), is_repeat=True
+            )
+        )
     passed_over = (np.flatnonzero(parent.steps()["outcome"] == Outcome.PASSED_OVER) + 1).tolist()
     _check_early(call, parent, at.step)
     origin = Origin(at.path, _nearest(parent, at.step), passed_over)

@@ -11,6 +11,7 @@ import math
 import numpy as np
 from torch import nn
 
+from .base.frontend import with_short_tracebacks
 from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
 from .data.step_samples import Sources
@@ -33,7 +34,7 @@ from .base import files
 from .base.docstrings import completed
 from .base.urls import local_path, url_of
 from .base.weights import load_own_state, warn_if_merged, warn_of_scales
-from .errors import RunError
+from .errors import RunError, never
 from .loop.replay import replay
 from .loop.steering import checked
 from .remote.remote_folder import localized, obtained
@@ -58,10 +59,15 @@ POLL_SECONDS = 0.1
 
 
 def follow(
-    record: Record, model: nn.Module | None, settings: Settings, output: Printed, going: Callable[[], bool]
+    record: Record,
+    model: nn.Module | None,
+    settings: Settings,
+    output: Printed,
+    going: Callable[[], bool],
+    halts: Callable[[], bool] = never,
 ) -> None:
     "Show a run that other processes write, and what they print, while it is `going`."
-    with live(record, model, settings.visual_class, settings.quiet, settings.on_stop == "return") as update:
+    with live(record, model, settings.visual_class, settings.quiet, halts) as update:
         while True:
             more = going()
             record.refresh()
@@ -488,7 +494,7 @@ class Run:
                 self._folder.take_back(asked.name)
         raise RunError(
             f"{shown} is not training ({self.status}), so nothing was changed. Pass the change to run.resume() or "
-            f"run.fork(). In a new kernel, train(..., resume=True, stop_at={max(self.step, 1)}) gives that run."
+            f"run.fork(). In a new kernel, repeat the call of train() with the new value and resume={shown!r}."
         )
 
     def stop(self) -> "Run":
@@ -498,6 +504,7 @@ class Run:
             self._wait(None)
         return self
 
+    @with_short_tracebacks
     def wait(self, timeout: float | None = None) -> "Run":
         """Wait for the run to end, and raise any failure.
 

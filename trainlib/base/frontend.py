@@ -10,6 +10,7 @@ import functools
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
@@ -20,9 +21,12 @@ from .weights import own_name, uncompiled
 from ..errors import add_note
 
 # %% ../../nbs/base/frontend.ipynb #69537f7d
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
 def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return getattr(shell, "kernel", None) is not None
+    return getattr(_shell(), "kernel", None) is not None
 
 
 def in_terminal() -> bool:
@@ -89,6 +93,25 @@ def _layer(frames: list[FrameType]) -> str:
     what = f"{name} of {type(uncompiled(model)).__name__}: {type(layer).__name__}({layer.extra_repr()[:200]})"
     return f"The layer is {what}, with {shapes}." if shapes else f"The layer is {what}."
 
+# %% ../../nbs/base/frontend.ipynb #4b8e5f3f
+def _drop_traceback(interrupt: KeyboardInterrupt) -> None:
+    vars(interrupt)["_render_traceback_"] = render = functools.partial(list, [str(interrupt) or "Stopped."])
+    previous = sys.excepthook
+
+    def hook(kind: Any, error: Any, trace: Any) -> None:
+        if kind is KeyboardInterrupt and hasattr(error, "_render_traceback_"):
+            print(*error._render_traceback_(), file=sys.stderr)
+        else:
+            previous(kind, error, trace)
+
+    def put_back() -> None:
+        if sys.excepthook is hook:
+            sys.excepthook = previous
+
+    if _shell() is None:
+        sys.excepthook = hook
+        weakref.finalize(render, put_back)
+
 # %% ../../nbs/base/frontend.ipynb #3605b159
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -111,6 +134,9 @@ def with_short_tracebacks(f: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return f(*args, **kwargs)
+        except KeyboardInterrupt as interrupt:
+            _drop_traceback(interrupt)
+            raise
         except BaseException as error:
             _hide(error, set())
             layer = _layer([frame for frame, _ in traceback.walk_tb(error.__traceback__)])

@@ -29,7 +29,7 @@ from ..base.trees import leaves
 from ..errors import RunError
 from .rank import Launch
 from .serializing import pack
-from ..loop.call import Call, default_seed
+from ..loop.call import Call, draw_seed
 from ..loop.callback import Callback, Callbacks
 from ..loop.signals import Interrupts
 from ..remote.remote_folder import handed_over
@@ -62,7 +62,7 @@ def _prepared(call: Call) -> Call:
     warn_if_alone()
     if settings.seed is not None or call.run_to_resume():
         return call
-    return replace(call, settings=replace(settings, seed=default_seed(call.model)))
+    return replace(call, settings=replace(settings, seed=draw_seed(call.model)), drew_seed=True)
 
 # %% ../../nbs/launch/launcher.ipynb #7f5af3f6
 def _to_be_sharded(call: Call) -> list[torch.Tensor]:
@@ -181,11 +181,11 @@ class _Foreground:
         if ready.exists():
             self.interrupts.arm()
             name, earlier_notices = json.loads(ready.read_text())
-            self.path = Path(name)
+            self.path = self.interrupts.run = Path(name)
             record = Record(self.path)
             del record.notices[:earlier_notices]
             if not self.call.is_replay:
-                follow(record, self.call.model, self.call.settings, self.output, self._going)
+                follow(record, self.call.model, self.call.settings, self.output, self._going, self.interrupts.halts)
             while self._going():
                 time.sleep(POLL_SECONDS)
             (self.path / STOP_FILE).unlink(missing_ok=True)
@@ -204,6 +204,7 @@ class _Foreground:
             folder.warn_unless_mirrored()
 
     def _going(self) -> bool:
+        self.interrupts.pass_on()
         if self.interrupts.requested and self.path:
             (self.path / STOP_FILE).touch()
         failed = [rank for rank, process in enumerate(self.processes) if process.poll()]
@@ -271,6 +272,7 @@ def background(call: Call) -> Path:
             Record(path, first, writes=True).write_info()
             launch.claimed = path, lock.descriptor
         for process in _start(call, launch, exchange, path / OUTPUT_FILE, file, mapped):
+            on_error.callback(_ask_to_end, process.pid)
             process.wait()
         if launch.claimed:
             with suppress(FileNotFoundError):  # it may have ended already
@@ -279,6 +281,12 @@ def background(call: Call) -> Path:
             _await_start(exchange, path)
         on_error.pop_all()
     return path
+
+
+def _ask_to_end(group: int) -> None:
+    "A call that was interrupted leaves nothing training."
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGTERM)
 
 
 def _await_start(exchange: Path, path: Path) -> None:

@@ -118,7 +118,8 @@ class Rank:
         if launch.parent:  # which says so itself
             warnings.filterwarnings("ignore", NOT_WHOLE)
         threading.Thread(target=_watch_others, args=(self.exchange, launch.parent), daemon=True).start()
-        path = fit(replace(call, claimed=self.claimed), self._view, self.failed)
+        settings = replace(call.settings, on_stop="return")  # it is the user's program that halts
+        path = fit(replace(call, settings=settings, claimed=self.claimed), self._view, self.failed)
         if self.rank == 0 and not (self.exchange / "ready").exists():  # it had already finished
             self._say_ready(path, new_notices=0)
 
@@ -127,7 +128,7 @@ class Rank:
         write_text(self.exchange / "ready", json.dumps([str(path), earlier]), sync=False)
 
     @contextmanager
-    def _view(self, record: Record) -> Iterator[Callable[[], bool]]:
+    def _view(self, record: Record, halts: Callable[[], bool]) -> Iterator[Callable[[], bool]]:
         "The kernel has the display. All that is drawn here is `progress.png`."
         self._say_ready(record.path, len(record.notices))
         live = Live(record, None, None, quiet=True)

@@ -6,9 +6,10 @@
 __all__ = ['HOOKS', 'Callback', 'overrides', 'Callbacks']
 
 # %% ../../nbs/loop/callback.ipynb #1bcad19f
-import warnings
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from torch import Tensor
@@ -37,8 +38,8 @@ class Callback:
 
     Notes
     -----
-    The hooks are `on_start`, `on_step`, `on_validation`, `on_epoch`, `on_end` and `on_close`. What
-    `state_dict` returns is saved with the run.
+    The hooks are `on_start`, `on_step`, `on_validation`, `on_epoch`, `on_end` and `on_close`. Any other
+    `on_...` method is refused. What `state_dict` returns is saved with the run.
 
     Record a monitor in `on_validation`: a validation without it is not judged. Callbacks whose
     `reads_monitor` is true then come after the others.
@@ -102,14 +103,46 @@ def overrides(callback: Callback, method: str) -> bool:
     return getattr(getattr(callback, method), "__func__", None) is not getattr(Callback, method)
 
 
+# A word of another library's hook, and ours. The first that fits counts.
+_NEAREST = {
+    "save_checkpoint": "state_dict",
+    "load_checkpoint": "load_state_dict",
+    "_init|sanity": "on_start",
+    "_val|eval|test|predict|save": "on_validation",
+    "epoch": "on_epoch",
+    "batch|step|iter|backward|grad|_log": "on_step",
+    "begin|start|before|setup": "on_start",
+    "_end|exception|error|finish|stop|after": "on_end",
+    "teardown": "on_close",
+}
+
+
+def _nearest_hook(name: str) -> str:
+    if misspelt := get_close_matches(name, HOOKS, 1, cutoff=0.8):
+        return misspelt[0]
+    by_word = (hook for words, hook in _NEAREST.items() if re.search(words, name))
+    return next(by_word, get_close_matches(name, HOOKS, 1, cutoff=0)[0])
+
+
+def _is_meant_as_hook(callback: Callback, name: str) -> bool:
+    if name.startswith(("before_", "after_")):  # fastai's, which could also be a real hook's helpers
+        return not any(overrides(callback, hook) for hook in [*HOOKS, "validation_weights"])
+    if name in vars(callback):  # a function that it was given, such as on_improvement, is its own to call
+        return re.fullmatch(r"on_\w+_(begin|start|end)", name) is not None
+    return name.startswith("on_") and name not in HOOKS
+
+
 def _check(callback: Any) -> None:
     if not isinstance(callback, Callback):
         hint = "Add the parentheses." if isinstance(callback, type) else "Subclass trainlib.Callback."
         raise TypeError(f"callbacks holds {callback!r}, which is not an instance of Callback. {hint}")
     for name in dir(callback):
-        if name.startswith("on_") and name not in HOOKS and callable(getattr(callback, name)):
-            text = f"{type(callback).__name__}.{name} is never called. The hooks are {', '.join(HOOKS)}."
-            warnings.warn(text, stacklevel=2)
+        if _is_meant_as_hook(callback, name) and callable(getattr(callback, name, None)):
+            raise TypeError(
+                f"{type(callback).__name__}.{name} is no hook, and would never be called. Did you mean "
+                f"{_nearest_hook(name)}? The hooks are {', '.join(HOOKS)}, and each takes (self, state). "
+                f"If it is a helper, name it _{name}."
+            )
 
 
 class Callbacks(dict[str, Callback]):

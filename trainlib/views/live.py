@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..base.frontend import in_notebook
+from ..errors import never
 from ..store.record import Record
 from ..store.run_info import summary_lines
 from .findings import findings
@@ -82,9 +83,9 @@ def _board(record: Record, quiet: bool, has_figure: bool) -> "Board":
 class Live:
     "Keeps a visual and its board up with a record. Call `update` whenever that may have grown."
 
-    def __init__(self, record: Record, model: Any, visual_class: Any, quiet: bool, returns: bool = True):
+    def __init__(self, record: Record, model: Any, visual_class: Any, quiet: bool, halts: Callable[[], bool] = never):
         self.record, self.model, visual_class = record, model, visual_class or SimpleVisual
-        self.can_resume = model is not None and returns  # whether the user will have a `Run` that can
+        self.halts = halts  # whether the call will raise, and leave the user no `Run`
         self.board = _board(record, quiet, isinstance(visual_class, type) and issubclass(visual_class, SimpleVisual))
         self.each_step = visual_class is not SimpleVisual
         if self.each_step:  # the visual may call fastprogress.core.format_time, and import only the top
@@ -231,7 +232,7 @@ class Live:
             try:
                 self.visual.hide()  # which may still write to the board
             finally:
-                self.board.close(status_line(self.record, has_model=self.can_resume))
+                self.board.close(status_line(self.record, has_model=self.model is not None and not self.halts()))
             if isinstance(self.visual, SimpleVisual):
                 self.visual._close()
             _loosen(self.visual, self.model)
@@ -239,10 +240,10 @@ class Live:
 # %% ../../nbs/views/live.ipynb #f93a4168
 @contextmanager
 def live(
-    record: Record, model: Any, visual_class: Any, quiet: bool, returns: bool = True
+    record: Record, model: Any, visual_class: Any, quiet: bool, halts: Callable[[], bool] = never
 ) -> Iterator[Callable[[], bool]]:
     "A `Live` view for the length of the block. It gives the function that updates it."
-    view = Live(record, model, visual_class, quiet, returns)
+    view = Live(record, model, visual_class, quiet, halts)
     try:
         yield view.update
     except BaseException:

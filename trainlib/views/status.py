@@ -59,7 +59,8 @@ def status_line(record: Record, has_model: bool = True) -> str:
         parts.append(f"Continue {whole}for as long again by the same call with resume=True")
     elif status == "stopped":
         paused = " and no stop_at" if info.paused else ""
-        parts.append(f"Continue with {'run.resume(), or ' * has_model}the same call with resume=True{paused}")
+        resume = shown(record.path) if info.parent or not has_model else True
+        parts.append(f"Continue with {'run.resume(), or ' * has_model}the same call with resume={resume!r}{paused}")
     if status == "failed" and info.error:
         parts.append(info.error.splitlines()[0][:300].rstrip("."))
     return ". ".join(parts) + "."
