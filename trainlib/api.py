@@ -30,6 +30,7 @@ from .defaults import check_folder, in_use, refuse_unknown, with_defaults
 from .errors import add_note, never
 from .loop.call import Asked, Call, is_as_left, noting_weights
 from .loop.callback import Callback
+from .loop.halting import halting
 from .loop.steering import checked
 from .loop.trainer import fit
 from .remote.remote_folder import localized, without_credentials
@@ -135,8 +136,11 @@ def train(
 # %% ../nbs/api.ipynb #6200ce70
 def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | None = None) -> Run:
     "`parents` are the arguments of the run that is forked, where they are known."
-    call, at = replace(_checked_call(arguments), asked=asked), arguments["fork_from"]
-    with noting_weights(call.model):
+    call, at = (
+        replace(_checked_call(arguments), asked=asked, is_repeat=asked.function == "resume"),
+        arguments["fork_from"],
+    )
+    with halting(call), noting_weights(call.model):
         if at is None:
             run = Run(_execute(call))
         else:
@@ -147,7 +151,9 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
         print(_in_background(run))
     # A generator is used up by now, and what was steered is in the run.
     arguments |= {"checkpoint_path": call.root, "trainable_params": call.settings.trainable_params}
-    arguments |= {name: run.settings[name] for name in STEERABLE if at is not None} | {"fork_from": None, "skip": ()}
+    if at is not None or call.settings.resume:
+        arguments |= {name: run.settings[name] for name in STEERABLE}
+    arguments |= {"fork_from": None, "skip": ()}
     run._again, run._model = partial(_again, arguments), call.model
     run._sources = sources_of(call.train) if at is None else sources_of(call.train, at._sources, at.step)
     run._loss = {name: arguments[name] for name in ("loss_fn", "task") if arguments[name] is not None}
@@ -168,12 +174,12 @@ def _execute(call: Call) -> Path:
 
         return launcher.background(call) if settings.background else launcher.foreground(call)
     if call.is_replay:  # which shows nothing
-        return fit(call, lambda record: nullcontext(never))
+        return fit(call, lambda record, halts: nullcontext(never))
     viewed = []
 
-    def view(record: Record) -> AbstractContextManager[Callable[[], bool]]:
+    def view(record: Record, halts: Callable[[], bool]) -> AbstractContextManager[Callable[[], bool]]:
         viewed.append(True)
-        return live(record, call.model, settings.visual_class, settings.quiet, settings.on_stop == "return")
+        return live(record, call.model, settings.visual_class, settings.quiet, halts)
 
     path = fit(call, view)
     if not viewed and not settings.quiet and in_notebook():  # it had already ended, and still shows its plot
@@ -212,7 +218,7 @@ def _again(arguments: dict[str, Any], **changes: Any) -> Run:
         raise ValueError(f"{given[0]} and {given[1]} both give the run's length. Pass one of them.")
     values = {name: changes.pop(name) for name in STEERABLE if name in changes}
     values = values and checked(values, Run(changes["fork_from"].path if forks else changes["resume"])._record.info)
-    asked = Asked(values, given=frozenset(changes if forks else ()), **more)
+    asked = Asked(values, given=frozenset(changes if forks else ()), function="fork" if forks else "resume", **more)
     if "epochs" in changes:
         changes.setdefault("steps", None)
     if forks and "model" in changes:

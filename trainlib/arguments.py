@@ -109,13 +109,14 @@ profiler
 Stopping and going on
 ---------------------
 resume
-    True continues the newest run, forks aside, or starts one. A run's folder continues that run.
+    True continues the newest run, forks aside, or starts one. A run's folder continues that run,
+    and steers it by another `lr`, `weight_decay` or `clip_gradient_norm`.
 max_time
     Pause once this call has taken so long: seconds, a `timedelta`, "11h30m" or "11:30:00".
 stop_at
     Pause after this step.
 on_stop
-    What the stop button does once the run is saved. "raise" halts a loop and the queued cells.
+    Once the stop button has saved the run, "raise" halts your code and "return" returns the run.
 on_error
     "skip" goes on after an exception in a step, and gives up at 3 in a row.
 background
@@ -130,7 +131,7 @@ check_split
 Randomness
 ----------
 seed
-    Fixes order, augmentation and dropout. None makes one from torch's generator and the weights.
+    Fixes order, augmentation and dropout. None draws one from torch's generator.
 deterministic
     Use deterministic kernels, which exact resume needs on a GPU.
 

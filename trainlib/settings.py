@@ -208,7 +208,7 @@ class CallOptions:
     check_split: bool = True
     stop_at: int | None = None
     max_time: Any = None  # in seconds, once checked
-    on_stop: str = "return"
+    on_stop: str = "raise"
     chkpt_every_iters: int | None = None
     save: str = "all"
     keep: int | None = None

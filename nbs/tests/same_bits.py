@@ -32,7 +32,8 @@ def alone():
     import trainlib
 
     def resumed(call, path):
-        call(path, stops=True)
+        with suppress(KeyboardInterrupt):  # some press stop
+            call(path, stops=True)
         return call(path, stops=False)
 
     def text(path, **options):

@@ -374,7 +374,9 @@ def write(release, fixture):
             whole, stopped, resumed = (Path(scratch, kind, call.__name__) for kind in ("whole", "stopped", "resumed"))
             expected = ending(call(whole, False))
             expected["numbers"] = {name: np.round(values, 7).tolist() for name, values in expected["numbers"].items()}
-            assert (run := call(stopped, True)).status == "stopped", run
+            with suppress(KeyboardInterrupt):  # some press stop
+                call(stopped, True)
+            assert (run := trainlib.Run(stopped)).status == "stopped", run
             keep(run, fixture / call.__name__ / "run-001")
             (fixture / call.__name__ / "expected.json").write_text(json.dumps(expected) + "\n")
             shutil.copytree(fixture / call.__name__, resumed)

@@ -130,7 +130,7 @@ class _Work:
 
 # %% ../../nbs/data/workers.ipynb #e7e59e08
 CAN_FORK = hasattr(os, "fork")
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_STOP_SIGNALS = {each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")}
 
 
 @contextmanager

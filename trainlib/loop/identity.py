@@ -99,7 +99,7 @@ def check_continues(path: Path, old: RunInfo, new: RunInfo, steps: int) -> None:
         raise ResumeError(
             f"{shown(path)} cannot be resumed, because this call would compute something else:\n  "
             + "\n  ".join(listed)
-            + "\nUndo the changes. To steer the run, add stop_at= its step, and call run.resume(lr=...) on the result. "
+            + f"\nUndo the changes. To steer the run by another rate, decay or clipping, pass resume={shown(path)!r}. "
             f"To branch off with another schedule, length or data, pass fork_from=Run({shown(path)!r}).at(step). "
             f"For any other change, start from its weights with init_from={shown(path)!r}."
         )

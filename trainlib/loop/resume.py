@@ -23,7 +23,7 @@ from ..base.weights import load_own_state
 from ..data.feed import Feed
 from ..data.fingerprints import Fingerprints
 from ..errors import ResumeError, RunError
-from .call import Call, default_seed, first_info
+from .call import Call, draw_seed, first_info
 from .callback import overrides
 from .checkpoints import disk_bytes, warn_of_full_disk
 from trainlib.loop.identity import (
@@ -35,11 +35,12 @@ from trainlib.loop.identity import (
     warn_of_changes,
 )
 from .prepare import Length, Parts
+from .repeating import going_on, waiting_run_notice
 from .signals import Interrupts
 from .steering import check_skip, mixes_decay
 from ..step.model_cost import sizes
 from ..step.trial import choose_monitor, warn_of_surprises
-from ..store.change_log import STEERABLE, Changes, requests
+from ..store.change_log import Changes, requests
 from ..store.folder import ERROR_FILE, STOP_FILE, Lock, folder_at, remove_partials, snapshot_files
 from ..store.lineage import copy_past
 from ..store.record import Record
@@ -73,23 +74,24 @@ class Target:
         self.old = old = read_info(source) if source else None
         if self.path is None and call.claimed is None and world.is_main:
             folder_at(call.root).check_writable()
-        seeds = (call.settings.seed, old and old.seed, default_seed(call.model))
-        self.settings = replace(call.settings, seed=world.from_main(next(seed for seed in seeds if seed is not None)))
+        seed = old.seed if old and call.settings.seed is None else call.settings.seed
+        seed = world.from_main(draw_seed(call.model) if seed is None else seed)
         begun = source and old and (old.saved_step is not None or snapshot_files(source))
         self.resumes = bool(world.from_main(begun))
         self.changes, self.length = Changes(source or call.root), Length()
+        self.called_with: dict[str, Any] = {}
+        self.notice = ""  # of a stopped run that the call matches
         if old and self.resumes:
             self._go_on_from(old)
         elif old and old.parent:
             raise RunError(f"{source} is a fork that ended before its first snapshot. Make the fork again.")
+        self.settings = replace(self.call.settings, seed=seed)
 
     def _go_on_from(self, old: RunInfo) -> None:
-        "A fork keeps its parent's first values among its settings, and its own are changes. A resume may give either."
         asked, changes = self.call.asked, self.changes
         changes.become(self.world.from_main(list(changes.refresh())))
-        forked = [each for each in changes if each.by == "fork" and each.name in STEERABLE]
-        own = {each.name for each in forked if each.value == getattr(self.settings, each.name)}
-        self.settings = replace(self.settings, **{name: old.settings[name] for name in own})
+        if not self.origin:
+            self.call, self.called_with = going_on(self.call, old, changes)
         before = 0 if asked.given & {"epochs", "steps"} else old.asked_steps
         self.length = Length(before, changes.length(old.total_steps), asked.more_epochs, asked.more_steps)
 
@@ -109,6 +111,7 @@ class Target:
         return {
             "format": FORMAT,
             "settings": settings.plain() | {"config": settings.config or old.settings.get("config")},
+            "called_with": self.called_with,
             "objects": settings.named(),
             "note": settings.note or old.note,
             "seed": settings.seed,
@@ -153,6 +156,8 @@ class Target:
         path, old, world = self.path, self.old, self.world
         if not path:
             self.newly_skipped(new.total_steps, self.origin.step if self.origin else 0)
+            if world.is_main and not self.origin:
+                self.notice = waiting_run_notice(self.call, new, prints)
         elif old and self.resumes:
             check_continues(path, old, new, self.length.has)
             check_data(path, old, new, prints, world, self.settings.check_split)
@@ -217,6 +222,9 @@ class Target:
         info = None if self.resumes else first_info(self.settings)
         record = Record(self.world.from_main(path), info, writes=is_main)
         record.notices.clear()
+        interrupts.run = record.path
+        if self.notice:
+            record.log(self.notice, notice=True)
         if is_main:
             folder = folder_at(record.path)
             folder.start_mirror(self.settings.keep, partial(record.log, notice=True))

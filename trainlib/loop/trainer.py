@@ -125,7 +125,7 @@ class Trainer:
         stops, progress.ending_early, overdue, steered, failed, exhausted = self.world.any(
             self.stop.ends_training(),
             progress.ending_early,
-            self.clock.elapsed() > self.checkpoints.next_save,
+            self.clock.elapsed() > self.checkpoints.next_save or bool(self.stop.owed),
             steering.is_asked or bool(steering.news),
             batch.error is not None,
             exhausted,
@@ -137,6 +137,11 @@ class Trainer:
         if overdue:
             self.check()
             self.checkpoints.save()
+            if self.stop.owed:
+                self.snapshots.writer.wait()
+                self.stop.pass_on()
+            if self.world.any(self.stop.requested)[0]:
+                return None
         if failed:
             cause = batch.error or PeerError("another process could not load its samples.")
             batch.error = Failure(cause, shared=True, fatal=exhausted)
@@ -341,6 +346,8 @@ class Trainer:
                     while self.progress.ending_early and self.steering.was_extended_here():
                         self.progress.ending_early = False  # the callback ended it here before, and was overruled
                         self.loop()
+                (signalled,) = self.world.any(self.stop.interrupted or self.stop.terminated)
+                self.stop.interrupted |= signalled and not self.stop.terminated  # every process halts, or none
                 self.check()
                 return self.checkpoints.save()
             except Rollback as rollback:
@@ -351,6 +358,7 @@ class Trainer:
         "End a run whose loop has raised. Returns the exception for the user, if there is one."
         self.error = error = raised.error if isinstance(raised, Failure) else raised
         stopped, insisted = isinstance(error, KeyboardInterrupt), self.stop.insisted
+        self.stop.interrupted |= stopped  # the user's code may have raised it
         if is_pruned := any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__):  # Optuna's way to stop
             self.record.log("Pruned.")
         elif not stopped:
@@ -444,7 +452,7 @@ def _lend_optimizer(model: nn.Module, optimizers: Optimizers) -> None:
         model._optimizer = lent
 
 # %% ../../nbs/loop/trainer.ipynb #aebfad71
-View = Callable[[Record], AbstractContextManager[Callable[[], bool]]]
+View = Callable[[Record, Callable[[], bool]], AbstractContextManager[Callable[[], bool]]]
 
 
 def ignore(error: BaseException) -> None:
@@ -471,7 +479,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             snapshots = undo.enter_context(closing(Snapshots(record, world, engine.parallel.mesh, call.settings.keep)))
             trainer = Trainer(parts, callbacks, record, snapshots, stop)
             trainer.begin(target, description, fork)
-            with view(record) if world.is_main else nullcontext(never) as update_view:
+            with view(record, stop.halts) if world.is_main else nullcontext(never) as update_view:
                 trainer.run(update_view, failed)
             return record.path
         except BaseException as error:

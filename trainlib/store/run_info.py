@@ -51,6 +51,7 @@ class RunInfo:
     note: str = ""
     seed: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the arguments that are plain values
+    called_with: dict[str, Any] = field(default_factory=dict)  # the steerable values of the latest call that resumed it
 
     # Of a fork: its parent's `path` from here and `id`, the `step`, and a checksum of the `call` that made it.
     parent: dict[str, Any] | None = None
