@@ -23,7 +23,8 @@ loss_fn
 bs
     Samples in a step, over all processes. A `DataLoader` brings its own.
 lr
-    The peak learning rate. A module's `lr_scale` multiplies it.
+    The peak learning rate. None is that of your `optimizer`, or else 1e-4. A module's `lr_scale`
+    multiplies it.
 epochs
     Passes over `train`.
 metrics
@@ -39,7 +40,7 @@ lr_schedule
     "onecycle", "cosine", "linear", "exponential", "wsd", "constant" or "plateau"; a dict of that
     `name` and its constants, or of a `torch` scheduler; or a function from progress to a factor.
 weight_decay
-    AdamW's decay, except under `no_weight_decay`. With SGD or Adam, pass 0 or about 5e-4.
+    None is that of your `optimizer`, or else 0.1. Biases and norms have none.
 clip_gradient_norm
     The largest norm of all gradients together. None does not clip.
 optimizer

@@ -18,7 +18,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
 from .base import files
 from .base.distributed import local_rank
@@ -30,11 +29,13 @@ from .loop.call import Asked, Call, Origin
 from .loop.fork import check_fixed, check_length
 from .loop.signals import stopped_run
 from .loop.steering import check_skip, checked
+from .settings import LEFT_OUT
+from .step.groups import loss_parameters
 from .store.change_log import STEERABLE
 from .store.folder import folder_at
 from .store.lineage import parent_of
 from .store.record import Outcome, Record
-from .store.run_info import read_info
+from .store.run_info import RunInfo, read_info
 from .views.formatting import duration
 from .views.past_step import PastStep
 
@@ -45,8 +46,10 @@ _AS_CALLED = ("device", "dl_workers", "config", "note", "save", "freeze", "keep"
 
 
 @contextmanager
-def _trainable(model: nn.Module, names: set[str]) -> Iterator[None]:
-    before = [(own_name(name), p, p.requires_grad) for name, p in model.named_parameters()]
+def _trainable(call: Call, info: RunInfo) -> Iterator[None]:
+    names = {name for group in info.groups for name in group.names}
+    of_loss = loss_parameters(call.model, call.settings) if info.trains_loss else {}
+    before = [(own_name(name), p, p.requires_grad) for name, p in (*call.model.named_parameters(), *of_loss.items())]
     try:
         for name, p, _ in before:
             p.requires_grad = name in names
@@ -86,7 +89,7 @@ def _rebuild(call: Call, parent: Record, origin: Origin, step: int, execute: Cal
         seconds = parent.at(step).seconds - (parent.at(origin.step).seconds if origin.step else 0)
         print(f"Rebuilding step {step:,} from the snapshot of step {origin.step:,}, in about {duration(seconds)}.")
         sys.stdout.flush()
-    with _trainable(call.model, {name for group in parent.info.groups for name in group.names}):
+    with _trainable(call, parent.info):
         try:
             rebuilt = Record(execute(_replay_call(call, parent, origin, step)))
         except KeyboardInterrupt as interrupt:
@@ -181,7 +184,8 @@ def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -
             )
         )
     begun = {name: parent.info.settings[name] for name in STEERABLE}
-    values = {name: value for name in STEERABLE if (value := getattr(call.settings, name)) != begun[name]}
+    given = call.settings.with_values({name: begun[name] for name in LEFT_OUT})
+    values = {name: value for name in STEERABLE if (value := getattr(given, name)) != begun[name]}
     seed = parent.info.seed if call.settings.seed is None else call.settings.seed
     asked = replace(call.asked, values=values | call.asked.values)
     call = replace(call, settings=replace(call.settings, **begun, seed=seed), asked=asked)

@@ -155,9 +155,9 @@ class Run:
         """The plain arguments and the seed, as `train(..., **run.settings)` takes them.
 
         `lr`, `weight_decay` and `clip_gradient_norm` are those that the run, or a fork's parent, began
-        with. Later values are in `changes`.
+        with. Later values are in `changes`. The first two are None where your optimizers have several.
         """
-        return self._info.settings
+        return self._info.arguments()
 
     @property
     def history(self) -> "pd.DataFrame":
@@ -237,7 +237,7 @@ class Run:
         "A row per parameter group: its first peak rate and decay, size, names and any `optimizer`."
         import pandas as pd
 
-        groups = self._info.groups
+        groups = [group for group in self._info.groups if group.names or group.parameters]
         columns = ["lr", "weight_decay", "parameters", "names"] + ["optimizer"] * any(g.optimizer for g in groups)
         return pd.DataFrame(list(map(vars, groups)), columns=columns)
 

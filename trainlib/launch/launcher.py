@@ -31,6 +31,7 @@ from .rank import Launch
 from .serializing import pack
 from ..loop.call import Call, draw_seed
 from ..loop.callback import Callback, Callbacks
+from ..loop.resume import load_trained_loss
 from ..loop.signals import Interrupts
 from ..remote.remote_folder import handed_over
 from ..run import POLL_SECONDS, Run, follow
@@ -241,6 +242,7 @@ class _Foreground:
 
 def _hand_back(path: Path, call: Call) -> None:
     Run(path).load(call.model)
+    load_trained_loss(path, call)
     callbacks: Any = call.settings.callbacks
     if any(type(callback).state_dict is not Callback.state_dict for callback in callbacks):
         _, newest = folder_at(path).snapshots()[0]

@@ -24,7 +24,7 @@ from torch import nn
 import trainlib
 from ..base import files
 from ..base.rng import derive
-from ..settings import Settings
+from ..settings import LEFT_OUT, Settings
 from ..store.folder import folder_at
 from ..store.run_info import RunInfo, read_info
 
@@ -126,7 +126,7 @@ def first_info(settings: Settings) -> RunInfo:
         id=uuid.uuid4().hex[:12],
         note=settings.note,
         seed=settings.seed,
-        settings=settings.plain(),
+        settings=settings.with_values(LEFT_OUT).plain(),
     )
 
 # %% ../../nbs/loop/call.ipynb #4602ea8f

@@ -27,18 +27,19 @@ from ..data.plan import Plan
 from ..data.tables import check_same_columns
 from ..errors import Failure, ShardError, never
 from ..remote.remote_folder import obtained
-from ..settings import Settings
-from ..step.engine import Engine, check_loss_parameters
+from ..settings import LEFT_OUT, Settings
+from ..step.engine import Engine
 from ..step.evaluation import Evaluator, own_losses
-from ..step.groups import freezing, plan_groups
+from ..step.groups import freezing, loss_parameters, plan_groups
 from ..step.meters import Meters
 from ..step.muon import muon_groups
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.schedules import schedule_for
-from ..step.setup_warnings import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
+from ..step.setup_warnings import wake_pretrained, warn_of_eval_mode, warn_of_rounding
 from ..step.step import Stepper, StepResult, TaskWithStep
 from ..step.trial import try_single_sample, try_training_batch
 from ..store.import_export import init_from
+from ..store.run_info import RunInfo
 from ..tasks.base import LossError, moment_of
 
 # %% ../../nbs/loop/prepare.ipynb #efa6fa1f
@@ -75,9 +76,11 @@ class Parts:
         stopping: Callable[[], bool] = never,
         rehearses: bool = False,
         length: Length | None = None,
+        old: RunInfo | None = None,
     ):
         self.engine, self.settings, self.world = engine, engine.settings, engine.world
         self.user_model = engine.parallel.original  # under FSDP, the engine runs a copy
+        self.old = old if old and resumes else RunInfo()  # the run that goes on, which keeps its groups and momentum
         self.clock, self.rehearses = Clock(), rehearses
         self.loaded = ""  # a line on what init_from loaded
         self.facts: dict[str, Any] = {}  # what the trial found, for the summary
@@ -91,6 +94,7 @@ class Parts:
         if not resumes:
             self._try_first_batch()
         self.val_names = self.evaluator.trial()
+        self._make_optimizers(undo, resumes)
         self._make_stepper(undo)
 
     def _open_data(self, undo: ExitStack, data: Any, val: Any, stopping: Callable[[], bool]) -> None:
@@ -116,7 +120,7 @@ class Parts:
         self.plan, self.asked_steps = length.plan(own, make), own.total
         self.engine.now = partial(moment_of, self.plan, 0)
         self.feed.most = self.engine.splitter(self.plan.largest_step).most
-        self.schedule = schedule_for(self.settings, self.plan)
+        self.schedule = schedule_for(self.settings, self.plan, self.old.identity.get("lr_schedule"))
 
     def _prepare_model(self, undo: ExitStack, resumes: bool) -> None:
         engine, recipe, model = self.engine, self.settings, self.user_model
@@ -130,11 +134,13 @@ class Parts:
             with obtained(getattr(recipe.init_from, "path", recipe.init_from), "init_from") as path:
                 self.loaded = init_from(model, path)
         engine.parallel.spread()
-        self.groups = plan_groups(model, recipe)
+        trained = recipe if self.old.trains_loss else replace(recipe, loss_fn=None, task=None)
+        self.groups = plan_groups(model, trained, self.old.identity.get("lr_scale and decay of"))
+        self.of_loss = loss_parameters(model, trained)
         if isinstance(engine.task, TaskWithStep):
             self.groups = engine.task.regrouped(self.groups, engine)
         if recipe.optimizer == "muon":
-            self.groups = muon_groups(model, self.groups)
+            self.groups = muon_groups(model, self.groups, self.of_loss)
 
     def _try_first_batch(self) -> None:
         engine, batches = self.engine, self.feed.batches(self.plan, 0)
@@ -152,14 +158,22 @@ class Parts:
             if not can_skip or isinstance(error, LossError | ShardError):
                 raise
 
+    def _make_optimizers(self, undo: ExitStack, resumes: bool) -> None:
+        "From here on `lr` and `weight_decay` are numbers. Of the values of the user's optimizers, each is the highest."
+        engine, given = self.engine, self.settings
+        made = make_optimizers(engine.model, self.groups, given, self.of_loss, resumes)
+        self.optimizers, self.own_values = Optimizers(made.members, engine.cuda), made.own
+        undo.callback(self.optimizers.release)
+        self.left_out = {k: None if k in made.own else v for k, v in LEFT_OUT.items() if getattr(given, k) is None}
+        found = {name: self.old.settings.get(name, max(values, default=0.0)) for name, values in made.own.items()}
+        values = LEFT_OUT | {name: value for name, value in found.items() if value or name != "lr"}
+        self.settings = engine.settings = given.with_values(values)
+
     def _make_stepper(self, undo: ExitStack) -> None:
         engine, task = self.engine, self.engine.task
-        self.optimizers = Optimizers(make_optimizers(engine.model, self.groups, self.settings), engine.cuda)
-        undo.callback(self.optimizers.release)
         self.schedule.attach(self.optimizers)
         for optimizer in self.optimizers if self.world.is_main else ():
             warn_of_rounding(optimizer)
-            warn_of_l2(optimizer)
         self.meters = meters = Meters(task, self.settings.training_metrics(), engine.device, self.world)
         meters.monitor = self.settings.monitor
         if self.evaluator.feeds:  # which see whether a metric averages, where a wait for the GPU does no harm
@@ -170,7 +184,6 @@ class Parts:
         kind = task.stepper if isinstance(task, TaskWithStep) else Stepper
         self.stepper = stepper = kind(engine, self.optimizers, meters, self.clock, self.plan.largest_step)
         undo.callback(stepper.clear)
-        check_loss_parameters(engine, self.optimizers)
         engine.compile(undo)
         engine.parallel.connect()
         if isinstance(self.feed, CurriculumFeed):  # only now do all processes have the same weights to rank with

@@ -133,9 +133,10 @@ class State:
 
     @property
     def optimizer(self) -> Any:
-        """The optimizer, or a list. The schedule sets each group's `lr` from its `peak_lr`.
+        """The optimizer, or a list. An `lr` that you set on a group stays until you change it.
 
-        A list has the `param_groups` of all its optimizers.
+        The schedule sets the other groups' `lr` from their `peak_lr`, and a new peak gives a group back to
+        it. A list has the `param_groups` of all its optimizers.
         """
         optimizers = self._parts.optimizers
         return optimizers[0] if len(optimizers) == 1 else optimizers

@@ -6,7 +6,6 @@
 __all__ = ['CHORE_SECONDS', 'View', 'Trainer', 'ignore', 'fit']
 
 # %% ../../nbs/loop/trainer.ipynb #8bcf4687
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -26,6 +25,7 @@ from ..errors import DivergedError, Failure, Interrupted, PeerError, ShardError,
 from .bad_steps import BadSteps
 from .call import Call
 from .callback import Callbacks
+from .callback_rates import CallbackRates
 from .checkpoints import Checkpoints, modes_of, modes_text
 from .fork import Fork
 from .history import History, Progress
@@ -66,7 +66,13 @@ class Trainer:
         self.history = History(parts, progress, record)
         self.steering = Steering(parts, progress, record)
         data_watch = DataWatch(parts.feed, parts.evaluator.feeds, parts.user_model)
-        others = {"callbacks": callbacks, "data changes": data_watch, "steering": self.steering}
+        self.rates = CallbackRates(parts.optimizers, callbacks, parts.world)
+        others = {
+            "callback rates": self.rates,
+            "callbacks": callbacks,
+            "data changes": data_watch,
+            "steering": self.steering,
+        }
         self.checkpoints = checkpoints = Checkpoints(parts, progress, self.history, snapshots, others)
         self.recovery = checkpoints.recovery
         state = State(parts, checkpoints, self.steering, callbacks.validation_weights)
@@ -74,8 +80,6 @@ class Trainer:
         self.engine.now = partial(_now, self.plan, progress)
 
         self.pending: tuple[StepResult, float] | None = None  # a step that is not settled, and its share of the rate
-        self.rates_left: list[Any] | None = None  # the groups' rates as the last step left them
-        self.watches_rates = bool(callbacks)
         self.update_view: Callable[[], bool] = never
         self.views_each_step = False
         self.chores_at = 0.0
@@ -126,12 +130,13 @@ class Trainer:
             self.stop.ends_training(),
             progress.ending_early,
             self.clock.elapsed() > self.checkpoints.next_save or bool(self.stop.owed),
-            steering.is_asked or bool(steering.news),
+            steering.is_asked or bool(steering.news) or (self.world.many and bool(self.rates.changed())),
             batch.error is not None,
             exhausted,
         )
         if steered:
             steering.agree()
+            self.rates.agree()
         if stops or progress.ending_early:  # the signal may have killed a pipe, so this batch is not to be trusted
             return None
         if overdue:
@@ -162,7 +167,7 @@ class Trainer:
                 self.bad_steps.skip(failure, batch, step)  # or raise it
                 result = self.leave_out(batch, step, Outcome.ERROR)
         self.feed.mark, self.pending = batch.mark, (result, factor)
-        self.rates_left = self.rates() if self.watches_rates else None
+        self.rates.note()
         progress.step, progress.reviewed, progress.done = step, False, set()
         progress.open_changes -= 1
         if result.outcome is not None:
@@ -225,15 +230,8 @@ class Trainer:
         "Give the groups the rates of `step`. Returns the share of the run's first peak rate that they really are."
         if self.steering.changes:
             self.steering.follow()
-        if self.rates_left is not None and self.rates_left != self.rates():
-            self.watches_rates = False
-            if self.world.is_main:
-                warnings.warn(_LOST_RATES, stacklevel=2)
-        factor = self.schedule.apply(self.optimizers, step - 1)
-        return factor * self.record.rates.note(step, self.first_peaks, self.schedule.last_peaks)
-
-    def rates(self) -> list[Any]:
-        return [group["lr"] for group in self.optimizers.param_groups]
+        factor, peaks = self.rates.apply(self.schedule, step - 1, self.first_peaks)
+        return factor * self.record.rates.note(step, self.first_peaks, peaks)
 
     def chores(self) -> None:
         "What is done between steps by the clock, and has no effect on training."
@@ -334,7 +332,7 @@ class Trainer:
     def train(self) -> None:
         "Loop until the end or a stop, through any rollbacks, and save."
         with self.progress.changing():  # a callback's state is not ready until it has started
-            with self.clock("callbacks"):
+            with self.clock("callbacks"), self.rates.starting():
                 self.hooks.tell_all("on_start")
             self.hooks.keep_modes()
             self.hooks.check_groups()
@@ -351,7 +349,7 @@ class Trainer:
                 self.check()
                 return self.checkpoints.save()
             except Rollback as rollback:
-                self.pending = self.rates_left = None
+                self.pending = None
                 self.bad_steps.roll_back(rollback)
 
     def end_after(self, raised: BaseException, failed: Callable[[BaseException], None]) -> BaseException | None:
@@ -433,12 +431,6 @@ class Trainer:
             add_note(self.error, f"While ending the run: {type(also).__name__}: {also}")
 
 
-_LOST_RATES = (
-    "a callback changed a group's 'lr', as a torch scheduler does, but the schedule sets that before each "
-    "step. Pass lr_schedule={'torch': lambda optimizer: ...}, or change the group's 'peak_lr'."
-)
-
-
 def _now(plan: Plan, progress: Progress) -> Moment:
     return moment_of(plan.at(progress.step + progress.reviewed), progress.step)
 
@@ -467,7 +459,16 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
         try:
             target, callbacks = Target(call, world), Callbacks(call.settings.callbacks)
             engine = Engine(undo, call.model, target.settings, world, target.old.precision if target.old else "")
-            parts = Parts(undo, engine, call.train, call.val, target.resumes, stop.is_requested, length=target.length)
+            parts = Parts(
+                undo,
+                engine,
+                call.train,
+                call.val,
+                target.resumes,
+                stop.is_requested,
+                length=target.length,
+                old=target.old,
+            )
             prints = Fingerprints(call.train, call.val, parts.evaluator.feeds, world)
             description = target.describe(parts, prints)
             fork = call.origin and Fork(call.origin, target, parts, RunInfo(**description), prints)

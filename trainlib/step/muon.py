@@ -11,7 +11,7 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -171,8 +171,8 @@ def _mark(name: str, p: nn.Parameter, modules: dict[str, nn.Module]) -> bool | N
     return None
 
 
-def muon_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    "`groups`, each divided into one with `use_muon` and one without."
+def muon_groups(model: nn.Module, groups: list[dict[str, Any]], others: Container[str] = ()) -> list[dict[str, Any]]:
+    "`groups`, each divided into one with `use_muon` and one without. `others` are not the model's, and go without."
     modules = {own_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
     params = {own_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     matrices = {
@@ -192,6 +192,8 @@ def muon_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[dict[str
     marks = {id(p): mark for name, p in reversed(params.items()) if (mark := _mark(name, p, modules)) is not None}
 
     def uses_muon(name: str) -> bool:
+        if name in others:
+            return False
         key = id(params[name])
         return marks.get(key, name in hidden and uses[key] == 1 and key not in heads) and not params[name].is_complex()
 

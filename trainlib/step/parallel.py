@@ -26,6 +26,7 @@ from ..base.trees import map_leaves
 from ..base.weights import is_sharded, load_own_state, own_state
 from ..errors import Failure, PeerError
 from .device import HALF_DTYPES, Backend
+from .groups import loss_parameters
 from .tracing import operations
 
 T = TypeVar("T")
@@ -112,6 +113,27 @@ class Several(Single):
     def __init__(self, model: nn.Module, backend: Backend, world: World):
         super().__init__(model, backend, world)
         self.parts: list[str] = []
+        self.of_loss: set[int] = set()  # the ids of the loss's own parameters, which every process has whole
+
+    def connect(self) -> None:
+        for p in loss_parameters(self.original, self.backend.settings).values():
+            if p.requires_grad:
+                self.of_loss.add(id(p))
+                dist.broadcast(first := p.detach().contiguous(), 0)
+                p.detach().copy_(first)
+
+    def after_backward(self, params: list[nn.Parameter]) -> None:
+        if self.of_loss and (own := [p for p in params if id(p) in self.of_loss]):
+            self.average(own)
+
+    def average(self, params: list[nn.Parameter]) -> None:
+        "Replace each gradient by its mean over the processes."
+        for p in compress(params, self.world.any(*(p.grad is not None for p in params))):
+            if p.grad is None:
+                p.grad = torch.zeros_like(p)
+            mean = p.grad / self.world.size
+            dist.all_reduce(mean := mean if mean.is_sparse else mean.contiguous())
+            p.grad.copy_(mean)
 
     def wrapped(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *args: self.host(lambda: forward(*args))
@@ -143,6 +165,7 @@ class Replicated(Several):
     averages_late: bool | None = None  # None until the first forward pass
 
     def connect(self) -> None:
+        super().connect()
         # Looking for unused parameters also keeps DDP's buckets fixed, and with them the order of its sums.
         self.host = nn.parallel.DistributedDataParallel(Host(self.model), find_unused_parameters=True)
 
@@ -183,14 +206,10 @@ class Replicated(Several):
             self.share_buffers()
 
     def after_backward(self, params: list[nn.Parameter]) -> None:
-        if not self.averages_late:
-            return
-        for p in compress(params, self.world.any(*(p.grad is not None for p in params))):
-            if p.grad is None:
-                p.grad = torch.zeros_like(p)
-            mean = p.grad / self.world.size
-            dist.all_reduce(mean := mean if mean.is_sparse else mean.contiguous())
-            p.grad.copy_(mean)
+        if self.averages_late:
+            self.average(params)
+        else:
+            super().after_backward(params)
 
 # %% ../../nbs/step/parallel.ipynb #5b83ae0e
 def parameter_uses(module: nn.Module) -> Counter[int]:

@@ -23,7 +23,7 @@ from ..base.clock import Clock
 from ..base.restoring import Buffers
 from ..base.rng import derive, seed_all
 from ..base.torch_private import foreach_mul_, foreach_norm
-from ..base.weights import local, own_name
+from ..base.weights import is_sharded, local, own_name
 from ..data.batches import Batch
 from ..errors import Failure
 from .engine import Engine, LossState, outside_the_model
@@ -209,8 +209,8 @@ class Stepper:
         self.engine, self.optimizers, self.meters, self.clock = engine, optimizers, meters, clock
         self.backend, self.parallel, self.world = engine.backend, engine.parallel, engine.world
         self.named = {own_name(name): p for name, p in engine.model.named_parameters() if p.requires_grad}
-        for i, p in enumerate(outside_the_model(engine, optimizers)):
-            self.named[f"parameter {i} of the optimizer"] = p
+        self.outside = outside_the_model(engine, optimizers)
+        self.named |= self.outside
         self.params = list(self.named.values())
         self.scaler = _scaler(engine, optimizers)
         self.splitter = engine.splitter(largest_step)
@@ -223,7 +223,9 @@ class Stepper:
         self.norms: tuple[Tensor, ...] = ()  # of each gradient that is not None: unscaled, and before clipping
         self._one = torch.ones((), device=engine.device)
         trained = [*self.params, *(p for group in optimizers.param_groups for p in group["params"])]
-        self._to_unscale: Any = SimpleNamespace(param_groups=[{"params": list({id(p): p for p in trained}.values())}])
+        trained = list({id(p): p for p in trained}.values())
+        kinds = [[p for p in trained if is_sharded(p) == sharded] for sharded in (True, False)]  # no kernel takes both
+        self._to_unscale: list[Any] = [SimpleNamespace(param_groups=[{"params": some}]) for some in kinds if some]
 
     def __call__(self, batch: Batch, step: int, before_update: Callable[[], None] = nothing) -> StepResult:
         self.find_gradient(batch, step)
@@ -282,7 +284,8 @@ class Stepper:
             self.optimizers.unfuse()
         scale: Any = math.nan
         if self.scaler.is_enabled():
-            self.scaler.unscale_(self._to_unscale)
+            for each in self._to_unscale:
+                self.scaler.unscale_(each)
             scale = self.scaler.scale(self._one)
         loss, weight = self._total_loss(), self.loss.weight
         norm = self.measure_norms(grads)
@@ -304,7 +307,9 @@ class Stepper:
         "Fill in `norms`, and return the norm of all the gradients. That is a float where reading it costs no wait."
         self.norms = foreach_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
         if self.engine.in_lockstep:  # each process has a part of each gradient
-            dist.all_reduce(squares := torch.stack(self.norms).float().square())
+            whole = [not is_sharded(p) for p in self.params if p.grad is not None]  # but all of the loss's own
+            parts = [norm / self.world.size**0.5 if is_whole else norm for norm, is_whole in zip(self.norms, whole)]
+            dist.all_reduce(squares := torch.stack(parts).float().square())
             norms = squares.sqrt()
             self.norms = norms.unbind()
             return torch.linalg.vector_norm(norms)
@@ -404,12 +409,17 @@ class Stepper:
         facts = self.engine.facts
         learnt = {} if facts.reading is None else {"target": facts.target, "reading": dict(facts.reading)}
         shared = {"learnt": learnt, "loss": self.loss_state.state_dict()}
+        shared["outside"] = {
+            name: p.detach() for name, p in self.outside.items() if name not in shared["loss"]["shared"]
+        }
         return self.optimizers.state_dict() | shared | self.own_state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizers.load_state_dict(state)
         self.engine.note(**state["learnt"])
         self.loss_state.load_state_dict(state["loss"])
+        for name in state["outside"].keys() & self.outside.keys():
+            self.outside[name].detach().copy_(state["outside"][name])
         self.load_own_state(state)
 
     def own_state(self) -> dict[str, Any]:

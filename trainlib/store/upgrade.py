@@ -14,8 +14,13 @@ from typing import Any
 from .change_log import Changes
 
 # %% ../../nbs/store/upgrade.ipynb #c5e1aefb
-_LACKING_IN_INFO: dict[tuple[str, ...], Any] = {}
-_LACKING_IN_SNAPSHOT: dict[tuple[str, ...], Any] = {}
+_LACKING_IN_INFO: dict[tuple[str, ...], Any] = {
+    ("trains_loss",): False,
+}
+_LACKING_IN_SNAPSHOT: dict[tuple[str, ...], Any] = {
+    ("callback rates",): {},
+    ("stepper", "outside"): {},
+}
 
 
 def _with(stored: dict[str, Any], path: tuple[str, ...], value: Any) -> dict[str, Any]:
@@ -32,6 +37,7 @@ def _filled(stored: dict[str, Any], lacking: dict[tuple[str, ...], Any]) -> dict
     return stored
 
 # %% ../../nbs/store/upgrade.ipynb #fbcc6304
+_DEFAULTS = {"lr": 1e-4, "weight_decay": 0.1}  # under any optimizer
 _VALIDATIONS = 20  # of a run that left `run_valid_every_iters` out
 
 
@@ -54,7 +60,8 @@ def upgraded_info(stored: dict[str, Any], run: Path) -> dict[str, Any]:
     if stored.get("rules", stored["format"]) == 1:
         stored = _info_of_version_1(stored, run)
     if stored["format"] < 3:
-        stored = _filled({"rules": stored["format"]} | stored, _LACKING_IN_INFO)
+        left_out = {name: value for name, value in _DEFAULTS.items() if stored.get("settings", {}).get(name) == value}
+        stored = _filled({"rules": stored["format"], "left_out": left_out} | stored, _LACKING_IN_INFO)
     return stored
 
 # %% ../../nbs/store/upgrade.ipynb #797f06eb

@@ -29,7 +29,7 @@ from ..loop.prepare import rehearsal, steps_of
 from ..loop.recovery import IN_A_ROW
 from ..settings import Settings, amount, whole
 from ..step.engine import check_model
-from ..step.groups import plan_groups
+from ..step.groups import loss_parameters, plan_groups
 from ..step.optimizers import Optimizers, make_optimizers
 from ..store.record import Outcome
 from ..tasks.base import Task
@@ -52,11 +52,13 @@ def _blown_up(losses: list[float]) -> bool:
 
 def _check_follows_lr(optimizers: Optimizers, model: nn.Module, settings: Settings) -> None:
     slower = replace(settings, lr=settings.lr / 2)
-    other = Optimizers(make_optimizers(model, plan_groups(model, slower), slower))
+    other = Optimizers(
+        make_optimizers(model, plan_groups(model, slower), slower, loss_parameters(model, slower)).members
+    )
     if all(a["peak_lr"] == b["peak_lr"] for a, b in zip(optimizers.param_groups, other.param_groups)):
         raise ValueError(
-            "the optimizer has a rate of its own, so lr has no effect on it. Build it from the groups that it is "
-            "given: optimizer=lambda groups: torch.optim.SGD(groups), say."
+            "each of the optimizer's groups has a rate of its own, so lr has no effect on it. Leave the groups' "
+            "rates as they are given: optimizer=lambda groups: torch.optim.SGD(groups), say."
         )
 
 
@@ -177,7 +179,7 @@ def lr_find(
     loss_fn: Callable[..., Any] | None = None,
     task: Task | None = None,
     optimizer: Callable[..., Any] | str | None = None,
-    weight_decay: float = Settings.weight_decay,
+    weight_decay: float | None = None,
     clip_gradient_norm: float | None = None,
     freeze: str | Sequence[str] = (),
     trainable_params: Iterable[nn.Parameter] | None = None,
@@ -225,7 +227,7 @@ def lr_find(
     settings = with_loader(Settings(**given), data)
 
     def sweep(scale: float) -> np.ndarray:
-        with borrowed(model, *(part for part in (loss_fn, task) if isinstance(part, nn.Module))):
+        with borrowed(model, *settings.loss_modules().values()):
             return np.array(_sweep(model, data, replace(settings, lr=end * scale), start * scale))
 
     rates, losses = sweep(1)
