@@ -23,7 +23,8 @@ loss_fn
 bs
     Samples in a step, over all processes. A `DataLoader` brings its own.
 lr
-    The peak learning rate. A module's `lr_scale` multiplies it.
+    The peak learning rate. None is that of your `optimizer`, or else 1e-4. A module's `lr_scale`
+    multiplies it.
 epochs
     Passes over `train`.
 metrics
@@ -39,7 +40,7 @@ lr_schedule
     "onecycle", "cosine", "linear", "exponential", "wsd", "constant" or "plateau"; a dict of that
     `name` and its constants, or of a `torch` scheduler; or a function from progress to a factor.
 weight_decay
-    AdamW's decay, except under `no_weight_decay`. With SGD or Adam, pass 0 or about 5e-4.
+    None is that of your `optimizer`, or else 0.1. Biases and norms have none.
 clip_gradient_norm
     The largest norm of all gradients together. None does not clip.
 optimizer
@@ -109,13 +110,14 @@ profiler
 Stopping and going on
 ---------------------
 resume
-    True continues the newest run, forks aside, or starts one. A run's folder continues that run.
+    True continues the newest run, forks aside, or starts one. A run's folder continues that run,
+    and steers it by another `lr`, `weight_decay` or `clip_gradient_norm`.
 max_time
     Pause once this call has taken so long: seconds, a `timedelta`, "11h30m" or "11:30:00".
 stop_at
     Pause after this step.
 on_stop
-    What the stop button does once the run is saved. "raise" halts a loop and the queued cells.
+    Once the stop button has saved the run, "raise" halts your code and "return" returns the run.
 on_error
     "skip" goes on after an exception in a step, and gives up at 3 in a row.
 background
@@ -130,7 +132,7 @@ check_split
 Randomness
 ----------
 seed
-    Fixes order, augmentation and dropout. None makes one from torch's generator and the weights.
+    Fixes order, augmentation and dropout. None draws one from torch's generator.
 deterministic
     Use deterministic kernels, which exact resume needs on a GPU.
 
