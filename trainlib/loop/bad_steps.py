@@ -28,6 +28,7 @@ from ..store.change_log import Change, span
 from ..store.record import Outcome
 from ..store.snapshots import write_bundle
 from ..store.weight_files import FrozenMissing
+from ..tasks.base import LossError
 
 # %% ../../nbs/loop/bad_steps.ipynb #02f63cc7
 SHOWN = 3
@@ -73,6 +74,21 @@ class BadSteps:
             buffers = self.stepper.buffers
             with buffers.as_saved():  # on a GPU, the next forward pass has already run
                 self._not_finite(result)
+
+    def check_learnt(self) -> None:
+        "A run that ends without one update has failed, unless it only found fp16's scale or was told to `skip`."
+        if self.recovery.last_applied:
+            return
+        outcomes = self.world.from_main(set(self.record.steps()["outcome"].tolist()))
+        if outcomes & {Outcome.APPLIED, Outcome.OVERFLOW}:
+            return
+        if Outcome.EMPTY in outcomes:
+            why = "its steps had no label that counts. Check that not every label is ignored (-100) or cut off"
+        elif outcomes & {Outcome.NOT_FINITE, Outcome.ERROR} or self.recovery.rollbacks:
+            why = "every step was skipped, for the reasons in log.txt. A mean over no label is NaN, too"
+        else:
+            return
+        raise Failure(LossError(f"nothing was learnt in this run: {why}."), shared=True)
 
     def roll_back(self, rollback: Rollback) -> None:
         record, first = self.record, rollback.suspects[0]

@@ -121,6 +121,7 @@ def _fitted(state: dict[str, Any], parts: Parts, differing: dict[str, Any]) -> d
         more = list(map(_regrouped, stepper.get("more_optimizers", ()), fresh["more_optimizers"]))
         first = _regrouped(stepper["optimizer"], fresh["optimizer"])
         state |= {"stepper": stepper | {"optimizer": first, "more_optimizers": more, "peaks": ()}, "steering": {}}
+        state["modes"] = state["modes"] | {"held": parts.modes.held}
     state["schedule"] = (parts.schedule.state_dict() if "lr_schedule" in differing else state["schedule"]) | {
         "last": factor
     }

@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..base.weights import own_name
 from ..data.feed import Feed
 from ..data.survey import restore, state_of
 from ..errors import Failure, PeerError
@@ -70,21 +69,11 @@ def _is_built_in(thing: object) -> bool:
 
 
 class Hooks:
-    "`first_modes` are those that a callback's `model.eval()` is undone to."
-
-    def __init__(
-        self,
-        parts: Parts,
-        callbacks: Callbacks,
-        state: State,
-        progress: Progress,
-        data_watch: DataWatch,
-        first_modes: dict[str, bool],
-    ):
+    def __init__(self, parts: Parts, callbacks: Callbacks, state: State, progress: Progress, data_watch: DataWatch):
         self.model, self.optimizers, self.trained = parts.engine.model, parts.optimizers, parts.stepper.params
         self.clock, self.world = parts.clock, parts.world
         self.callbacks, self.state, self.progress = callbacks, state, progress
-        self.data_watch, self.first_modes = data_watch, first_modes
+        self.data_watch, self.modes = data_watch, parts.modes
         self.groups = len(self.optimizers.param_groups)
         own = {(name, hook) for name, each in callbacks.items() for hook in HOOKS if overrides(each, hook)}
         self.users = {(name, hook) for name, hook in own if not _is_built_in(getattr(callbacks[name], hook))}
@@ -115,7 +104,7 @@ class Hooks:
             raise
         except Exception as raised:
             error = raised
-        self.keep_modes()
+        self.modes.keep()
         if len(self.optimizers.param_groups) != self.groups:
             self.check_groups()
         if error is not None:
@@ -137,12 +126,6 @@ class Hooks:
 
     def validation_weights(self) -> Mapping[str, Tensor] | None:
         return self.callbacks.validation_weights(self.state)
-
-    def keep_modes(self) -> None:
-        "Undo a callback's `model.eval()`."
-        if not self.model.training:
-            for name, module in self.model.named_modules():
-                module.training = self.first_modes.get(own_name(name), module.training)
 
     def check_groups(self) -> None:
         "Refuse a callback's change to what is trained."

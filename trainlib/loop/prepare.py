@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.clock import Clock
-from ..base.restoring import in_mode, swapped
+from ..base.restoring import swapped
 from ..data.batches import Batch
 from ..data.collation import padding_facts
 from ..data.curriculum import CurriculumFeed, with_curriculum
@@ -32,10 +32,10 @@ from ..step.engine import Engine
 from ..step.evaluation import Evaluator, own_losses
 from ..step.groups import freezing, loss_parameters, plan_groups
 from ..step.meters import Meters
+from ..step.modes import Modes
 from ..step.muon import muon_groups
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.schedules import schedule_for
-from ..step.setup_warnings import wake_pretrained, warn_of_eval_mode, warn_of_rounding
 from ..step.step import Stepper, StepResult, TaskWithStep
 from ..step.trial import try_single_sample, try_training_batch
 from ..store.import_export import init_from
@@ -124,16 +124,13 @@ class Parts:
 
     def _prepare_model(self, undo: ExitStack, resumes: bool) -> None:
         engine, recipe, model = self.engine, self.settings, self.user_model
-        # A model that is in train mode keeps any module that the user has put in eval mode there.
-        undo.enter_context(in_mode(model, None if model.training else True))
+        self.modes = Modes(undo, model, recipe)
         undo.enter_context(freezing(model, recipe))
-        wake_pretrained(model)
-        if self.world.is_main and not resumes:
-            warn_of_eval_mode(model)
         if recipe.init_from is not None and not resumes:
             with obtained(getattr(recipe.init_from, "path", recipe.init_from), "init_from") as path:
                 self.loaded = init_from(model, path)
         engine.parallel.spread()
+        self.modes.begin(engine.model)
         trained = recipe if self.old.trains_loss else replace(recipe, loss_fn=None, task=None)
         self.groups = plan_groups(model, trained, self.old.identity.get("lr_scale and decay of"))
         self.of_loss = loss_parameters(model, trained)
@@ -150,7 +147,8 @@ class Parts:
         if self.settings.lengths is None and not self.feed.regroups:
             self.facts |= padding_facts(first)
         try:
-            self.train_names = try_training_batch(engine, first, self.facts)
+            with self.modes.watching(self.world) as wake:
+                self.train_names = try_training_batch(engine, first, self.facts, wake)
             if not self.rehearses:  # which may well end before a short batch
                 try_single_sample(engine, first, self.plan)
         except Exception as error:
@@ -172,8 +170,6 @@ class Parts:
     def _make_stepper(self, undo: ExitStack) -> None:
         engine, task = self.engine, self.engine.task
         self.schedule.attach(self.optimizers)
-        for optimizer in self.optimizers if self.world.is_main else ():
-            warn_of_rounding(optimizer)
         self.meters = meters = Meters(task, self.settings.training_metrics(), engine.device, self.world)
         meters.monitor = self.settings.monitor
         if self.evaluator.feeds:  # which see whether a metric averages, where a wait for the GPU does no harm
@@ -184,6 +180,8 @@ class Parts:
         kind = task.stepper if isinstance(task, TaskWithStep) else Stepper
         self.stepper = stepper = kind(engine, self.optimizers, meters, self.clock, self.plan.largest_step)
         undo.callback(stepper.clear)
+        for adalora in stepper.adaloras if self.rehearses else ():
+            undo.callback(adalora.load_state_dict, adalora.state_dict())
         engine.compile(undo)
         engine.parallel.connect()
         if isinstance(self.feed, CurriculumFeed):  # only now do all processes have the same weights to rank with

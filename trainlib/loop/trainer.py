@@ -26,7 +26,7 @@ from .bad_steps import BadSteps
 from .call import Call
 from .callback import Callbacks
 from .callback_rates import CallbackRates
-from .checkpoints import Checkpoints, modes_of, modes_text
+from .checkpoints import Checkpoints
 from .fork import Fork
 from .history import History, Progress
 from .hooks import DataWatch, Hooks
@@ -39,6 +39,7 @@ from .state import State
 from .steering import Steering
 from ..step.device import choose_device
 from ..step.engine import Engine
+from ..step.modes import modes_text
 from ..step.optimizers import Optimizers
 from ..step.step import StepResult
 from ..store.change_log import Change
@@ -59,7 +60,7 @@ class Trainer:
         self.parts, self.settings, self.world, self.clock = parts, parts.settings, parts.world, parts.clock
         self.feed, self.plan, self.schedule = parts.feed, parts.plan, parts.schedule
         self.engine, self.stepper, self.optimizers = parts.engine, parts.stepper, parts.optimizers
-        self.meters, self.evaluator = parts.meters, parts.evaluator
+        self.meters, self.evaluator, self.modes = parts.meters, parts.evaluator, parts.modes
         self.callbacks, self.record, self.snapshots, self.stop = callbacks, record, snapshots, stop
 
         self.progress = progress = Progress()
@@ -76,7 +77,7 @@ class Trainer:
         self.checkpoints = checkpoints = Checkpoints(parts, progress, self.history, snapshots, others)
         self.recovery = checkpoints.recovery
         state = State(parts, checkpoints, self.steering, callbacks.validation_weights)
-        self.hooks = Hooks(parts, callbacks, state, progress, data_watch, checkpoints.first_modes)
+        self.hooks = Hooks(parts, callbacks, state, progress, data_watch)
         self.engine.now = partial(_now, self.plan, progress)
 
         self.pending: tuple[StepResult, float] | None = None  # a step that is not settled, and its share of the rate
@@ -166,6 +167,8 @@ class Trainer:
                 self.settle()
                 self.bad_steps.skip(failure, batch, step)  # or raise it
                 result = self.leave_out(batch, step, Outcome.ERROR)
+        if self.modes.idle:
+            self.modes.wake_by_gradients()
         self.feed.mark, self.pending = batch.mark, (result, factor)
         self.rates.note()
         progress.step, progress.reviewed, progress.done = step, False, set()
@@ -260,7 +263,7 @@ class Trainer:
     def begin(self, target: Target, description: dict[str, Any], fork: Fork | None) -> None:
         "Load the snapshot to go on from, if there is one, take the changes that the call asks for, and say so."
         record, progress, total = self.record, self.progress, self.plan.total
-        resumes, given_modes = target.resumes and not fork, modes_of(self.parts.user_model)
+        resumes, given_modes = target.resumes and not fork, self.modes.now()
         self.world.barrier()  # every process has read the record
         if fork:
             record.info = replace(record.info, **description)
@@ -287,7 +290,7 @@ class Trainer:
         record.log(f"{start} {total} steps on {info.device}, seed {info.seed}.")
         for line in filter(None, [*summary_lines(info), self.parts.loaded]):
             record.log(line)
-        if text := modes_text(given_modes, modes_of(self.parts.user_model), target.resumes):
+        if text := modes_text(given_modes, self.modes.now(), target.resumes):
             record.log(text, notice=not self.settings.quiet)
         _lend_optimizer(self.engine.model, self.optimizers)
         self.bad_steps = BadSteps(self.parts, self.checkpoints, self.stop.is_requested)
@@ -334,7 +337,7 @@ class Trainer:
         with self.progress.changing():  # a callback's state is not ready until it has started
             with self.clock("callbacks"), self.rates.starting():
                 self.hooks.tell_all("on_start")
-            self.hooks.keep_modes()
+            self.modes.keep()
             self.hooks.check_groups()
             self.checkpoints.save()
         while True:
@@ -347,6 +350,8 @@ class Trainer:
                 (signalled,) = self.world.any(self.stop.interrupted or self.stop.terminated)
                 self.stop.interrupted |= signalled and not self.stop.terminated  # every process halts, or none
                 self.check()
+                if self.progress.step == self.plan.total or self.progress.ending_early:
+                    self.bad_steps.check_learnt()
                 return self.checkpoints.save()
             except Rollback as rollback:
                 self.pending = None

@@ -10,7 +10,7 @@ __all__ = ['Pass', 'Evaluator', 'are_sets', 'Predictions', 'predictions', 'Case'
 import math
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -53,7 +53,9 @@ class Pass:
         engine = self.engine
         needed, engine.needs_loss = engine.needs_loss, not engine.settings.all_metrics()
         try:
-            with in_mode(engine.model, False), torch.no_grad(), preserved(self.device):
+            with ExitStack() as modes, torch.no_grad(), preserved(self.device):
+                for part in (engine.model, *engine.settings.loss_modules().values()):
+                    modes.enter_context(in_mode(part, False))
                 engine.parallel.share_buffers()
                 yield
         finally:

@@ -19,6 +19,7 @@ from torch import Size, nn
 from ..base.torch_private import CPU_ATTENTION, CPU_RNN, CUDA_RNN, Counting, eager
 from ..base.weights import adapter_scales, uncompiled
 from ..data.batches import outline
+from .masters import narrow_ones
 from .optimizers import Optimizers
 from ..tasks.base import Output
 
@@ -64,7 +65,9 @@ def _state_bytes(optimizer: torch.optim.Optimizer) -> int | None:
         return None
     extras = ("amsgrad", "momentum", "centered")
     copies = [_COPIES[kind.__name__] + sum(bool(g.get(name)) for name in extras) for g in optimizer.param_groups]
-    return sum(_bytes(group["params"]) * n for group, n in zip(optimizer.param_groups, copies))
+    narrow = [_bytes(narrow_ones(group["params"])) for group in optimizer.param_groups]  # their state is twice as wide
+    state = sum((_bytes(group["params"]) + more) * n for group, more, n in zip(optimizer.param_groups, narrow, copies))
+    return state + 2 * sum(narrow)  # and the masters
 
 
 def _layers(model: nn.Module) -> dict[str, int]:

@@ -18,7 +18,7 @@ from ..base.distributed import World
 from ..base.restoring import in_mode
 from ..base.weights import is_sharded, own_name
 from ..settings import Recipe
-from .groups import _frozen_ids
+from .groups import frozen_ids
 from .tracing import operations
 
 # %% ../../nbs/step/modes.ipynb #ccbb06c8
@@ -75,10 +75,10 @@ def _named_modules(model: nn.Module, recipe: Recipe) -> list[tuple[str, nn.Modul
 
 def frozen_parts(model: nn.Module, recipe: Recipe) -> list[str]:
     "Call it before `freezing` applies."
-    frozen = _frozen_ids(model, recipe)
+    frozen = frozen_ids(model, recipe)
     if not frozen:
         return []
-    named = _frozen_ids(model, replace(recipe, trainable_params=None))
+    named = frozen_ids(model, replace(recipe, trainable_params=None))
     for adapted in filter(_is_adapted, model.modules()):
         adapters = {id(p) for p in adapted.parameters() if p.requires_grad}
         if adapters and adapters.isdisjoint(frozen - named):
@@ -138,7 +138,7 @@ class Modes:
     "Make it before `freezing` applies, and `begin` it with the model that is run, which may be a copy."
 
     def __init__(self, undo: ExitStack, model: nn.Module, recipe: Recipe):
-        pretrained, frozen = pretrained_parts(model), _frozen_ids(model, recipe)
+        pretrained, frozen = pretrained_parts(model), frozen_ids(model, recipe)
         for kind, part in recipe.loss_modules().items():
             pretrained |= pretrained_parts(part, f"({kind})")
         self.recipe = recipe

@@ -23,6 +23,7 @@ from ..base.weights import is_sharded, own_name, placed_like
 from ..settings import LEFT_OUT, Settings
 from .adamw import AdamW
 from .groups import marked_free
+from .masters import Masters
 from .muon import Muon
 
 # %% ../../nbs/step/optimizers.ipynb #a52c7832
@@ -287,7 +288,7 @@ def _needs_closure(optimizer: Optimizer) -> bool:
 class Optimizers(list[Any]):
     "A list of optimizers, with the `param_groups` of them all. With `fuse`, torch's own take their fused forms."
 
-    def __init__(self, members: list[Optimizer], fuse: bool = False):
+    def __init__(self, members: list[Optimizer], fuse: bool = False, masters: Masters | None = None):
         super().__init__(members)
         self.name = " + ".join(type(member).__name__ for member in self)  # which a resume must find unchanged
         self.needs_closure = any(map(_needs_closure, self))
@@ -295,6 +296,9 @@ class Optimizers(list[Any]):
             raise ValueError(f"{self.name} cannot be combined, since one computes the loss again. Use that one alone.")
         self.fused_here = [member for member in self if fuse and _has_fused_form(member)]
         self._set_fused(True)
+        self.masters = Masters(p for member in self for p in _parameters(member)) if masters is None else masters
+        for member in self:
+            self.masters.widen_state(member)
         self.switching = [member for member in self if _switches(member)]
         self.training = False
         self.train()
@@ -305,7 +309,8 @@ class Optimizers(list[Any]):
 
     def of(self, params: set[int]) -> "Optimizers":
         "Those members that have the parameters of these ids."
-        some = Optimizers([member for member in self if not params.isdisjoint(map(id, _parameters(member)))])
+        members = [member for member in self if not params.isdisjoint(map(id, _parameters(member)))]
+        some = Optimizers(members, masters=self.masters)
         some.fused_here = [member for member in some if member in self.fused_here]
         return some
 
@@ -335,16 +340,19 @@ class Optimizers(list[Any]):
                 del vars(member)["grad_scale"], vars(member)["found_inf"]
 
     def train(self, training: bool = True) -> None:
-        if training != self.training:
-            for member in self.switching:
-                member.train() if training else member.eval()
+        if training != self.training and self.switching:
+            with self.masters.widened():
+                for member in self.switching:
+                    member.train() if training else member.eval()
         self.training = training
 
     @contextmanager
     def evaluating(self) -> Iterator[bool]:
         "The weights to validate and to save, for the length of the block. It gives whether any were switched."
         was_training = self.training
-        saved = [(p, p.detach().clone()) for member in self.switching if was_training for p in _parameters(member)]
+        switched = [p for member in self.switching if was_training for p in _parameters(member)]
+        switched += self.masters.kept.values() if switched else ()
+        saved = [(p, p.detach().clone()) for p in switched]
         self.train(False)
         try:
             yield bool(saved)
@@ -362,7 +370,8 @@ class Optimizers(list[Any]):
         for member, saved in zip(self, [state["optimizer"], *state["more_optimizers"]]):
             if member in self.fused_here and not all(group.get("fused") for group in saved["param_groups"]):
                 self.unfuse()  # a run goes on with the rounding that it began with
-            _load(member, saved)
+            with self.masters.widened():  # torch casts the state to each parameter's dtype
+                _load(member, saved)
         for group, peak in zip(self.param_groups, state["peaks"]):
             group["peak_lr"] = peak
 
@@ -370,3 +379,4 @@ class Optimizers(list[Any]):
         "Free their state, which `model._optimizer` would keep alive. The snapshot has it."
         for member in self:
             getattr(member, "state", {}).clear()
+        self.masters.kept.clear()

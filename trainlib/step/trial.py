@@ -9,7 +9,7 @@ __all__ = ['check_boundaries', 'trial', 'try_training_batch', 'choose_monitor', 
 # %% ../../nbs/step/trial.ipynb #b6665442
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from difflib import get_close_matches
 from typing import Any
@@ -144,7 +144,12 @@ def _tried(engine: Engine, batch: Batch, summary: dict[str, Any]) -> tuple[Outpu
         raise
 
 
-def try_training_batch(engine: Engine, batch: Batch, summary: dict[str, Any] | None = None) -> list[str]:
+def try_training_batch(
+    engine: Engine,
+    batch: Batch,
+    summary: dict[str, Any] | None = None,
+    see_losses: Callable[[Iterable[Tensor]], None] | None = None,
+) -> list[str]:
     "Run the task on the first batch. Returns what it measures, and fills in the `summary`."
     failed = True
     try:
@@ -154,6 +159,8 @@ def try_training_batch(engine: Engine, batch: Batch, summary: dict[str, Any] | N
         if engine.settings.on_error == "skip":  # the processes go on together, whichever of them has failed
             (failed,) = engine.world.any(failed)
     if not failed:
+        if see_losses:
+            see_losses(output.loss.values())
         check_boundaries(engine, batch)
         engine.note(has_parts=engine.world.any(set(output.loss) != {""})[0])
         if find_reading(engine, batch, output, size):

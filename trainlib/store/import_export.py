@@ -257,8 +257,15 @@ def write_pretrained(model: nn.Module, weights: Mapping[str, Any], folder: Path)
     own = {name: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for name, v in own_state(plain).items()}
     if odd := sorted(shapes(own).keys() ^ shapes(weights).keys()):
         raise ValueError(f"the model is not the run's: only one of them has {odd[0]}. Pass model= one that is like it.")
+    # AdaLoRA would cut its adapters to the ranks of the latest step, which need not be those of `weights`.
+    configs = getattr(plain, "peft_config", {}).values()
+    ranks = [(config, config.rank_pattern) for config in configs if hasattr(config, "target_r")]
     try:
+        for config, _ in ranks:
+            config.rank_pattern = None
         load_own_state(plain, weights)
         plain.save_pretrained(str(folder))
     finally:
         load_own_state(plain, own)
+        for config, pattern in ranks:
+            config.rank_pattern = pattern

@@ -11,6 +11,8 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .change_log import Changes
 
 # %% ../../nbs/store/upgrade.ipynb #c5e1aefb
@@ -18,6 +20,10 @@ _LACKING_IN_INFO: dict[tuple[str, ...], Any] = {
     ("trains_loss",): False,
 }
 _LACKING_IN_SNAPSHOT: dict[tuple[str, ...], Any] = {
+    ("stepper", "masters"): {},
+    ("stepper", "adalora"): {},
+    ("modes", "held"): [],
+    ("modes", "idle"): [],
     ("callback rates",): {},
     ("stepper", "outside"): {},
 }
@@ -103,10 +109,25 @@ def _snapshot_of_version_1(state: dict[str, Any]) -> dict[str, Any]:
     return lacking | state | parts
 
 
+def _mend_underflow(optimizer: Any) -> None:
+    "Adam's mean square was often zero in fp16, where its mean was not. The next step would divide by it."
+    states = optimizer.get("state") if isinstance(optimizer, dict) else None
+    for each in states.values() if isinstance(states, dict) else ():
+        if (
+            isinstance(each, dict)
+            and "exp_avg" in each
+            and getattr(each.get("exp_avg_sq"), "dtype", None) == torch.half
+        ):
+            each["exp_avg_sq"] = torch.maximum(each["exp_avg_sq"].float(), each["exp_avg"].float().square())
+
+
 def upgraded_snapshot(state: dict[str, Any]) -> dict[str, Any]:
     "`state`, with today's keys."
     if "stepper" not in state:
         return state
+    if "masters" not in (stepper := state["stepper"]):
+        for optimizer in (stepper.get("optimizer"), *stepper.get("more_optimizers", ())):
+            _mend_underflow(optimizer)
     return _filled(state if "modes" in state else _snapshot_of_version_1(state), _LACKING_IN_SNAPSHOT)
 
 # %% ../../nbs/store/upgrade.ipynb #1da2ba8f
