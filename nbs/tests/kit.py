@@ -111,6 +111,15 @@ class At(Callback):
             self.f(state)
 
 
+def decay_groups(model):
+    "A `Net`'s groups for a plain loop: biases and norms have no decay."
+    params = list(model.parameters())
+    return [
+        {"params": [p for p in params if p.ndim > 1]},
+        {"params": [p for p in params if p.ndim == 1], "weight_decay": 0},
+    ]
+
+
 def by_rank(groups):
     "The groups' matrices, and the rest."
     matrices = [{**group, "params": [p for p in group["params"] if p.ndim == 2]} for group in groups]

@@ -87,7 +87,9 @@ def hand_steps(
 ) -> Iterator[float]:
     "Yields 0 after each step, and the loss after each validation."
     model: Any = work.new_model().to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), work.lr, (0.9, 0.95), weight_decay=0.1, fused=tuned or None)
+    matrices, vectors = ([p for p in model.parameters() if (p.ndim > 1) == kind] for kind in (True, False))
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, work.lr, (0.9, 0.95), weight_decay=0.1, fused=tuned or None)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, work.lr, work.steps, final_div_factor=25)
     scaler = torch.amp.GradScaler(device, enabled=precision == "fp16")
     autocast = torch.autocast(device, torch.float16 if precision == "fp16" else torch.bfloat16)

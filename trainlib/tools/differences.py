@@ -76,7 +76,11 @@ def _found(info: RunInfo) -> dict[str, Any]:
         model["layers"] = Counter[str]()
         for kind, count in summary["layers"].items():
             model["layers"][own(kind)] += count
-    options = {f"optimizer.{name}": value for name, value in info.identity["optimizer option"].items()}
+    options = {
+        f"optimizer.{name}": value
+        for name, value in info.identity["optimizer option"].items()
+        if name not in info.settings
+    }
     data = {"data.size": info.identity.get("data length"), "data.val_size": summary.get("validation_samples")}
     known = {name: size for name, size in data.items() if size is not None}
     return model | {"optimizer": summary["optimizer"]} | options | _groups(info) | known

@@ -222,6 +222,28 @@ def test_a_callback_records_steers_and_fails():
     same_run(call(path, resume=True, deterministic=True), call(deterministic=True))
 
 
+def test_parameters_of_the_loss_and_a_rate_from_a_callback():
+    class Tempered(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heat = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, model, batch):
+            return trainlib.Output(torch.nn.functional.cross_entropy(model(*batch)[0] * self.heat, batch[1]))
+
+    class Slower(trainlib.Callback):
+        def on_step(self, state):
+            state.optimizer.param_groups[0]["lr"] = 0.02 / state.step
+
+    def call(**more):
+        run = fit(None, net(), task=(task := Tempered()), callbacks=[Slower()], clip_gradient_norm=0.5, **more)
+        assert task.heat.item() != 1
+        return run
+
+    as_on_cpu(call)
+    same_run(call(deterministic=True, stop_at=7).resume(), call(deterministic=True))
+
+
 def test_a_schedule_free_optimizer():
     call = partial(fit, optimizer=pytest.importorskip("schedulefree").AdamWScheduleFree, lr_schedule="constant")
     as_on_cpu(lambda **more: call(None, net(), **more), rounding=1e-5)

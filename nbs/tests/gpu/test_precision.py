@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_kit import fit, in_order, net
-from kit import raises, same_run, tensors, tmp, warns
+from kit import decay_groups, raises, same_run, tensors, tmp, warns
 from tokens_kit import seeded
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -103,7 +103,7 @@ def test_large_targets_lower_the_scale_as_a_hand_loop_does():
     x = tensors(512).tensors[0]
     loader = DataLoader(TensorDataset(x, 200_000 + 1000 * x[:, :1]), 8)
     model, scaler, applied = mlp().cuda(), torch.amp.GradScaler(), []
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.95), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(decay_groups(model), 1e-4, (0.9, 0.95), weight_decay=0.1)
     for inputs, target in loader:
         optimizer.zero_grad()
         with torch.autocast("cuda"):
