@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from ..base.rng import derive, preserved, seed_all
 from .samplers import Order
@@ -84,18 +84,18 @@ def is_stream(data: Any) -> bool:
     return isinstance(data, IterableDataset) or (not has_index(data) and hasattr(data, "__iter__"))
 
 # %% ../../nbs/data/datasets.ipynb #49678c7a
-def shuffle_of(dataset: Any, seed: int, bs: int) -> Order:
+def shuffle_of(dataset: Any, seed: int, bs: int, strict: bool = True) -> Order:
     "The order to train on `dataset` in."
-    if not isinstance(dataset, OrderedDataset):
-        return Order(len(dataset), seed, bs)
-    order = dataset._order(seed, bs)
-    if order.n != len(dataset):
-        warnings.warn(
-            f"{type(dataset).__name__} has a len() of {len(dataset):,}, but its base class orders the samples, and "
-            f"will ask for the first {order.n:,}. For another length, use a Subset or a Dataset that wraps it.",
-            stacklevel=2,
-        )
-    return order
+    if isinstance(dataset, OrderedDataset):
+        order = dataset._order(seed, bs)
+        if order.n == len(dataset) or not strict:
+            return order
+        if getattr(dataset, "_given", None):
+            raise ValueError(
+                f"{type(dataset).__name__} has a len() of {len(dataset):,}, but its weights blend {order.n:,} samples. "
+                "Leave its __len__ out, and set the run's length with steps=."
+            )
+    return Order(len(dataset), seed, bs)
 
 # %% ../../nbs/data/datasets.ipynb #fc724dec
 def _has_shortcuts(dataset: Any) -> bool:
@@ -163,14 +163,17 @@ def _listens(dataset: Any) -> bool:
 class Epochs:
     "Calls `set_epoch`. A stream that has one is told by its readers instead."
 
-    def __init__(self, dataset: Any, name: str, seed: int):
-        self.dataset, self.name, self.seed = dataset, name, seed
+    def __init__(self, dataset: Any, name: str, seed: int, strict: bool = True):
+        self.dataset, self.name, self.seed, self.strict = dataset, name, seed, strict
         outermost, streams = nested(dataset, past_listeners=False), is_stream(dataset)
         self.listeners = list(filter(_listens, outermost[1:] if streams else outermost))
         self.told: int | None = None
         self.shares_with: Epochs | None = None  # the training set's, if this set has a dataset of that
         self.tell(0)
+        self.may_grow = not strict
         sized = [] if streams else [dataset, *self.listeners]
+        for each in sized:  # which have noted their members' lengths
+            sized += getattr(each, "datasets", ()) if isinstance(each, ConcatDataset | OrderedDataset) else ()
         self.sized = [each for each in sized if hasattr(each, "__len__") and not isinstance(each, IterableDataset)]
         self.lengths = [len(each) for each in self.sized]
 
@@ -200,21 +203,17 @@ class Epochs:
                 training.tell(training.told or 0, again=True)
 
     def overruled(self, what: str) -> None:
-        warnings.warn(
-            f"a callback set {what} of {self.name}, and set_epoch() then set it again. trainlib calls set_epoch() "
-            "before each epoch, from 0, so remove the callback's call, or give the method another name.",
-            stacklevel=2,
-        )
+        if self.strict:
+            raise ValueError(
+                f"a callback set {what} of {self.name}, and set_epoch() then set it again. trainlib calls set_epoch() "
+                "before each epoch, from 0, so remove the callback's call, or give the method another name."
+            )
 
     def check_lengths(self) -> None:
         for dataset, was in zip(self.sized, self.lengths):
-            if (now := len(dataset)) != was:
-                text = (
+            if (now := len(dataset)) < was or (now > was and not self.may_grow):
+                raise ValueError(
                     f"the len() of {self.name} went from {was} to {now}, but a run's steps are laid out at its start. "
-                    "Keep the length and change what an index stands for, or pass curriculum=."
+                    "Keep the length and change what an index stands for, or draw a fixed number with a DataLoader's "
+                    "sampler=RandomSampler(data, replacement=True, num_samples=...)."
                 )
-                if now < was:
-                    raise ValueError(text)
-                warnings.warn(f"{text} Only the first {was} samples are used.", stacklevel=2)
-                self.sized = []
-                return

@@ -9,7 +9,7 @@ __all__ = ['LoaderFeed', 'with_loader', 'open_feed']
 import copy
 import itertools
 import os
-import warnings
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -27,10 +27,11 @@ from .collation import Fields, fields_taken
 from .datasets import Epochs, is_stream, nested, shuffle_of
 from .feed import Feed, IndexedFeed, Loading, in_memory
 from .mix import BlendFeed, Mix
-from .plan import StepSizes
-from .readers import Copier, keeps_batches
+from .pipelines import Traits
+from .plan import Plan, StepSizes
+from .readers import Copier, Reading, keeps_batches
 from .samplers import BatchSamplerOrder, Order, SamplerOrder, StoredOrder
-from .streams import KeptFeed, StreamFeed
+from .streams import KeptFeed, OrderedFeed, StreamFeed
 from .survey import Changes
 from .tables import are_columns, as_dataset, is_pandas
 from .workers import may_not_suit_forks, worker_count
@@ -48,17 +49,6 @@ def _batches(loader: DataLoader[Any]) -> int | None:
         return len(loader)
     except TypeError:  # that of a stream
         return None
-
-
-def _warn_of_len(loader: DataLoader[Any], name: str) -> None:
-    "A `__len__` alone does not change what a loader yields."
-    if type(loader).__len__ is not DataLoader.__len__ and not isinstance(loader.dataset, IterableDataset):
-        if len(loader) != (yields := DataLoader.__len__(loader)):
-            warnings.warn(
-                f"{name} is a {type(loader).__name__} whose len() is {len(loader)}, but it yields {yields} batches, "
-                "and all are used. For fewer, give it a shorter sampler or an __iter__, or pass steps=.",
-                stacklevel=2,
-            )
 
 # %% ../../nbs/data/inputs.ipynb #2aeab225
 _END = object()
@@ -79,8 +69,11 @@ class LoaderFeed(Feed):
         self.sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         self.epochs = epochs
         self.length = _batches(loader)
+        self.inherits_len = type(loader).__len__ is DataLoader.__len__
+        self.must_end = False  # whether a pass may have no more than `length` batches
+        self.next: tuple[int, int] | None = None  # the epoch and the step that `steps` gives next
         samples = self.length and self.length * loading.bs
-        if samples and type(loader).__len__ is DataLoader.__len__ and loader.batch_sampler is not None:
+        if samples and self.inherits_len and loader.batch_sampler is not None:
             is_stream = isinstance(loader.dataset, IterableDataset)
             samples = min(samples, len(loader.dataset if is_stream else self.sampler))  # type: ignore[arg-type]
         self.samples = samples
@@ -99,14 +92,17 @@ class LoaderFeed(Feed):
             raise ValueError(f"{self.loading.name} is empty. Check its paths, filters and split.")
         return [StepSizes.even(self.samples or (steps or 0) * self.loading.bs, self.loading.bs)]
 
-    def _pass(self, epoch: int, number: int) -> Iterator[Any]:
-        seed = derive(self.loading.seed, "loader", epoch, number)
-        for generator in self.generators:
-            generator.manual_seed(seed)
+    def _tell(self, epoch: int) -> None:
         stream = self.loader.dataset if isinstance(self.loader.dataset, IterableDataset) else None
         for each in (self.loader, self.sampler, stream):
             if set_epoch := getattr(each, "set_epoch", None):
                 set_epoch(epoch)
+
+    def _pass(self, epoch: int, number: int) -> Iterator[Any]:
+        seed = derive(self.loading.seed, "loader", epoch, number)
+        for generator in self.generators:
+            generator.manual_seed(seed)
+        self._tell(epoch)
         seed_all(seed)
         batches = iter(self.loader)
         for i in itertools.count():
@@ -115,14 +111,13 @@ class LoaderFeed(Feed):
                 if i == 0:
                     raise ValueError(f"{self.loading.name} yields no batch. Check its paths, filters and __iter__.")
                 return
-            if i + 1 == self.length and epoch == 0 and type(self.loader).__len__ is DataLoader.__len__:
-                data = Copier()(data)
-                if next(batches, _END) is not _END:
-                    self._warn_once(
-                        f"yields more batches than its len() of {self.length}, and the rest are not used. "
-                        "Give its class a __len__ that counts the batches to use."
-                    )
             yield data
+
+    def _too_long(self) -> ValueError:
+        return ValueError(
+            f"{self.loading.name} yields more batches than its len() of {self.length}, which it only inherits. "
+            f"Give {type(self.loader).__name__} a __len__ that counts the batches of an epoch."
+        )
 
     def _batch(self, data: Any, i: int) -> Batch:
         "Its size is what the loader was asked for, unless no field has that many rows."
@@ -144,31 +139,59 @@ class LoaderFeed(Feed):
         except ValueError as error:
             return Batch(None, 0, error=error)
 
-    def _cycled(self, epoch: int) -> Iterator[Any]:
-        for number in itertools.count():
-            if number and self.length:
+    def _passes(self, at: int, number: int) -> Iterator[tuple[int, Any, dict[str, Any]]]:
+        "Each batch with its place and its mark, from the `number`th pass of an epoch, which is opened `at` a step."
+        span = self.length or sys.maxsize
+        while True:
+            first, mark = at, None
+            for data in (found := self._pass(first // span, number)):
+                mark = mark or {"sum": checksum([data]), "pass": (first, number)}
+                if self.must_end and first % span == 0 and at + 1 == first + span:
+                    data = Copier()(data)
+                    if next(found, _END) is not _END:
+                        raise self._too_long()
+                    mark = mark | {"pass": (at + 1, 0)}  # so a resume need not replay it
+                yield at, data, mark
+                if (at := at + 1) % span == 0 and mark["pass"][0] != at:
+                    self._tell(at // span)
+            if first == 0 and self.length and at < span:
                 self._warn_once(
                     f"yields fewer batches than its len() of {self.length}. It is read again from the start, "
                     "so that the schedule completes. Correct its __len__."
                 )
-            yield from self._pass(epoch, number)
+            number = number + 1 if at // span == first // span else 0
+
+    def batches(self, plan: Plan, step: int) -> Iterator[Batch]:
+        self.next = None
+        self.must_end = self.inherits_len and self.epochs.strict and plan.settings.steps is None
+        return super().batches(plan, step)
 
     def epoch(self, epoch: int, start: int, stop: int) -> Iterator[Batch]:
         self.begin(epoch, start)
-        mark = None
-        for i, data in zip(range(stop), self._cycled(epoch)):
-            mark = mark or {"sum": checksum([data])}
-            if i + 1 == start and self.mark and self.mark != mark:
-                self._warn_once(
-                    "gave other samples when it was replayed, so the run goes on, but not exactly. To resume exactly, "
-                    "draw from the global generators, and keep no state from one epoch to the next."
-                )
-            if i >= start:
-                yield replace(self._batch(data, i), mark=mark)
+        first, saved = epoch * (self.length or 0), self.mark or {}
+        if is_replay := self.next != (epoch, start):
+            found = self._passes(*saved.get("pass", (first, 0)))
+            self.steps = (each for each in found if each[0] >= first + start)
+        for i, (_, data, mark) in zip(range(start, stop), self.steps):
+            if is_replay and i == start and mark["pass"] == saved.get("pass") and mark["pass"][0] < first + start:
+                self._check_repeats(mark["sum"] == saved["sum"])
+            self.next = (epoch + 1, 0) if i + 1 == self.length else (epoch, i + 1)
+            yield replace(self._batch(data, i), mark=mark)
+
+    def _check_repeats(self, is_same: bool) -> None:
+        if not is_same:
+            self._warn_once(
+                "gave other samples when it was replayed, so the run goes on, but not exactly. To resume exactly, "
+                "draw from the global generators, and keep no state from one epoch to the next."
+            )
 
     def once(self) -> Iterator[Batch]:
+        "A len() of its own is where it stops. One that it inherits only tells when it seems to have no end."
         with self.validating():
-            yield from (self._batch(data, i) for i, data in enumerate(itertools.islice(self._pass(0, 0), self.length)))
+            for i, data in enumerate(itertools.islice(self._pass(0, 0), None if self.inherits_len else self.length)):
+                if self.length and i == 32 * self.length:
+                    raise self._too_long()
+                yield self._batch(data, i)
 
     def identity(self) -> dict[str, Any]:
         return {"data length": self.samples, "data order": "loader", "data layout": None}
@@ -215,13 +238,12 @@ def _watcher(loader: DataLoader[Any], name: str) -> Callable[[], None]:
         return {"collate_fn": loader.collate_fn} | {n: getattr(batcher, n, None) for n in ("batch_size", "sampler")}
 
     def check() -> None:
-        for part in [part for part, now in parts().items() if now is not taken.setdefault(part, now)]:
-            taken.pop(part)
-            warnings.warn(
-                f"the {part} of the DataLoader of {name} was replaced, but the run keeps the one that it began with. "
-                "Change an attribute of the collate function or the sampler instead. bs is fixed for a run.",
-                stacklevel=2,
-            )
+        for part, now in parts().items():
+            if now is not taken[part] and now != taken[part]:
+                raise ValueError(
+                    f"the {part} of the DataLoader of {name} was replaced, which a run cannot follow. "
+                    "Change an attribute of the collate function or the sampler instead. bs is fixed for a run."
+                )
 
     taken = parts()
     return check
@@ -231,7 +253,7 @@ def _is_shuffle(sampler: Any, n: int) -> bool:
     return type(sampler) is torch_data.RandomSampler and not sampler.replacement and len(sampler) == n
 
 
-def _order(dataset: Any, loader: DataLoader[Any] | None, loading: Loading, training: bool) -> Order:
+def _order(dataset: Any, loader: DataLoader[Any] | None, loading: Loading, training: bool, strict: bool) -> Order:
     n, seed, bs = len(dataset), loading.seed, loading.bs
     batcher = None if loader is None else loader.batch_sampler
     sampler: Any = getattr(batcher, "sampler", None)
@@ -247,7 +269,7 @@ def _order(dataset: Any, loader: DataLoader[Any] | None, loading: Loading, train
         return SamplerOrder(sampler, seed, bs)
     if not training:
         return StoredOrder(n, seed, bs)
-    return shuffle_of(dataset, seed, bs)
+    return shuffle_of(dataset, seed, bs, strict)
 
 # %% ../../nbs/data/inputs.ipynb #c8e4fb5e
 def _check_buckets(data: Any, loader: DataLoader[Any] | None, name: str) -> None:
@@ -328,6 +350,17 @@ def _with_workers(loading: Loading, data: Any, asked: int | None, device: torch.
     return replace(loading, workers=count, workers_optional=optional)
 
 
+def _feed_of_stream(data: Any, loader: DataLoader[Any] | None, loading: Loading, training: bool) -> type[StreamFeed]:
+    if keeps_batches(data):
+        return KeptFeed
+    if loader is None:
+        return StreamFeed
+    has_samples = loading.collate_fn or getattr(data, "is_batched", Traits(data).batched) is False
+    ends_at_sample = not training and hasattr(data, "total_samples") and not hasattr(data, "total_batches")
+    is_cut = loader.batch_size is not None or has_samples or ends_at_sample or loading.drop_last
+    return OrderedFeed if is_cut else KeptFeed
+
+
 def open_feed(
     data: Any,
     name: str,
@@ -338,16 +371,18 @@ def open_feed(
     stopping: Callable[[], bool] = never,
     model: torch.nn.Module | None = None,
     keeps_order: bool = False,
+    reading: Reading | None = None,
 ) -> Feed:
     "The feed for `data`, in the types that `model` takes. `settings` must have a seed."
     assert settings.seed is not None
+    reading = reading or Reading()
     loader = data if isinstance(data, DataLoader) else None
     data = data if loader is None else loader.dataset
     _check_buckets(data, loader, name)
     buckets = data if isinstance(data, Buckets) else None
     data = _usable(data if buckets is None else buckets.dataset, name, torch.nn.Identity() if model is None else model)
     seed = settings.seed if training else derive(settings.seed, "validation")
-    epochs = Epochs(data, name, seed)  # before len(), which may depend on it
+    epochs = Epochs(data, name, seed, reading.strict)  # before len(), which may depend on it
     if not is_stream(data) and len(data) == 0:
         raise ValueError(f"{name} is empty. Check its paths, filters and split.")
     loading = Loading(
@@ -375,15 +410,17 @@ def open_feed(
     if loader is not None and is_run:
         feed: Feed = LoaderFeed(loader, loading, epochs)
     elif isinstance(data, Mix) and is_stream(data):
-        feed = BlendFeed(data, loading)
+        feed = BlendFeed(data, loading, reading)
     elif is_stream(data):
-        feed = (KeptFeed if keeps_batches(data) else StreamFeed)(data, loading, epochs)
+        followed = loader if reading.follows_loader else None
+        feed = _feed_of_stream(data, followed, loading, training)(data, loading, epochs, reading, followed)
     elif buckets is not None:
         feed = IndexedFeed(data, loading, buckets._order(seed, loading.bs, training, loading.drop_last), epochs)
     else:
-        feed = IndexedFeed(data, loading, _order(data, loader, loading, training), epochs)
-    if loader is not None and not is_run:
-        _warn_of_len(loader, name)
+        order = _order(data, loader, loading, training, reading.strict)
+        epochs.may_grow |= isinstance(order, SamplerOrder)
+        feed = IndexedFeed(data, loading, order, epochs)
+    if loader is not None and not is_run and reading.strict:
         feed.check_loader = _watcher(loader, name)
     has_own_batches = loading.bs != settings.bs or (feed.is_uneven and isinstance(feed, IndexedFeed))
     feed.unused_bs = settings.bs if has_own_batches and settings.bs != Settings.bs else None

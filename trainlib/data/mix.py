@@ -26,7 +26,7 @@ from .batches import Batch
 from .datasets import Epochs, OrderedDataset, has_index, is_stream, shuffle_of
 from .feed import IndexedFeed, Loading, in_memory
 from .plan import Plan, StepSizes
-from .readers import keeps_batches
+from .readers import Reading, keeps_batches
 from .samplers import Order, SamplerOrder
 from .streams import CollatingFeed, StreamFeed
 from .survey import UNCHANGED, Changes, Version
@@ -203,20 +203,15 @@ class Mix(OrderedDataset):
 class Member(StreamFeed):
     "One stream of a mix, whose `changes` it shares."
 
-    def __init__(self, dataset: Any, loading: Loading, changes: Changes):
+    def __init__(self, dataset: Any, loading: Loading, changes: Changes, reading: Reading | None = None):
         if keeps_batches(dataset):
             raise ValueError(f"{loading.name} keeps its batches, but a Mix blends samples. Let it yield those.")
-        super().__init__(dataset, replace(loading, bs=1))
-        self.changes = changes
-        self.first = UNCHANGED  # the version of the data that the present pass began with
+        super().__init__(dataset, replace(loading, bs=1), reading=reading)
+        self.changes = self.stream.changes = changes
 
     def begin(self, epoch: int, start: int) -> Version:
-        if self.epochs.listeners and self.epochs.told != epoch:
-            self.epochs.tell(epoch)
-            self.close_workers()
-        if start == 0:
-            self.first = self.changes.version()
-        return self.first
+        "The mix has done that."
+        return UNCHANGED
 
     def _cut(self, samples: list[Any], seed: int, mark: Any = None) -> Batch:
         self.mark = mark
@@ -226,6 +221,7 @@ class Member(StreamFeed):
         "Those that follow the first `taken`, without end."
         length = self.stream.epoch_steps(sys.maxsize)
         laps, start = divmod(taken, length)
+        self.next = None
         for lap in itertools.count(laps):
             yield from (batch.data for batch in self.epoch(lap, start if lap == laps else 0, length))
 
@@ -246,7 +242,7 @@ def _indexed_feed(datasets: list[Any], order: MixOrder, loading: Loading, change
 class BlendFeed(CollatingFeed):
     to_keep = "A Mix cannot keep them."
 
-    def __init__(self, mix: Mix, loading: Loading):
+    def __init__(self, mix: Mix, loading: Loading, reading: Reading | None = None):
         super().__init__(mix, loading)
         self.mix = mix
         # Each stream has workers of its own, so they share out the number.
@@ -255,7 +251,8 @@ class BlendFeed(CollatingFeed):
         for k, dataset in enumerate(mix.datasets):
             if is_stream(dataset):
                 name, seed = f"dataset {k} of {loading.name}", derive(loading.seed, "mix", k)
-                self.members[k] = Member(dataset, replace(loading, name=name, seed=seed, workers=workers), self.changes)
+                own = replace(loading, name=name, seed=seed, workers=workers)
+                self.members[k] = Member(dataset, own, self.changes, reading)
         self.streams = [member.stream for member in self.members.values()]
         self.datasets: list[Any] = [() if k in self.members else dataset for k, dataset in enumerate(mix.datasets)]
         self.epochs = Epochs(ConcatDataset(self.datasets), loading.name, loading.seed)
@@ -280,7 +277,7 @@ class BlendFeed(CollatingFeed):
         starts, bs = [0, *itertools.accumulate(map(len, self.datasets))], self.loading.bs
         for k, rows in enumerate(map(range, starts, starts[1:])):
             if k in self.members:
-                yield from self.members[k].blocks()
+                yield from self.members[k].stream.in_order()
                 continue
             for batch in self.indexed.read(SamplerOrder(rows, 0, bs), 0, 0, math.ceil(len(rows) / bs)):
                 if batch.error is not None:
@@ -328,7 +325,7 @@ class BlendFeed(CollatingFeed):
     def batches(self, plan: Plan, step: int) -> Iterator[Batch]:
         taken = apportion(step * self.loading.bs, self.weights)
         for k, member in self.members.items():
-            member.mark, member.first = self.mark["streams"][k] if step else (None, UNCHANGED)
+            member.mark = self.mark["streams"][k] if self.mark else None
         self.sources = {k: member.samples(taken[k]) for k, member in self.members.items()}
         return super().batches(plan, step)
 
@@ -340,8 +337,8 @@ class BlendFeed(CollatingFeed):
             samples = list(self._samples(loaded))
             for k, source in self.sources.items():
                 samples += itertools.islice(source, after[k] - before[k])
-            marks = {k: (member.mark, member.first) for k, member in self.members.items()}
-            mark = {"streams": marks, "sum": derive(*(mark.get("sum", 0) for mark, _ in marks.values() if mark))}
+            marks = {k: member.mark for k, member in self.members.items()}
+            mark = {"streams": marks, "sum": derive(*(mark["sum"] or 0 for mark in marks.values() if mark))}
             seed = derive(self.loading.seed, "collate", epoch, i)
             # Shuffled, so that each process and each micro-batch gets some of each dataset.
             batch = self._cut([samples[at] for at in permutation(len(samples), seed).tolist()], seed, mark)

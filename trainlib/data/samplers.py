@@ -185,7 +185,9 @@ class BatchSamplerOrder(SamplerOrder):
         self.planned: dict[int, tuple[StepSizes, int]] = {}
         self.running: Any = None  # the copy, which has made `passes`
         self.passes = 0
-        self.should_repeat = True  # until the sampler has been changed, or has failed to
+        self.is_as_given = True  # until a callback changes it
+        self.repeats = True  # until an epoch is drawn differently for no such reason
+        self.saved: tuple[int, torch.Tensor] | None = None  # an epoch that a snapshot had, and its samples
         self.as_planned(0)  # before the survey, since the first copy of an object leaves a mark on its class
         self.survey = self._survey()
 
@@ -194,13 +196,13 @@ class BatchSamplerOrder(SamplerOrder):
 
     def _drawn(self, epoch: int) -> tuple[np.ndarray, StepSizes]:
         if not self.epochs_differ:
-            return _one_pass(self.sampler, epoch, self.n, self.name)
+            return _one_pass(self.sampler, epoch, len(self.shared[0]), self.name)
         if self.running is None or epoch < self.passes:
             self.running, self.passes = _copied(self.sampler, self.shared), 0
         with preserved():
             while self.passes <= epoch:
                 seed_all(derive(self.seed, "sampler", self.passes))
-                drawn = _one_pass(self.running, self.passes, self.n, self.name)
+                drawn = _one_pass(self.running, self.passes, len(self.shared[0]), self.name)
                 self.passes += 1
         return drawn
 
@@ -216,27 +218,20 @@ class BatchSamplerOrder(SamplerOrder):
         return self.as_planned(epoch)[0]
 
     def indices(self, epoch: int) -> np.ndarray:
+        if self.saved and self.saved[0] == epoch:
+            return self.saved[1].numpy()
         planned, checksum = self.as_planned(epoch)
         if self.survey.changes():  # as by a callback
             self.survey = self._survey()
-            self.running, self.should_repeat = None, False
+            self.running, self.is_as_given = None, False
         indices, sizes = self._drawn(epoch)
         if sizes != planned:
             raise ValueError(
                 f"the batch_sampler of {self.name} cut epoch {epoch} into other steps than when the run was laid out. "
                 f"Their sizes must follow from the seed and the epoch, so change them in its set_epoch. {_SEED_IT}"
             )
-        self._compare(zlib.crc32(indices.tobytes()), checksum)
+        self.repeats &= not self.is_as_given or zlib.crc32(indices.tobytes()) == checksum
         return indices
-
-    def _compare(self, now: int, before: int) -> None:
-        if now != before and self.should_repeat:
-            self.should_repeat = False
-            warnings.warn(
-                f"the batch_sampler of {self.name} gave other samples when it was run again, so seed= does not fix "
-                f"them and a resume is not exact. {_SEED_IT}",
-                stacklevel=2,
-            )
 
     def identity(self) -> dict[str, Any]:
         sizes = self.step_sizes(0)
@@ -251,8 +246,16 @@ class BatchSamplerOrder(SamplerOrder):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sum": self.as_planned(0)[1]}
+        drawn = self.saved if self._cached is None else (self._cached[0], torch.from_numpy(self._cached[1]))
+        return {"sum": self.as_planned(0)[1]} | ({} if self.repeats else {"drawn": drawn})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._compare(self.as_planned(0)[1], state["sum"])
+        self.saved = state.get("drawn")
+        self.repeats &= self.saved is None
+        if self.repeats and self.is_as_given and state["sum"] != self.as_planned(0)[1]:
+            warnings.warn(
+                f"the run goes on, but not exactly: the batch_sampler of {self.name} gives other samples than "
+                f"before the stop. {_SEED_IT}",
+                stacklevel=2,
+            )
