@@ -70,13 +70,55 @@ def _overridden(given: dict[str, Any], values: dict[str, Any]) -> set[str]:
     return {*given, *(name for name, yes in cancelled.items() if yes)}
 
 
-_ELSEWHERE = {"batch_size": "bs", "learning_rate": "lr", "num_workers": "dl_workers", "criterion": "loss_fn"}
+_OTHER_NAMES = {  # what other trainers call an argument
+    "bs": "batch_size train_batch_size per_device_train_batch_size per_device_eval_batch_size eval_batch_size",
+    "lr": "learning_rate max_lr lr_max",
+    "epochs": "num_train_epochs max_epochs num_epochs n_epochs n_epoch",
+    "steps": "max_steps max_iters num_steps total_steps",
+    "dl_workers": "num_workers dataloader_num_workers workers",
+    "drop_last": "dataloader_drop_last",
+    "loss_fn": "criterion loss loss_func compute_loss_func",
+    "weight_decay": "wd",
+    "warmup_steps": "warmup_ratio num_warmup_steps warmup",
+    "clip_gradient_norm": "max_grad_norm gradient_clip_val grad_clip clip_grad_norm clipnorm",
+    "lr_schedule": "lr_scheduler lr_scheduler_type scheduler",
+    "optimizer": "optim opt_func optimizers",
+    "checkpoint_path": "output_dir default_root_dir save_dir",
+    "train": "train_dataset train_dataloaders train_loader",
+    "val": "eval_dataset val_dataset val_dataloaders val_loader validation_data",
+    "collate_fn": "data_collator",
+    "metrics": "compute_metrics",
+    "monitor": "metric_for_best_model",
+    "maximize": "greater_is_better",
+    "run_valid_every_iters": "eval_steps eval_strategy evaluation_strategy val_check_interval check_val_every_n_epoch",
+    "chkpt_every_iters": "save_steps save_strategy",
+    "table_row_every_iters": "logging_steps log_every_n_steps",
+    "keep": "save_total_limit",
+    "resume": "resume_from_checkpoint ckpt_path",
+    "precision": "fp16 bf16 amp mixed_precision",
+    "compile": "torch_compile",
+    "device": "accelerator use_cpu",
+    "devices": "gpus num_gpus num_processes",
+    "lengths": "group_by_length",
+    "callbacks": "cbs report_to logger",
+    "quiet": "verbose disable_tqdm enable_progress_bar",
+    "seed": "random_state",
+    "micro_bs": "gradient_accumulation_steps accumulate_grad_batches grad_accum grad_accum_steps accumulation_steps",
+}
+_DIFFERENCES = {
+    "micro_bs": " bs is the whole step, which runs in pieces of micro_bs: 4 batches of 8 are bs=32, micro_bs=8.",
+    "run_valid_every_iters": " It counts samples.",
+    "chkpt_every_iters": " It counts samples.",
+    "table_row_every_iters": " It counts samples.",
+}
 
 
 def refuse_unknown(function: str, given: Iterable[str], names: list[str]) -> None:
     for name in (name for name in given if name not in names):
-        near = [_ELSEWHERE[name]] if name in _ELSEWHERE else get_close_matches(name, names, n=1)
-        raise TypeError(f"{function}() has no argument {name!r}." + "".join(f" Did you mean {n}?" for n in near))
+        ours = [own for own, others in _OTHER_NAMES.items() if name in others.split() and own in names]
+        near = ours or get_close_matches(name, names, n=1)
+        hint = "".join(f" Did you mean {own}?{_DIFFERENCES.get(own, '')}" for own in near)
+        raise TypeError(f"{function}() has no argument {name!r}.{hint}")
 
 
 def check_folder(given: Any) -> None:

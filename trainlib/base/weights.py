@@ -4,16 +4,12 @@
 
 # %% auto #0
 __all__ = ['uncompiled', 'own_name', 'own_state', 'shapes', 'is_sharded', 'local', 'placed_like', 'load_own_state', 'is_dense',
-           'same_bits', 'not_finite', 'adapter_scales', 'warn_of_scales', 'warn_if_merged', 'warn_of_exported_scales',
-           'exported_names']
+           'same_bits', 'not_finite', 'adapter_scales', 'warn_of_scales', 'warn_if_merged']
 
 # %% ../../nbs/base/weights.ipynb #5d4cfd20
-import json
-import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -133,23 +129,3 @@ def warn_if_merged(model: nn.Module) -> None:
             "Call model.unmerge_adapter(), and load again.",
             stacklevel=3,
         )
-
-# %% ../../nbs/base/weights.ipynb #66cdf5ea
-def warn_of_exported_scales(model: nn.Module, folder: Path) -> None:
-    file, own = folder / "adapter_config.json", getattr(model, "active_peft_config", None)
-    saved = json.loads(file.read_bytes()) if own is not None and file.is_file() else {}
-    for key in ("lora_alpha", "alpha_pattern", "use_rslora"):
-        if key in saved and saved[key] != (now := getattr(own, key, None)):
-            warnings.warn(
-                f"the adapter was saved with {key}={saved[key]} and this model has {now}, so the same weights give "
-                "other results.",
-                stacklevel=3,
-            )
-
-# %% ../../nbs/base/weights.ipynb #1b333833
-def exported_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
-    "Those of the model's `names` that belong to its active adapter, by their keys in an exported one."
-    if not isinstance(adapter := getattr(model, "active_adapter", None), str):
-        return {}
-    own = re.compile(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)")
-    return {own.sub("", name): name for name in names if own.search(name)}

@@ -28,6 +28,7 @@ from ..errors import add_note
 from ..metrics import _WholeSet
 from .device import widened
 from ..tasks.base import Output, Reading, Task
+from ..tasks.pairing import row_by_row
 
 # %% ../../nbs/step/meters.ipynb #2e507326
 Sums = dict[str, tuple[Any, Any]]
@@ -111,12 +112,20 @@ def _noted(preds: Any, target: Any, reading: Reading) -> tuple[Any, Any]:
     return preds, target
 
 
+def _no_target(name: str, preds: Any) -> NotRecordable:
+    return NotRecordable(
+        f"the metric {name!r} has predictions, {outline(preds)}, but no target: a batch is no tuple or dict that has "
+        "one. Return Output(loss, predictions, target) from forward() or the task, or make samples (inputs, target)."
+    )
+
+
 class MetricFunction:
     "One of the user's functions, and what has been learnt of it."
 
     def __init__(self, name: str, f: Callable[[Any, Any], Any]):
         self.name, self.f = name, f
         self.on_host = self.was_called = False
+        self.pairs_rows = getattr(getattr(f, "func", f), "__module__", "") == "trainlib.metrics"
         self.kinds: dict[str, str | int] = {}  # what several values are for: "items", "times", or so many classes
         self.of_batches: set[str] = set()  # the values that stand for a whole batch
 
@@ -124,8 +133,11 @@ class MetricFunction:
         "A function that fails on a device, as scikit-learn's do, gets copies on the CPU from then on."
         pair = map_tensors(Tensor.cpu, (preds, target)) if self.on_host else (preds, target)
         try:
-            value = self.f(*_noted(pair[0], pair[1], reading._replace(checked=self.was_called)))
+            noted = _noted(pair[0], pair[1], reading._replace(checked=self.was_called))
+            value = self.f(*noted) if self.pairs_rows else row_by_row(self.f, *noted)
         except Exception as error:
+            if target is None:
+                raise _no_target(self.name, preds) from error
             may_help = isinstance(error, TypeError | ValueError | RuntimeError) and not self.on_host
             tensors = [leaf for leaf in leaves(pair) if isinstance(leaf, Tensor)]
             if not may_help or isinstance(error, torch.OutOfMemoryError) or all(leaf.is_cpu for leaf in tensors):
@@ -246,7 +258,12 @@ class MetricObject:
         if reading.shift and type(self.metric).update.__module__.startswith("torchmetrics."):
             target = target[:, max(reading.shift - reading.lead, 0) :].contiguous()
             preds = preds[:, -target.shape[1] - reading.shift : -reading.shift].contiguous()
-        self.metric.update(preds, target)
+        try:
+            row_by_row(self.metric.update, preds, target)
+        except Exception as error:
+            if target is None:
+                raise _no_target(self.name, preds) from error
+            raise
 
     def values(self) -> dict[str, Any]:
         return named_values(self.name, self.metric.compute())

@@ -30,6 +30,7 @@ from ..data.samplers import share
 from ..errors import add_note
 from ..settings import Settings
 from .engine import Engine
+from .loss_check import checking_loss
 from .meters import Meters
 from .micro_batches import Splitter
 from .model_cost import counted
@@ -92,7 +93,8 @@ def _checked_output(engine: Engine, splitter: Splitter, batch: Batch, summary: d
     data, size = splitter.cut(batch, engine.move)[0]
 
     def forward() -> Output:
-        return engine.infer(map_tensors(Tensor.clone, data), size)
+        with checking_loss(batch, copied := map_tensors(Tensor.clone, data), engine.settings.on_error == "skip"):
+            return engine.infer(copied, size)
 
     output = counted(forward, data, size, summary)
     if not any(loss.requires_grad for loss in output.loss.values()) and any(output.weight.values()):
@@ -166,6 +168,12 @@ def try_training_batch(engine: Engine, batch: Batch, summary: dict[str, Any] | N
     return [*named.means(trial=True), *given]
 
 
+_WIDER_FLOATS = (
+    "The batch and the model have different floats. Convert the data with astype('float32'), or pass (X, y). A table "
+    "keeps wider floats where its ids need them: cast its other columns in forward(), or pass (ids, others, y)."
+)
+
+
 def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
     settings = engine.settings
     fields = batch.data.values() if isinstance(batch.data, dict) else ()
@@ -180,8 +188,8 @@ def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
             f"{error}. A model that returns no loss needs loss_fn=. Otherwise forward() must take the whole batch, "
             "targets too, and return (predictions, loss)."
         ) from error
-    if "Double" in str(error):
-        add_note(error, "The batch or the model has float64. Convert the data with astype('float32'), or pass (X, y).")
+    if "Double" in str(error) or re.search("dtype.*Float.*(BFloat16|Half)", str(error)):
+        add_note(error, _WIDER_FLOATS)
     if not isinstance(error, LossError):
         cut = f", in pieces of micro_bs={settings.micro_bs}" if isinstance(settings.micro_bs, int) else ""
         add_note(error, f"This came from a trial of the first training batch, {outline(batch.data)}{cut}.")

@@ -19,17 +19,24 @@ from torch import Tensor, nn
 
 from ..base import files
 from trainlib.base.weights import (
-    exported_names,
+    adapter_scales,
     load_own_state,
     own_name,
     own_state,
     shapes,
     uncompiled,
-    warn_of_exported_scales,
-    warn_of_scales,
 )
 from ..errors import RunError, StoreError
 from .folder import RunFolder, folder_at, is_run
+from trainlib.store.pretrained import (
+    Adapter,
+    check_exported_scales,
+    has_adapter,
+    main_file,
+    pretrained_parts,
+    renamed,
+    shards_of,
+)
 from .run_info import read_info
 from .snapshots import read_snapshot
 from .upgrade import is_unlabelled_latest
@@ -86,14 +93,19 @@ def read_weights(path: Path) -> Mapping[str, Any]:
     return {key: value for key, value in state.items() if not isinstance(value, _Unread)}
 
 # %% ../../nbs/store/import_export.ipynb #a4527501
+def _prefixes(longer: Mapping[str, Any], shorter: Mapping[str, Any]) -> list[str]:
+    "Those under which `longer` has the most of `shorter`."
+    wanted, found = shapes(shorter), Counter[str]()
+    for name, shape in shapes(longer).items():
+        for at in (i + 1 for i, character in enumerate(name) if character == "."):
+            found[name[:at]] += name[at:] in shorter and wanted.get(name[at:], shape) == shape
+    most = max(found.values(), default=0)
+    return [prefix for prefix, count in found.items() if count == most > 0]
+
+
 def prefix_of(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
     "What the names in `theirs` have before those in `ours`. It is empty if nothing is found."
-    wanted, found = shapes(ours), Counter[str]()
-    for name, shape in shapes(theirs).items():
-        for at in (i + 1 for i, character in enumerate(name) if character == "."):
-            found[name[:at]] += name[at:] in ours and wanted.get(name[at:], shape) == shape
-    best = [prefix for prefix, count in found.items() if count == max(found.values()) > 0]
-    if len(best) > 1:
+    if len(best := _prefixes(theirs, ours)) > 1:
         raise ValueError(
             f"init_from has the model's weights under each of {best[:6]}. Save one by itself: torch.save("
             f"{{k.removeprefix({best[0]!r}): v for k, v in state_dict.items() if k.startswith({best[0]!r})}}, path)."
@@ -160,8 +172,7 @@ def named_weights(run: Path, name: str | int | None, step: int) -> dict[str, Any
 def _read(path: Path) -> Mapping[str, Any]:
     if run := RunFolder(path).find_run():
         return latest_weights(run)
-    exported = (path / name for name in ("model.safetensors", "adapter_model.safetensors"))
-    file = next(filter(Path.is_file, exported), path)
+    file = path / (main_file(each.name for each in path.iterdir()) or "") if path.is_dir() else path
     if not file.is_file():
         raise FileNotFoundError(f"init_from={files.shown(path)!r} is neither a weights file nor a run.")
     if read_label(file).get("frozen"):
@@ -169,9 +180,52 @@ def _read(path: Path) -> Mapping[str, Any]:
             return load_weights(file)
         except FrozenMissing as error:
             warnings.warn(f'{file} was written with save="trainable", so it is only a part: {error}', stacklevel=2)
-    return read_weights(file)
+    if lost := [shard.name for shard in shards_of(file) if not shard.is_file()]:
+        raise FileNotFoundError(f"init_from={files.shown(path)!r} lacks its shard {lost[0]}. Copy the whole folder.")
+    return {name: value for shard in shards_of(file) for name, value in read_weights(shard).items()}
 
 # %% ../../nbs/store/import_export.ipynb #37ea7eea
+def _under_own_names(model: nn.Module, theirs: dict[str, Any], ours: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    "Also returns the prefix that was taken off."
+    prefix = "" if theirs.keys() & ours.keys() else prefix_of(theirs, ours)
+    parts = {} if any(hasattr(module, "peft_config") for module in model.modules()) else pretrained_parts(model)
+    theirs = {name.removeprefix(prefix): value for name, value in theirs.items() if name.startswith(prefix)}
+    if len(parts) == 1 and theirs.keys() - ours.keys():
+        ((inside, part),) = parts.items()
+        if any(name.startswith(inside) and name not in theirs for name in ours):
+            outside = {name: value for name, value in theirs.items() if name in ours and not name.startswith(inside)}
+            saved = {name.removeprefix(inside): value for name, value in theirs.items() if name not in outside}
+            found = renamed(part, saved).items()
+            theirs = outside | {inside + name if inside + name in ours else name: value for name, value in found}
+    if not theirs.keys() & ours.keys() and not has_adapter(model) and len(places := _prefixes(ours, theirs)) == 1:
+        theirs = {places[0] + name: value for name, value in theirs.items()}
+    return theirs, prefix
+
+# %% ../../nbs/store/import_export.ipynb #ad50a462
+def _is_new_head(model: nn.Module, lacking: Mapping[str, Tensor]) -> bool:
+    "Whether they are a few layers, in the model's last part."
+    last = [name for name, child in uncompiled(model).named_children() if list(child.parameters())][-1:]
+    return all([name.partition(".")[0]] == last for name in lacking) and sum(p.ndim > 1 for p in lacking.values()) <= 3
+
+
+def _left_random(model: nn.Module, loaded: set[str], unused: Mapping[str, Any]) -> list[str]:
+    "The parameters that are not `loaded`, if that is too many to start from."
+    params = {own_name(name): p for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
+    lacking = {name: p for name, p in params.items() if name not in loaded}
+    if not unused:
+        known = tuple(prefix for prefix, part in pretrained_parts(model).items() if part.name_or_path)
+        lacking = {name: p for name, p in lacking.items() if not name.startswith(known)}
+        if not any(p.requires_grad for p in lacking.values()):
+            return []
+    spare = list(shapes(unused).values())
+    misnamed = [p for p in lacking.values() if list(p.shape) in spare]
+    matrices = [p for p in misnamed if p.ndim > 1]
+    if 2 * sum(p.numel() for p in lacking.values()) > sum(p.numel() for p in params.values()):
+        if matrices or not _is_new_head(model, lacking):
+            return list(lacking)
+    return list(lacking) if 2 * len(misnamed) > len(params) or not all(p.requires_grad for p in matrices) else []
+
+# %% ../../nbs/store/import_export.ipynb #684e5cd4
 def _ties(state: Mapping[str, Any]) -> list[list[str]]:
     "The names of each tensor that has several."
     names: dict[int, list[str]] = {}
@@ -181,46 +235,71 @@ def _ties(state: Mapping[str, Any]) -> list[list[str]]:
     return [tied for tied in names.values() if len(tied) > 1]
 
 
+def _check_scales(model: nn.Module, path: Path) -> None:
+    folder, recorded = (RunFolder(path).find_run() or path) if path.is_dir() else path.parent, None
+    if not is_run(folder):
+        return check_exported_scales(model, folder)
+    with suppress(RunError, OSError):  # a weight file is of use without its record
+        recorded = read_info(folder).summary.get("adapter_scales")
+    if recorded and (scales := adapter_scales(model)) and scales != recorded:
+        raise ValueError(
+            f"this model scales its adapters by {scales} and that of init_from did by {recorded}, so the same weights "
+            "give other results. Make it with the run's r and lora_alpha."
+        )
+
+
+def _listed(odd: Mapping[str, list[str]], most: int) -> str:
+    texts = [
+        f"; {kind}: {', '.join(names[:most])}{', ...' * (len(names) > most)}" for kind, names in odd.items() if names
+    ]
+    return "".join(texts)
+
+
+_RENAME = (
+    "Build the model as the saved one was built, or rename the file's keys. An adapter needs a model that has one, and "
+    "a base goes in before get_peft_model. To load only a part on purpose, use load_state_dict(strict=False)."
+)
+
+
 def init_from(model: nn.Module, path: Path) -> str:
     "Load what fits of the weights at `path` into `model`. Returns a line for the log."
-    theirs, ours = {own_name(k): v for k, v in _read(path).items()}, own_state(model)
-    folder = (RunFolder(path).find_run() or path) if path.is_dir() else path.parent
-    if is_run(folder):
-        with suppress(RunError, OSError):  # a weight file is of use without its record
-            warn_of_scales(model, read_info(folder).summary.get("adapter_scales"))
+    theirs, ours, prefix = {own_name(k): v for k, v in _read(path).items()}, own_state(model), ""
+    _check_scales(model, path)
+    adapter = Adapter(model) if has_adapter(model) and theirs.keys() - ours.keys() else None
+    if adapter and (adapter.fitted(theirs).keys() - ours.keys()) & adapter.state.keys():
+        theirs = adapter.fitted(theirs)
+        ours = {name: ours[name] for name in theirs if name in ours} | adapter.state  # embeddings are saved too
     else:
-        warn_of_exported_scales(model, folder)
-    adapter = exported_names(model, ours)
-    expected = list(adapter.values()) if (theirs.keys() - ours.keys()) & adapter.keys() else list(ours)
-    theirs = {name if name in ours else adapter.get(name, name): value for name, value in theirs.items()}
-    prefix = "" if theirs.keys() & ours.keys() else prefix_of(theirs, ours)
-    theirs = {name.removeprefix(prefix): value for name, value in theirs.items() if name.startswith(prefix)}
+        adapter, (theirs, prefix) = None, _under_own_names(model, theirs, ours)
     mine, given = shapes(ours), shapes(theirs)
     resized = [name for name in mine if name in given and given[name] != mine[name]]
     fitting = {name: value for name, value in theirs.items() if name in ours and name not in resized}
     if not fitting:
         raise ValueError(
             f"nothing in init_from fits the model. It has keys such as {list(theirs)[:3]}, "
-            f"and the model {list(ours)[:3]}, with other names or shapes."
+            f"and the model {list(ours)[:3]}, with other names or shapes. {_RENAME}"
         )
-    load_own_state(model, fitting, strict=False)
     loaded, untied = set(fitting), []
     for tied in _ties(model.state_dict(keep_vars=True)):
         if found := [name for name in fitting if name in tied]:
-            loaded.update(tied)
+            loaded.update(name for name in tied if name in ours)
             kept = fitting[max(found, key=tied.index)]
             untied += [name for name in found if not fitting[name].to(kept.dtype).equal(kept)]
+    unused = {name: value for name, value in theirs.items() if name not in ours}
     odd = {
-        "missing": [name for name in expected if name not in theirs and name not in loaded],
+        "missing": [name for name in ours if name not in theirs and name not in loaded],
         "overwritten by a weight that the model ties to it": untied,
-        "unexpected": [name for name in theirs if name not in ours],
+        "unexpected": list(unused),
         "of another shape": resized,
     }
-    text = f"init_from loaded {len(loaded)} of the model's {len(ours)} tensors"
-    if prefix:
-        text += f", from under {prefix!r}"
-    for kind, names in odd.items():
-        text += f"; {kind}: {', '.join(names[:8])}{', ...' * (len(names) > 8)}" if names else ""
+    share = f"{len(loaded)} of the {'adapter' if adapter else 'model'}'s {len(ours)} tensors"
+    if 2 * len(loaded) < len(ours) if adapter else _left_random(model, loaded, unused):
+        raise ValueError(f"init_from has only {share}, and the rest would stay random{_listed(odd, 3)}. {_RENAME}")
+    if adapter:
+        adapter.load(fitting)
+    else:
+        load_own_state(model, fitting, strict=False)
+    text = f"init_from loaded {share}" + f", from under {prefix!r}" * bool(prefix) + _listed(odd, 8)
     if any(odd.values()):
         warnings.warn(text, stacklevel=2)
     return text
