@@ -38,6 +38,7 @@ from .run import Run
 from .settings import Settings, whole
 from .step.engine import Engine, check_model
 from .step.evaluation import Evaluator, Predictions, are_sets, predictions
+from .step.missing_values import check_tables
 from .store.change_log import STEERABLE
 from .store.record import Record
 from .tasks.base import Task
@@ -302,6 +303,7 @@ def evaluate(
     with ExitStack() as undo:
         engine = Engine(undo, model, replace(settings, seed=seed or 0))
         evaluator = undo.enter_context(closing(Evaluator(engine, val, drop_last)))
+        check_tables(engine, None, val)
         try:
             return evaluator.run()
         except TypeError as error:

@@ -32,6 +32,7 @@ from ..step.engine import Engine, check_loss_parameters
 from ..step.evaluation import Evaluator, own_losses
 from ..step.groups import freezing, plan_groups
 from ..step.meters import Meters
+from ..step.missing_values import check_tables
 from ..step.muon import muon_groups
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.schedules import schedule_for
@@ -89,6 +90,7 @@ class Parts:
         self._make_plan(length or Length())
         self._prepare_model(undo, resumes)
         if not resumes:
+            check_tables(engine, data, val)
             self._try_first_batch()
         self.val_names = self.evaluator.trial()
         self._make_stepper(undo)

@@ -34,6 +34,7 @@ from ..data.tables import as_dataset, as_tensor, is_pandas
 from ..errors import Interrupted, add_note, never
 from .device import WIDER, widened
 from .engine import Engine
+from .loss_check import Misfit, checking_loss
 from .meters import Entry, Meters, NotRecordable, without_clashes
 from .micro_batches import Splitter
 from .split_check import SAME_LOSS, Restating, SplitCheck
@@ -104,7 +105,7 @@ class Evaluator(Pass):
             self.meters[feed].monitor = self.settings.monitor
             self.checks[feed] = SplitCheck(engine, engine.splitter(feed.loading.bs), label)
 
-    def _measured(self, batch: Batch, feed: Feed, seed: int) -> list[Entry]:
+    def _measured(self, batch: Batch, feed: Feed, seed: int, is_trial: bool = False) -> list[Entry]:
         "What each piece of `batch` would add to the meters."
         engine, splitter, entries = self.engine, self.checks[feed].splitter, []
         pieces = splitter.cut(batch, engine.move)
@@ -112,7 +113,8 @@ class Evaluator(Pass):
         restating = Restating(self.world, self.checks[feed].rules, batch.size)
         seed_all(seed, self.device)
         for data, size in pieces:
-            output = restating.output(engine.infer, data, size, full=splitter.is_full(size))
+            with checking_loss(batch, data) if is_trial else nullcontext():
+                output = restating.output(engine.infer, data, size, full=splitter.is_full(size))
             if find_reading(engine, batch, output, size):  # then this first piece was the trial
                 return self._measured(batch, feed, seed)
             if (collection := self.meters[feed].collection) and collection.examples is None:
@@ -136,14 +138,14 @@ class Evaluator(Pass):
                 return False
             seed = derive(feed.loading.seed, "batch", i, self.world.rank)
             try:
-                for entry in self.engine.fitting(check.splitter, self._measured, batch, feed, seed):
+                for entry in self.engine.fitting(check.splitter, self._measured, batch, feed, seed, bool(limit)):
                     meters.add(entry, i)
                     self.has_parts |= any(entry.losses)  # a plain loss has the empty name
                 if meters.collection and (places := feed.places(batch, i)) is not None:
                     meters.collection.indices[i] = places
             except Exception as error:
                 where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
-                if limit and not isinstance(error, torch.OutOfMemoryError | NotRecordable):
+                if limit and not isinstance(error, torch.OutOfMemoryError | NotRecordable | Misfit):
                     remedy = "Give it the same fields, shapes and types as the training set."
                     raise ValueError(f"the model or a metric cannot take {where}: {error!r}. {remedy}") from error
                 add_note(error, f"This came from {where}.")
