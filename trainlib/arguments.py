@@ -19,7 +19,7 @@ val
     The same, or a dict of named sets. With None, the training loss is monitored.
 loss_fn
     Called as `loss_fn(model(*batch[:-1]), batch[-1])`. With None, `model(*batch)` returns
-    `(predictions, loss)`.
+    `(predictions, loss)`. Shapes (n, 1) and (n,) are paired row by row.
 bs
     Samples in a step, over all processes. A `DataLoader` brings its own.
 lr
@@ -66,7 +66,8 @@ callbacks
 Fine-tuning
 -----------
 init_from
-    A run, a weights file or an exported folder to start from. What does not fit is reported.
+    A run, a weights file, or a folder of `export` or `save_pretrained` to start from. What does not
+    fit is reported, and a model that would stay mostly random is refused.
 freeze
     Names or globs of the modules or parameters not to train.
 trainable_params

@@ -157,7 +157,7 @@ class Gaps(NamedTuple):
 
 def _column_names(part: Any, whole: str, width: int) -> list[str]:
     if is_pandas(part):
-        return list(map(repr, part.columns))
+        return [repr(label) if isinstance(label, str) else f"{whole}[{label!r}]" for label in part.columns]
     if is_pandas(part, "Series") and part.name is not None:
         return [repr(part.name)]
     return [whole] if width == 1 else [f"{whole}[:, {i}]" for i in range(width)]

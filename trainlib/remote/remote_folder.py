@@ -7,6 +7,7 @@ __all__ = ['T', 'POLL_SECONDS', 'IDLE_SECONDS', 'VARIABLE', 'RemoteFolder', 'loc
            'take_over', 'obtained']
 
 # %% ../../nbs/remote/remote_folder.ipynb #50fa5ad6
+from ..store.pretrained import main_file, shards_of
 import json
 import math
 import os
@@ -495,13 +496,18 @@ def obtained(given: str | os.PathLike[str], argument: str) -> Iterator[Path]:
     elif path != client.folder and path.exists():
         yield path
     else:
-        name = "model.safetensors" if is_listable and not is_file and "model.safetensors" in client.names(path) else ""
+        names = client.names(path) if is_listable and not is_file else {}
+        name = main_file(names) or ""
         before, link, after = links(client.url)
         link += "".join(f"/{part}" for part in path.relative_to(client.folder).parts)
         (cache := cache_folder()).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="fetching-", dir=cache) as scratch:
             with open(file := Path(scratch) / (name or path.name), "wb") as opened:
                 download(before + (f"{link.rstrip('/')}/{name}" if name else link) + after, opened)
+            beside = {shard.name for shard in shards_of(file)} | {"adapter_config.json"} if name else set()
+            for other in beside & names.keys() - {name}:
+                with open(file.with_name(other), "wb") as opened:
+                    download(f"{before}{link.rstrip('/')}/{other}{after}", opened)
             files.aliases[file] = files.shown(path / name)
             try:
                 yield file

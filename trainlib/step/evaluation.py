@@ -34,7 +34,7 @@ from ..data.tables import as_dataset, as_tensor, is_pandas
 from ..errors import Interrupted, add_note, never
 from .device import WIDER, widened
 from .engine import Engine
-from .loss_check import Misfit, checking_loss
+from .loss_check import TargetError, checking_loss
 from .meters import Entry, Meters, NotRecordable, without_clashes
 from .micro_batches import Splitter
 from .split_check import SAME_LOSS, Restating, SplitCheck
@@ -145,7 +145,7 @@ class Evaluator(Pass):
                     meters.collection.indices[i] = places
             except Exception as error:
                 where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
-                if limit and not isinstance(error, torch.OutOfMemoryError | NotRecordable | Misfit):
+                if limit and not isinstance(error, torch.OutOfMemoryError | NotRecordable | TargetError):
                     remedy = "Give it the same fields, shapes and types as the training set."
                     raise ValueError(f"the model or a metric cannot take {where}: {error!r}. {remedy}") from error
                 add_note(error, f"This came from {where}.")

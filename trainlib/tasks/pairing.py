@@ -8,7 +8,7 @@ __all__ = ['are_same_rows', 'as_floats', 'row_by_row']
 # %% ../../nbs/tasks/pairing.ipynb #ce16d707
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..base.torch_private import eager
 from ..base.trees import leaves
 
 # %% ../../nbs/tasks/pairing.ipynb #6c833b0b
@@ -103,17 +104,20 @@ def _may_cross(preds: Tensor, target: Tensor) -> bool:
     return has_columns or are_same_rows(preds, target)
 
 
+def _followed(f: Callable[[Any, Any], Any], preds: Any, target: Any) -> Any:
+    with nullcontext() if torch.compiler.is_compiling() else eager(), _RowByRow(preds, target):
+        return f(preds, target)
+
+
 def row_by_row(f: Callable[[Any, Any], Any], preds: Any, target: Any) -> Any:
     "`f(preds, target)`, in which each row of one meets only its own row of the other."
     if not any(_may_cross(p, t) for t in _tensors(target) for p in _tensors(preds)):
         return f(preds, target)
     try:
-        with _RowByRow(preds, target):
-            return f(preds, target)
+        return _followed(f, preds, target)
     except Exception as error:
         may_be_shapes = type(error) in (ValueError, RuntimeError, AssertionError)
         if may_be_shapes and isinstance(preds, Tensor) and isinstance(target, Tensor) and are_same_rows(preds, target):
-            reshaped = target.reshape(preds.shape)
-            with suppress(Exception), _RowByRow(preds, reshaped):
-                return f(preds, reshaped)
+            with suppress(Exception):
+                return _followed(f, preds, target.reshape(preds.shape))
         raise
