@@ -204,7 +204,6 @@ class Rebuilder:
 
     def __init__(self, named: Mapping[str, Any], others: Iterable[Any] = (), device: Any = "cpu"):
         self.named, self.program, self.device = named, Program(named, others), device
-        self.describe = Describer(named)
 
     def __call__(self, saved: Any, like: Any = ABSENT) -> Any:
         "The value that `saved` describes. `like` is what stands in its place now."
@@ -215,14 +214,18 @@ class Rebuilder:
         if "is" in saved and saved["is"] in self.named:
             return self.named[saved["is"]]
         if "data" not in saved and saved["kind"] not in (*_BASIC, "cell"):
-            for each in [like, *self.program.objects]:
-                if _kind(each) == saved["kind"] and sum_of(Describer(self.named)(each)) == saved["sum"]:
-                    return each
+            if self._fits(like, saved):
+                return like
+            if (found := next((each for each in self.program.objects if self._fits(each, saved)), None)) is not None:
+                return found
         with suppress(TypeError, ValueError, LookupError, AttributeError, RuntimeError):  # the class is another now
             if "data" in saved:
                 return self._from_data(saved, like)
             return self._from_parts(saved, like) if "parts" in saved else self._by_name(saved)
         raise Lost
+
+    def _fits(self, value: Any, saved: dict[str, Any]) -> bool:
+        return _kind(value) == saved["kind"] and sum_of(Describer(self.named)(value)) == saved["sum"]
 
     def _by_name(self, saved: dict[str, Any]) -> Any:
         module, name = saved["module"], saved["name"]

@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from ..base.attributes import ABSENT, ATOMS, Change, Picture, Route, is_table, spelt
 from ..base.descriptions import Describer, is_whole, sum_of
 from ..base.tracked import Tracked
@@ -25,7 +28,8 @@ class Changes:
 
     def __init__(self, name: str, **roots: Any):
         self.name, self.roots = name, roots
-        self.named: dict[str, Any] = dict(roots)  # and the callbacks and the model, which a transform may refer to
+        # What a transform may refer to. The callbacks and the model are added.
+        self.named = {name: root for name, root in roots.items() if type(root) not in (list, Tensor, np.ndarray)}
         self.by_callbacks, self.own = Tracked(roots, self.named), Tracked(roots, self.named)
         self.keeps_own = False  # whether loading's changes are state
         self.skipped: list[Any] = []
@@ -87,14 +91,14 @@ class Changes:
             return False
         return is_whole(Describer(self.named, _OWN_BYTES)(new))
 
-    def undo_own(self) -> bool:
-        "Put back what loading has changed since the last look. Returns whether there was anything."
+    def undo_own(self) -> None:
+        "Put back what loading has changed since the last look."
         found = self._own(self._look())
         for change in found:
             change.set(change.old)
         if found:
+            self.invalidations += 1
             self._take_picture()
-        return bool(found)
 
     @contextmanager
     def told(self, resumes: bool, overruled: Callable[[str], None] | None) -> Iterator[None]:
@@ -134,7 +138,7 @@ class Changes:
         self.by_callbacks.firsts |= state["firsts"]
         lost = self.by_callbacks.go_to(state["now"]["values"])
         self.number, self.begun, self.described = state["now"]["number"], state["begun"], None
-        if self.by_callbacks.firsts or self.own.firsts:
+        if self.by_callbacks.firsts or self.own.firsts or self.number:
             self.invalidations += 1
             self._take_picture()
         return lost

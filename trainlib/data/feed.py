@@ -9,23 +9,24 @@ __all__ = ['Loading', 'Feed', 'unwrapped', 'in_memory', 'Job', 'Fetch', 'FreshWo
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
 from ..base.distributed import World
 from ..base.rng import SEEDERS, derive, preserved, seed_all
 from .batches import Batch, Cut
+from .changes import Changes, Version, as_of
 from .collation import Collator, Fields
 from .datasets import Epochs, OrderedDataset, loader_of, whole_batch
+from .own_generators import OwnGenerators
 from .plan import Plan, StepSizes
 from .samplers import Order, SamplerOrder, share
-from .survey import Changes, Version, as_of, warn_of_lost
 from .workers import Workers, caught
 from ..errors import SampleError, never
 
@@ -87,7 +88,6 @@ class Feed:
         raise NotImplementedError
 
     def _warn_of_changes(self) -> None:
-        warn_of_lost(self.changes)
         if self.check_loader:
             self.check_loader()
 
@@ -97,7 +97,7 @@ class Feed:
         self._warn_of_changes()
         if self.epochs.listeners and self.epochs.told != epoch:
             is_callbacks = changes.number != changes.begun[1]["number"] and start == 0
-            with changes.kept(self.epochs.overruled) if is_callbacks else nullcontext():
+            with changes.told(resumes=start > 0, overruled=self.epochs.overruled if is_callbacks else None):
                 self.epochs.tell(epoch)
             self.close_workers()
         self.epochs.check_lengths()
@@ -113,6 +113,13 @@ class Feed:
 
     def close_workers(self) -> None:
         "End the workers, whose copies of the data are out of date. The next batch starts new ones."
+
+    def watch(self, model: nn.Module) -> None:
+        "From now on, what loading does to the data's attributes is state. The `model` is no part of the data."
+
+    def has_changed(self) -> bool:
+        "Whether a batch that was loaded before the callbacks began must be loaded again."
+        return bool(self.changes.number)
 
     def is_inert(self) -> bool:
         "Whether loading happens here, and runs none of the user's code."
@@ -216,7 +223,8 @@ class Fetch:
     def __init__(self, dataset: Any, loading: Loading):
         self.dataset, self.loading = dataset, loading
         self.collate = loading.collator()
-        self.used: set[int] | None = None  # which generators the dataset draws from
+        self.used: set[int] | None = None  # which of the global generators the dataset draws from
+        self.own = OwnGenerators(None if in_memory(dataset) else dataset, loading.collate_fn)
         with preserved():
             seed_all(0)
             self.untouched = [draw() for draw in _DRAWS]
@@ -252,19 +260,27 @@ class Fetch:
         dataset, rows = unwrapped(self.dataset, indices)
         if collate_fn is None and (data := _gathered(dataset, rows)) is not None:
             return Batch(data, len(indices), indices)
+        return self.own.during(lambda: self._collated(job, dataset, rows))
+
+    def _seed(self, seed: int) -> None:
+        seed_all(seed)
+        self.own.seed(seed)
+
+    def _collated(self, job: Job, dataset: Any, rows: np.ndarray) -> Batch:
+        indices, collate_fn = job.indices, self.loading.collate_fn
         seed = derive(self.loading.seed, "sample", job.epoch) + job.place * _GOLDEN
         bad: dict[int, str] = {}
         if is_one_call := hasattr(dataset, "__getitems__"):
-            seed_all(seed)
+            self._seed(seed)
             samples = dataset.__getitems__(rows.tolist())
         elif type(dataset) in (list, tuple):  # which draws nothing
             samples = [dataset[row] for row in rows.tolist()]
         else:
             samples, bad = self._samples(dataset, rows.tolist(), seed)
         if job.draw:
-            seed_all(derive(seed, job.draw))
+            self._seed(derive(seed, job.draw))
         elif collate_fn and not is_one_call:
-            seed_all(derive(seed, "collate"))
+            self._seed(derive(seed, "collate"))
         good = np.delete(indices, list(bad)) if bad else indices
         batch = self.collate(samples, job.most, good) if len(good) else Batch(None, 0, good)
         batch.dropped = list(bad.values())
@@ -273,7 +289,7 @@ class Fetch:
     def _samples(self, dataset: Any, rows: list[int], seed: int) -> tuple[list[Any], dict[int, str]]:
         learning = self.used is None
         used = {0, 1, 2} if self.used is None else self.used
-        seeders = [SEEDERS[g] for g in used]
+        seeders = [SEEDERS[g] for g in used] + [self.own.seed] * bool(self.own.seeded)
         watched = [g for g in range(3) if g not in used]
         for g in watched:
             SEEDERS[g](0)
@@ -334,7 +350,7 @@ class FreshWorkers:
         self.seen, self.since = self.changes.invalidations, 0
         if self.in_a_row == 50:
             warnings.warn(
-                f"a callback changes {self.changes.name} at every step, so workers cannot load ahead. "
+                f"a callback changes {self.changes.name}, or may, at every step, so workers cannot load ahead. "
                 "The batches are the same. For speed, change it less often, or do that work in the task.",
                 stacklevel=2,
             )
@@ -362,8 +378,9 @@ class IndexedFeed(Feed):
         self.sampler = order.sampler if isinstance(order, SamplerOrder) else None
         roots = {"dataset": dataset, "collate_fn": loading.collate_fn, "sampler": self.sampler}
         self.changes = changes or Changes(loading.name, **roots)
+        self.fetch = Fetch(dataset, loading)
         self.workers = Workers(
-            Fetch(dataset, loading),
+            self.fetch,
             loading.workers,
             dataset,
             loading.worker_init_fn,
@@ -372,6 +389,7 @@ class IndexedFeed(Feed):
             error_in=_error_in if loading.workers_optional else None,
         )
         self.fresh = FreshWorkers(self.workers, self.changes, may_load_here=loading.worker_init_fn is None)
+        self.seen = 0  # the invalidations of `changes` that have been acted on
         self.detours = 0  # how often the workers were taken off the batches that they were loading ahead
 
     def _step_sizes(self, epoch: int) -> StepSizes:
@@ -396,19 +414,28 @@ class IndexedFeed(Feed):
 
     def epoch(self, epoch: int, start: int, stop: int) -> Iterator[Batch]:
         first = self.begin(epoch, start)
-        if self.changes.paths and self.sampler is not None:
+        if self.changes.number and self.sampler is not None:
             with as_of(self.changes, first):  # a change to the sampler counts from the next epoch
                 self.order.draw(epoch)
         return self.read(self.order, epoch, start, stop)
 
     def once(self) -> Iterator[Batch]:
         with self.validating():
-            if self.changes.paths and self.sampler is not None:
+            if self.changes.number and self.sampler is not None:
                 self.order.draw(0)
             yield from self.read(self.order, 0, 0, self._step_sizes(0).steps)
 
     def close_workers(self) -> None:
         self.workers.close()
+        self.fetch.own.forget()
+
+    def watch(self, model: nn.Module) -> None:
+        if not self.is_inert():
+            self.changes.keeps_own = True
+            self.changes.watch([*model.modules(), *model.buffers()], room=2**18)
+
+    def has_changed(self) -> bool:
+        return bool(self.changes.number or (self.changes.invalidations and not self.is_inert()))
 
     def is_inert(self) -> bool:
         has_code = self.loading.collate_fn or self.sampler is not None
@@ -418,12 +445,17 @@ class IndexedFeed(Feed):
         "This process's share of some batches of `order`."
         has_workers = self.loading.workers > 0
         while start < stop:
-            detours = self.detours
+            detours, changes = self.detours, self.changes
+            if self.seen != changes.invalidations:
+                self.seen = changes.invalidations
+                self.epochs.check_lengths()
+                self.fetch.own.forget()
             for batch in self.fresh.map(self._jobs(order, epoch, start, stop)):
                 batch.feed, batch.of = self, len(batch.origin.indices)
                 yield batch
                 start += 1
-                if has_workers and (self.fresh.is_outdated() or self.detours != detours):
+                is_outdated = has_workers and (self.fresh.is_outdated() or self.detours != detours)
+                if is_outdated or self.seen != changes.invalidations:
                     break
 
     def _jobs(self, order: Order, epoch: int, start: int, stop: int) -> Iterator[Job]:

@@ -19,7 +19,7 @@ from ..base.weights import own_name
 from ..data.changes import Changes
 from ..data.datasets import nested
 from ..data.feed import Feed, IndexedFeed
-from ..errors import RunError
+from ..errors import ResumeError
 
 # %% ../../nbs/loop/data_watch.ipynb #49ecb489
 class DataWatch:
@@ -31,8 +31,7 @@ class DataWatch:
         self.inert: list[Changes] = []
         self.active: list[Changes] = []
         self.lost: list[tuple[Changes, Route, str, str]] = []
-        if train.changes.undo_own():  # what the trials and the fingerprint did, so the first batch is loaded again
-            train.changes.number += 1
+        train.changes.undo_own()  # what the trials and the fingerprint did
 
     def begin(self, referred: Mapping[str, Any], has_hooks: bool) -> None:
         "A transform may refer to the `referred` objects. Unless the user `has_hooks`, only loading changes the data."
@@ -55,7 +54,8 @@ class DataWatch:
         finally:
             for changes in watched:
                 changes.note_callbacks(quick)
-                changes.invalidations += not quick
+            for changes in [] if quick else self.active + self.inert:
+                changes.invalidations += 1
 
     def reload(self) -> None:
         for feed in self.feeds.values():
@@ -110,7 +110,7 @@ class DataWatch:
         lost, self.lost = self.lost, []
         for changes, route, saved, found in lost:
             if found != saved and _sum_at(changes, route) == found:
-                raise RunError(
+                raise ResumeError(
                     f"a callback had changed {spelt(route)} of {changes.name} to a value that a snapshot cannot hold "
                     "without pickling it. To resume, make that change in the callback's on_start too, from state.step."
                 )

@@ -178,6 +178,13 @@ class State:
         if self._snapshots.has_one_before(steps[0]):
             raise Rollback(why, steps, asked=True)
 
+    def reload_data(self) -> None:
+        """Say that the data was changed, so that workers drop what they have loaded ahead.
+
+        Call it after `on_step` has written into a large array, or has set a global variable that loading reads.
+        """
+        self._checkpoints.stateful["data changes"].reload()
+
     def record(self, /, **values: Any) -> None:
         """Add numbers to this step's row of the history, or the next. One can be the `monitor`.
 
@@ -234,7 +241,7 @@ class State:
         f
             A function of the model. Its result is returned.
         """
-        with self._as_validated(), self._evaluator.mode():
+        with self._as_validated(), self._evaluator.mode(), self._engine.kept():
             return self._engine.call(f)
 
     def val_samples(self, count: int) -> list[Any]:
@@ -260,7 +267,7 @@ class State:
             A function of a case, which has `index`, `key`, `batch`, `output` and `loss`. Its results are
             returned as a list.
         """
-        with self._parts.clock("validation"), self._as_validated():
+        with self._parts.clock("validation"), self._as_validated(), self._engine.kept():
             with closing(each_case(self._evaluator, self._evaluator.first_feed, sampled=True)) as cases:
                 return [f(case) for case in cases]
 

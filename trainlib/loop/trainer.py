@@ -27,9 +27,10 @@ from .bad_steps import BadSteps
 from .call import Call
 from .callback import Callbacks
 from .checkpoints import Checkpoints, modes_of, modes_text
+from .data_watch import DataWatch
 from .fork import Fork
 from .history import History, Progress
-from .hooks import DataWatch, Hooks
+from .hooks import Hooks
 from .identity import config_changes
 from .prepare import Parts
 from .recovery import Rollback

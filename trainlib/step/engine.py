@@ -8,7 +8,7 @@ __all__ = ['STRATEGIES', 'TaskFacts', 'check_model', 'Engine', 'LossState', 'out
 # %% ../../nbs/step/engine.ipynb #47c8cef7
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.attributes import kept
 from ..base.distributed import World, local_rank
 from ..base.rng import preserved
 from ..base.setting_values import compile_keywords, uses_cuda_graphs
@@ -124,6 +125,21 @@ class Engine:
         "`f(model)` at the run's precision, with no backward pass to follow."
         with self.autocast():
             return self.parallel.inference(lambda: f(self.model))
+
+    def owners(self) -> dict[str, Any]:
+        "What may keep state in its attributes: the model, and the user's loss or task, by its class."
+        given = [part for part in (self.settings.loss_fn, self.settings.task) if part is not None]
+        return {"model": self.model} | {f"task {type(part).__name__}": part for part in given}
+
+    def kept(self) -> AbstractContextManager[None]:
+        "The `owners` end the block with the attributes that they began it with."
+        return kept(self.owners())
+
+    @contextmanager
+    def unchanged(self, weights: bool = True) -> Iterator[None]:
+        "Whatever a forward pass changes in the model or the task is put back after the block."
+        with kept(self.owners(), saved=False), self.parallel.unchanged(weights):
+            yield
 
     def note(self, **found: Any) -> None:
         "Add to the facts."

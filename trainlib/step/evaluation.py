@@ -398,7 +398,7 @@ def own_losses(evaluator: Evaluator, feed: IndexedFeed) -> np.ndarray:
     cases: Any = _in_batches(evaluator, feed, losses) if losses else each_case(evaluator, feed)
     indices: list[int] = []
     values: list[Tensor] = []
-    with closing(cases):
+    with evaluator.engine.kept(), closing(cases):
         for some, value in cases if losses else (([case.index], own_loss(case.output)[None]) for case in cases):
             indices += some
             values.append(value)
