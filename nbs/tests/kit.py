@@ -85,12 +85,16 @@ class Net(nn.Module):
         return logits, F.cross_entropy(logits, y)
 
 
+class Notes(dict):
+    "A container of its own class is no part of a model's state, so no validation or rollback takes anything out."
+
+
 class Spy(nn.Linear):
     "Notes the first field of each batch that it is given."
 
     def __init__(self):
         super().__init__(1, 1)
-        self.seen = {True: [], False: []}
+        self.seen = Notes({True: [], False: []})
 
     def forward(self, ids, *rest):
         self.seen[self.training].append(ids.flatten().tolist())

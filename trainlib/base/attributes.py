@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Route', 'ATOMS', 'ABSENT', 'FIXED', 'part', 'put', 'spelt', 'is_table', 'is_plain_tensor', 'sampled', 'content',
-           'refill', 'Change', 'is_users', 'Picture', 'parts_of', 'generators_in', 'modules_of', 'kept']
+           'refill', 'Change', 'is_users', 'is_closed', 'Picture', 'parts_of', 'generators_in', 'modules_of', 'kept']
 
 # %% ../../nbs/base/attributes.ipynb #d8334404
 import copy
@@ -193,7 +193,7 @@ class _Whole:
 
 # %% ../../nbs/base/attributes.ipynb #9eff55f2
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_OF_MODULES = frozenset(vars(nn.Module())) | {"_optimizer", "_compiled_call_impl"}
+_OF_MODULES = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "_optimizer", "visual"}  # a run lends the last two
 _OF_SHARDS = frozenset({"_store", "_reader", "_numbering"})
 _DICTS = dict, OrderedDict, defaultdict, Counter
 _C_NUMBER: Any = ctypes.c_int.__base__  # inside a `multiprocessing.Value`
@@ -218,10 +218,15 @@ def is_users(module_name: Any) -> bool:
 
 @cache
 def _is_closed(module_name: str) -> bool:
-    "Whether the objects of this module hold nothing of the user's."
     if module_name.startswith(("torch.nn", "torch.utils.data", "torch.ao", "torch.distributions")):
         return False
-    return module_name.partition(".")[0] in ("torch", "logging", "threading", "_io", "IPython", "ipykernel")
+    is_the_runs = module_name.startswith(("trainlib.run", "trainlib.loop.state", "trainlib.store", "trainlib.views"))
+    return is_the_runs or module_name.partition(".")[0] in ("torch", "logging", "threading", "IPython", "ipykernel")
+
+
+def is_closed(kind: type) -> bool:
+    "Whether the objects of this class hold no state of the user's."
+    return issubclass(kind, ModuleType | torch.optim.Optimizer) or _is_closed(kind.__module__ or "")
 
 
 def _attributes(space: Mapping[str, Any], hidden: Any) -> dict[str, Any]:
@@ -300,7 +305,7 @@ class Picture:
                 self._hold(route, value, value.size)
         elif is_table(value) or is_own_generator(value):
             self._hold(route, value, 8 * value.size if is_table(value) else 1)
-        elif not issubclass(kind, ModuleType | torch.optim.Optimizer) and not _is_closed(kind.__module__):
+        elif not is_closed(kind):
             if kind in _DICTS and len(value) <= 64 and ATOMS.issuperset(map(type, value)):
                 yield from self._name(route, value, partial(_entries, value))
             elif issubclass(kind, dict | list | tuple | set | deque):

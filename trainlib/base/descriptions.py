@@ -23,10 +23,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .attributes import ABSENT, ATOMS, FIXED, is_plain_tensor, is_table, is_users, part, parts_of, sampled
+from trainlib.base.attributes import (
+    ABSENT,
+    ATOMS,
+    FIXED,
+    is_closed,
+    is_plain_tensor,
+    is_table,
+    is_users,
+    part,
+    parts_of,
+    sampled,
+)
 from .rng import generator_state, is_own_generator, set_generator_state
 
 # %% ../../nbs/base/descriptions.ipynb #33320a49
+_PLAIN = ATOMS - {bytes}
+
+
 def sum_of(description: Any) -> str:
     return description["sum"] if isinstance(description, dict) else repr(description)
 
@@ -49,7 +63,7 @@ def _code_sum(code: CodeType) -> int:
 
 
 def _are_flat(items: Iterable[Any]) -> bool:
-    return all(type(each) in ATOMS or (type(each) is tuple and ATOMS.issuperset(map(type, each))) for each in items)
+    return all(type(each) in _PLAIN or (type(each) is tuple and _PLAIN.issuperset(map(type, each))) for each in items)
 
 
 class Describer:
@@ -57,7 +71,7 @@ class Describer:
         self.names, self.room = {id(value): name for name, value in named.items()}, room
 
     def __call__(self, value: Any, above: tuple[int, ...] = ()) -> Any:
-        if type(value) in ATOMS:
+        if type(value) in _PLAIN:
             return value
         found: dict[str, Any] = {}
         facts: Any = None
@@ -74,6 +88,8 @@ class Describer:
             facts = found["data"] = generator_state(value)
             found["bits"] = _kind(getattr(value, "bit_generator", None))
             found["on_device"] = isinstance(value, torch.Generator) and value.device.type != "cpu"
+        elif type(value) is bytes:  # which `weights_only` cannot load when it is empty
+            facts = found["data"] = value.hex()
         elif isinstance(value, range | slice):
             facts = found["data"] = [value.start, value.stop, value.step]
         elif isinstance(value, Path):
@@ -83,7 +99,7 @@ class Describer:
         elif isinstance(value, type | BuiltinFunctionType | ModuleType | Enum):
             facts = found["name"] = value.name if isinstance(value, Enum) else value.__name__
             found["module"] = getattr(value, "__module__", None) or ""
-        elif id(value) not in above and len(above) < 16 and not isinstance(value, Tensor):
+        elif id(value) not in above and len(above) < 16 and not (isinstance(value, Tensor) or is_closed(type(value))):
             facts, found = self._inside(value, (*above, id(value)))
         return {"kind": _kind(value), "sum": f"{_kind(value)} {zlib.crc32(repr(facts).encode()):08x}", **found}
 
@@ -245,7 +261,7 @@ class Rebuilder:
             set_generator_state(generator := _generator(kind, saved["bits"], device), data)
             return generator
         if isinstance(data, str):
-            return Path(data)
+            return bytes.fromhex(data) if kind == "bytes" else Path(data)
         if kind in ("range", "slice"):
             return (range if kind == "range" else slice)(*data)
         return self._sequence(saved, data, like) if type(data) is list else data

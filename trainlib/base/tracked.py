@@ -21,6 +21,12 @@ from .descriptions import Describer, Lost, Rebuilder
 _UNKNOWN = {"kind": "", "sum": ""}
 
 
+def _is_default(owner: Any, step: Any) -> bool:
+    "Whether a new attribute only repeats that of the class, as after `+= 0`."
+    default = getattr(type(owner), step, ABSENT) if isinstance(step, str) else ABSENT
+    return type(default) in ATOMS and type(now := part(owner, step)) is type(default) and now == default
+
+
 class Tracked:
     "The changed attributes of the `roots`. The `named` objects are referred to, and not described."
 
@@ -37,8 +43,8 @@ class Tracked:
         return any(route[:length] in self.firsts for length in range(1, len(route) + 1))
 
     def note(self, changes: Iterable[Change]) -> None:
-        for route, _, old, in_place in changes:
-            if self.has(route[:-1]):
+        for route, owner, old, in_place in changes:
+            if self.has(route[:-1]) or (old is ABSENT and _is_default(owner, route[-1])):
                 continue
             if route not in self.firsts:
                 is_gone = in_place and old is ABSENT

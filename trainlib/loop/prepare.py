@@ -98,6 +98,7 @@ class Parts:
         check_same_columns(data, val)
         feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
+        self.feed.watch(self.user_model)
         self.evaluator = evaluator = undo.enter_context(closing(Evaluator(engine, val, stopping=stopping)))
         for each in evaluator.feeds.values():
             each.epochs.share(self.feed.epochs)
@@ -181,7 +182,7 @@ class Parts:
         "The batches that follow `step` steps. The trial's batch is not loaded twice, unless the data has changed."
         feed, begun = self.feed, self._begun
         self._begun = None
-        return begun if begun and not feed.changes.number else feed.batches(self.plan, step)
+        return begun if begun and not feed.has_changed() else feed.batches(self.plan, step)
 
     @contextmanager
     def as_validated(self, instead: Callable[[], Mapping[str, Tensor] | None]) -> Iterator[Any]:

@@ -40,6 +40,7 @@ from .state import State
 from .steering import Steering
 from ..step.device import choose_device
 from ..step.engine import Engine
+from ..step.model_state import ModelState
 from ..step.optimizers import Optimizers
 from ..step.step import StepResult
 from ..store.change_log import Change
@@ -66,12 +67,14 @@ class Trainer:
         self.progress = progress = Progress()
         self.history = History(parts, progress, record)
         self.steering = Steering(parts, progress, record)
-        data_watch = DataWatch(parts.feed, parts.evaluator.feeds, parts.user_model)
+        self.data_watch = data_watch = DataWatch(parts.feed, parts.evaluator.feeds, parts.user_model, parts.world)
+        self.model_state = ModelState(parts.engine)
         others = {"callbacks": callbacks, "data changes": data_watch, "steering": self.steering}
+        others["attributes"] = self.model_state
         self.checkpoints = checkpoints = Checkpoints(parts, progress, self.history, snapshots, others)
         self.recovery = checkpoints.recovery
         state = State(parts, checkpoints, self.steering, callbacks.validation_weights)
-        self.hooks = Hooks(parts, callbacks, state, progress, data_watch, checkpoints.first_modes)
+        self.hooks = Hooks(parts, callbacks, state, progress, data_watch, self.model_state, checkpoints.first_modes)
         self.engine.now = partial(_now, self.plan, progress)
 
         self.pending: tuple[StepResult, float] | None = None  # a step that is not settled, and its share of the rate
@@ -203,7 +206,10 @@ class Trainer:
         self.check()
         with self.clock("validation"), self.parts.as_validated(self.hooks.validation_weights) as instead:  # as EMA's
             if not history.row:  # for this step, which a resume may have already
-                history.add_row(self.meters.means(), self.evaluator.run())
+                means = self.meters.means()
+                with self.model_state.validating(), self.data_watch.validating():
+                    scores = self.evaluator.run()
+                history.add_row(means, scores)
             if info.monitor in info.recorded:  # then the callbacks that record it come before those that read it
                 self.hooks.call("on_validation", only=self.callbacks.recorders())
             if history.judge():  # the best so far
@@ -331,6 +337,7 @@ class Trainer:
             for p in self.hooks.trained if progress.status in ("stopped", "failed") else ():
                 p.requires_grad = True  # a resume must find the same groups. Its snapshot has what a callback froze
             self.hooks.tell_all("on_close")
+            self.model_state.close()
 
     def train(self) -> None:
         "Loop until the end or a stop, through any rollbacks, and save."

@@ -184,7 +184,7 @@ class Prober:
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
             stack.enter_context(preserved(engine.device))
-            stack.enter_context(engine.parallel.unchanged(weights=False))
+            stack.enter_context(engine.unchanged(weights=False))
             stack.enter_context(in_mode(engine.model, way == "training"))
             stack.enter_context(torch.set_grad_enabled(grad or way == "training"))
             stack.enter_context(eager())

@@ -108,7 +108,7 @@ def _checked_output(engine: Engine, splitter: Splitter, batch: Batch, summary: d
 def trial(engine: Engine) -> Iterator[None]:
     "Caches, counters and whatever else `forward` changes are put back after the block."
     names = {name for name, _ in engine.model.named_parameters()}
-    with engine.parallel.unchanged():
+    with engine.unchanged():
         yield
         if made := [name for name, _ in engine.model.named_parameters() if name not in names]:
             raise ValueError(f"forward() creates {made[0]}, too late for the optimizer. Call the model once first.")

@@ -15,7 +15,9 @@ from .change_log import Changes
 
 # %% ../../nbs/store/upgrade.ipynb #c5e1aefb
 _LACKING_IN_INFO: dict[tuple[str, ...], Any] = {}
-_LACKING_IN_SNAPSHOT: dict[tuple[str, ...], Any] = {}
+_LACKING_IN_SNAPSHOT: dict[tuple[str, ...], Any] = {
+    ("attributes",): {"by rank": []},
+}
 
 
 def _with(stored: dict[str, Any], path: tuple[str, ...], value: Any) -> dict[str, Any]:

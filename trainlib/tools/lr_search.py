@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from ..arguments import ARGUMENTS
+from ..base.attributes import kept
 from ..base.docstrings import completed
 from ..base.frontend import with_short_tracebacks
 from ..base.restoring import borrowed
@@ -225,7 +226,8 @@ def lr_find(
     settings = with_loader(Settings(**given), data)
 
     def sweep(scale: float) -> np.ndarray:
-        with borrowed(model, *(part for part in (loss_fn, task) if isinstance(part, nn.Module))):
+        modules = [part for part in (loss_fn, task) if isinstance(part, nn.Module)]
+        with kept({"model": model, "loss": loss_fn, "task": task}, saved=False), borrowed(model, *modules):
             return np.array(_sweep(model, data, replace(settings, lr=end * scale), start * scale))
 
     rates, losses = sweep(1)
