@@ -68,7 +68,7 @@ Fine-tuning
 init_from
     A run, a weights file or an exported folder to start from. What does not fit is reported.
 freeze
-    Names or globs of the modules or parameters not to train.
+    Names or globs of the modules or parameters not to train. A module that is wholly frozen runs in eval mode.
 trainable_params
     The only parameters to train. None is all that require a gradient.
 """

@@ -239,6 +239,17 @@ def check_no_objects_in_a_step(path, **more):
     assert counts[0] == counts[1] > 0, counts
 
 
+def check_16_bit_weights(path, **more):
+    "Twelve steps of 0.0005, none of which could move a bf16 weight of 0.5."
+    for dtype in (torch.bfloat16, torch.float16):
+        model, data = nn.Linear(8, 3, bias=False).to(dtype), torch.ones(96, 8, dtype=dtype)
+        model.weight.data.fill_(0.5)
+        options = dict(lr=5e-4, steps=12, lr_schedule="constant", warmup_steps=0, weight_decay=0, micro_bs=2, **more)
+        run = quickly(fit, path, model, data, None, task=lambda m, x: m(x).float().mean() / 1e4, stop_at=5, **options)
+        quickly(run.resume)
+        same(model, {"weight": torch.full((3, 8), 0.494, dtype=dtype)}, atol=3e-4)
+
+
 def check_fsdp_keeps_no_half_weights(path):
     "Of the fp16 weights that a backward pass needs, none holds memory once the forward pass is over."
 
@@ -279,6 +290,7 @@ def main(root, one_shard, three_shards, *servers):
         quickly(from_table(at / "table", strategy=strategy, stop_at=7).resume)
         check_a_callback_fails_in_one(at / "failed", rank, strategy=strategy)
         check_steering(at / "steered", rank, strategy=strategy)
+        check_16_bit_weights(at / "narrow", strategy=strategy)
         check_no_objects_in_a_step(at / "counted", strategy=strategy, micro_bs=2, task=in_parts)
         for precision in ("fp16", "bf16"):
             plain(at / precision, strategy=strategy, precision=precision)

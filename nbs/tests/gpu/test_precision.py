@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_kit import fit, in_order, net
-from kit import decay_groups, raises, same_run, tensors, tmp, warns
+from gpu_kit import CountWaits, fit, in_order, net
+from kit import decay_groups, raises, same, same_run, tensors, tmp, warns
 from tokens_kit import seeded
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -30,9 +30,38 @@ def test_bf16_weights_train_in_bf16():
         "loss"
     ] == pytest.approx(run.history.val_loss.iloc[-1])
     assert lr_find(mlp(3).bfloat16(), tensors(400), loss_fn=F.cross_entropy, seed=0).lr
-    with raises(ValueError, 'bf16 weights.*precision="bf16"'):
-        fit(path := tmp(), mlp(3).bfloat16(), loss_fn=F.cross_entropy, precision="fp16")
-    assert not path.exists()
+
+
+@pytest.mark.parametrize("dtype, precision", [(torch.bfloat16, None), (torch.half, None), (torch.bfloat16, "fp16")])
+def test_small_updates_of_16_bit_weights_add_up(dtype, precision):
+    def call(dtype, **more):
+        model = nn.Linear(8, 1, bias=False).to(dtype)
+        model.weight.data.fill_(0.5)
+        options = dict(lr=1e-4, steps=100, lr_schedule="constant", warmup_steps=0, weight_decay=0, micro_bs=4)
+        data = TensorDataset(torch.ones(800, 8))
+        return fit(None, model, data, None, task=lambda m, b: 1e-4 * m(b[0]).float().mean(), **options, **more)
+
+    run = call(dtype, precision=precision)
+    assert run.model.weight.dtype == dtype and run.model.weight.flatten().tolist() == pytest.approx([0.49] * 8, abs=1e-3)
+    assert call(dtype, precision=precision, stop_at=45).resume().losses.equals(run.losses)
+
+
+def test_16_bit_weights_add_no_wait():
+    far = dict(run_valid_every_iters=10**6, chkpt_every_iters=10**6)
+    fit(None, mlp(3).bfloat16(), val=None, loss_fn=F.cross_entropy, steps=10, callbacks=[waits := CountWaits()], **far)
+    assert waits.per_step() == (1, 0, [])
+
+
+def test_gradients_pass_through_a_frozen_rnn_that_has_no_dropout():
+    def task(model, batch):
+        return model[1](model[0](batch[0]))[0].float().square().mean()
+
+    def call(dropout):
+        model = seeded(lambda: nn.ModuleList([nn.Linear(8, 4), nn.RNN(4, 4, 2, dropout=dropout)]))
+        return fit(None, model, task=task, freeze="1", steps=4, precision="fp32").model
+
+    same(model := call(0.5), call(0.0), atol=1e-4)
+    assert model[1].dropout == 0.5 and model[1].training
 
 
 def test_a_frozen_bf16_base_trains_in_bf16_unless_its_run_began_in_fp16():
