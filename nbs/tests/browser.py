@@ -148,10 +148,10 @@ def quickstart(lab):
     text = lab.output(1).inner_text()
     assert f"{RESUME})" in text and "Traceback" not in text, text
     assert Run(folder / "out" / "digits").status == "stopped"
-    command("notebook:run-cell-and-select-next")
+    lab.run(2)
     cell(2).get_by_text("finished after").wait_for()
     wait(lambda: "3" in cell(2).locator(".jp-InputPrompt").inner_text())
-    command("notebook:run-cell")
+    lab.run(3)
     cell(3).locator(FIGURE).first.wait_for()
     final = cell(2).locator(FIGURE).get_attribute("src")
 

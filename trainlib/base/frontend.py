@@ -21,12 +21,9 @@ from .weights import own_name, uncompiled
 from ..errors import add_note
 
 # %% ../../nbs/base/frontend.ipynb #69537f7d
-def _shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-
-
 def in_notebook() -> bool:
-    return getattr(_shell(), "kernel", None) is not None
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None) is not None
 
 
 def in_terminal() -> bool:
@@ -108,7 +105,7 @@ def _drop_traceback(interrupt: KeyboardInterrupt) -> None:
         if sys.excepthook is hook:
             sys.excepthook = previous
 
-    if _shell() is None:
+    if not in_notebook():
         sys.excepthook = hook
         weakref.finalize(render, put_back)
 

@@ -24,7 +24,7 @@ from typing import IO, Any
 import torch
 
 from ..base.distributed import is_alive, warn_if_alone
-from ..base.files import lack_of_room
+from ..base.files import lack_of_room, write_text
 from ..base.trees import leaves
 from ..errors import RunError
 from .rank import Launch
@@ -39,6 +39,7 @@ from ..step.micro_batches import check_micro_bs
 from ..store.append_only import Printed
 from ..store.folder import OUTPUT_FILE, STOP_FILE, Lock, folder_at
 from ..store.record import Record
+from ..store.run_info import read_info
 from ..store.snapshots import read_snapshot
 
 # %% ../../nbs/launch/launcher.ipynb #16ca14f2
@@ -201,6 +202,8 @@ class _Foreground:
             if self.processes[0].returncode < 0 and not self.interrupts.insisted:
                 with suppress(OSError, RunError):  # rank 0 was killed before its mirror was whole
                     folder.complete_mirror(self.call.settings.keep)
+            if self.interrupts.insisted and not folder.is_remote:
+                _mark_stopped(self.path)
             folder.warn_unless_mirrored()
 
     def _going(self) -> bool:
@@ -237,6 +240,12 @@ class _Foreground:
         advice = " The run continues with resume=True." if self.path else ""
         printed = self.output.path.read_text(errors="replace")
         raise RunError(f"process {self.culprit} {how}.{advice}\n{printed[-2000:]}")
+
+
+def _mark_stopped(path: Path) -> None:
+    "A second press kills the processes, whose run would read as failed."
+    if (info := read_info(path)).status == "running":
+        write_text(path / "run.json", replace(info, status="stopped").text())
 
 
 def _hand_back(path: Path, call: Call) -> None:
