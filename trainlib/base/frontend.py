@@ -92,7 +92,8 @@ def _layer(frames: list[FrameType]) -> str:
 
 # %% ../../nbs/base/frontend.ipynb #4b8e5f3f
 def _drop_traceback(interrupt: KeyboardInterrupt) -> None:
-    vars(interrupt)["_render_traceback_"] = render = functools.partial(list, [str(interrupt) or "Stopped."])
+    render: Callable[[], list[str]] = functools.partial(list, [str(interrupt) or "Stopped."])
+    vars(interrupt)["_render_traceback_"] = render
     previous = sys.excepthook
 
     def hook(kind: Any, error: Any, trace: Any) -> None:
