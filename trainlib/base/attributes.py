@@ -353,6 +353,10 @@ class Picture:
         "What has changed since the last call. A `quick` look takes in only small things near the roots."
         return [change for place in (self.nearest if quick else self.places) for change in place.changes()]
 
+    def assignments(self) -> list[Change]:
+        "Only what was assigned to, which takes no look at a tensor."
+        return [change for place in self.places if isinstance(place, _Named) for change in place.changes()]
+
 
 def parts_of(root: Any, skipped: Iterable[Any] = ()) -> list[Any]:
     "`root` and the objects inside it."

@@ -165,9 +165,11 @@ class Trainer:
         if step in self.recovery.passed_over and not (isinstance(batch.error, Failure) and batch.error.fatal):
             result = self.leave_out(batch, step, Outcome.PASSED_OVER)
         else:
+            self.model_state.before_step()
             try:
                 result = self.stepper(batch, step, before_update=self.before_update)
             except Failure as failure:
+                self.model_state.undo_step()
                 self.settle()
                 self.bad_steps.skip(failure, batch, step)  # or raise it
                 result = self.leave_out(batch, step, Outcome.ERROR)

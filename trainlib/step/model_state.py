@@ -38,6 +38,9 @@ class ModelState:
         self.metrics = list(engine.settings.all_metrics().values())  # which the meters save
         self.picture = self._picture()
         self.gathered: list[tuple[Change, Any]] = []
+        self.is_stale = False  # whether the model has parts that the picture lacks
+        self.steps = 0
+        self.before: list[Change] = []
         self.of_last_run = _CHANGED.get(engine.model, {})
         _CHANGED[engine.model] = self.tracked.firsts
 
@@ -46,9 +49,24 @@ class ModelState:
 
     def look(self) -> None:
         "Note what training and the callbacks have changed."
-        if changes := self.picture.changes():
+        if (changes := self.picture.changes()) or self.is_stale:
             self.tracked.note(changes)
-            self.picture = self._picture()
+            self.picture, self.is_stale = self._picture(), False
+
+    def before_step(self) -> None:
+        "Remember the attributes that steps are known to assign to, in case this one raises."
+        self.steps += 1
+        if self.steps == 2 and (changes := self.picture.assignments()):
+            self.tracked.note(changes)
+            self.is_stale = True
+        if firsts := self.tracked.firsts:
+            at = self.tracked.at
+            self.before = [Change(r, at(r[:-1]), at(r), False) for r, (in_place, _) in firsts.items() if not in_place]
+
+    def undo_step(self) -> None:
+        for change in self.before:
+            if change.now() is not change.old:
+                change.set(change.old)
 
     def validating(self) -> AbstractContextManager[None]:
         self.gathered = []

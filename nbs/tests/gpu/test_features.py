@@ -340,3 +340,27 @@ def test_a_run_at_a_url_goes_on_from_an_empty_disk(monkeypatch):
         run = fit(url, net(), stop_at=stop_at, resume=True, **options)
     assert "Resumed at step 5" in (run.path / "log.txt").read_text()
     same_run(run, fit(None, net(), **options))
+
+
+class Carrying(nn.Linear):
+    "A tensor and a generator on the device, in plain attributes."
+
+    carried = noise = None
+
+    def forward(self, x, y):
+        self.noise = self.noise or torch.Generator("cpu" if SIMULATED else x.device).manual_seed(0)
+        noise = torch.rand(4, generator=self.noise, device=self.noise.device).to(x.device)
+        logits = super().forward(x) + noise + (0 if self.carried is None else self.carried / 2)
+        self.carried = logits.detach().mean(0)
+        return logits, F.cross_entropy(logits, y)
+
+
+def test_plain_attributes_resume_on_the_device():
+    def model():
+        torch.manual_seed(0)
+        return Carrying(tensors()[0][0].numel(), 4)
+
+    stopped = fit(None, model(), stop_at=5)
+    resumed = fit(stopped.path.parent, model(), resume=True)
+    same(resumed.model, fit(None, model()).model, atol=1e-6)
+    assert resumed.model.carried.device == resumed.model.weight.device
