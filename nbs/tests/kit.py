@@ -85,12 +85,16 @@ class Net(nn.Module):
         return logits, F.cross_entropy(logits, y)
 
 
+class Notes(dict):
+    "A container of its own class is no part of a model's state, so no validation or rollback takes anything out."
+
+
 class Spy(nn.Linear):
     "Notes the first field of each batch that it is given."
 
     def __init__(self):
         super().__init__(1, 1)
-        self.seen = {True: [], False: []}
+        self.seen = Notes({True: [], False: []})
 
     def forward(self, ids, *rest):
         self.seen[self.training].append(ids.flatten().tolist())
@@ -109,6 +113,15 @@ class At(Callback):
     def on_step(self, state):
         if state.step == self.step:
             self.f(state)
+
+
+def decay_groups(model):
+    "A `Net`'s groups for a plain loop: biases and norms have no decay."
+    params = list(model.parameters())
+    return [
+        {"params": [p for p in params if p.ndim > 1]},
+        {"params": [p for p in params if p.ndim == 1], "weight_decay": 0},
+    ]
 
 
 def by_rank(groups):

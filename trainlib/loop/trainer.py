@@ -26,10 +26,11 @@ from .bad_steps import BadSteps
 from .call import Call
 from .callback import Callbacks
 from .callback_rates import CallbackRates
-from .checkpoints import Checkpoints, modes_of, modes_text
+from .checkpoints import Checkpoints
+from .data_watch import DataWatch
 from .fork import Fork
 from .history import History, Progress
-from .hooks import DataWatch, Hooks
+from .hooks import Hooks
 from .identity import config_changes
 from .prepare import Parts
 from .recovery import Rollback
@@ -39,6 +40,8 @@ from .state import State
 from .steering import Steering
 from ..step.device import choose_device
 from ..step.engine import Engine
+from ..step.model_state import ModelState
+from ..step.modes import modes_text
 from ..step.optimizers import Optimizers
 from ..step.step import StepResult
 from ..store.change_log import Change
@@ -59,24 +62,26 @@ class Trainer:
         self.parts, self.settings, self.world, self.clock = parts, parts.settings, parts.world, parts.clock
         self.feed, self.plan, self.schedule = parts.feed, parts.plan, parts.schedule
         self.engine, self.stepper, self.optimizers = parts.engine, parts.stepper, parts.optimizers
-        self.meters, self.evaluator = parts.meters, parts.evaluator
+        self.meters, self.evaluator, self.modes = parts.meters, parts.evaluator, parts.modes
         self.callbacks, self.record, self.snapshots, self.stop = callbacks, record, snapshots, stop
 
         self.progress = progress = Progress()
         self.history = History(parts, progress, record)
         self.steering = Steering(parts, progress, record)
-        data_watch = DataWatch(parts.feed, parts.evaluator.feeds, parts.user_model)
+        self.data_watch = data_watch = DataWatch(parts.feed, parts.evaluator.feeds, parts.user_model, parts.world)
+        self.model_state = ModelState(parts.engine)
         self.rates = CallbackRates(parts.optimizers, callbacks, parts.world)
         others = {
             "callback rates": self.rates,
             "callbacks": callbacks,
             "data changes": data_watch,
             "steering": self.steering,
+            "attributes": self.model_state,
         }
         self.checkpoints = checkpoints = Checkpoints(parts, progress, self.history, snapshots, others)
         self.recovery = checkpoints.recovery
         state = State(parts, checkpoints, self.steering, callbacks.validation_weights)
-        self.hooks = Hooks(parts, callbacks, state, progress, data_watch, checkpoints.first_modes)
+        self.hooks = Hooks(parts, callbacks, state, progress, data_watch, self.model_state)
         self.engine.now = partial(_now, self.plan, progress)
 
         self.pending: tuple[StepResult, float] | None = None  # a step that is not settled, and its share of the rate
@@ -160,12 +165,16 @@ class Trainer:
         if step in self.recovery.passed_over and not (isinstance(batch.error, Failure) and batch.error.fatal):
             result = self.leave_out(batch, step, Outcome.PASSED_OVER)
         else:
+            self.model_state.before_step()
             try:
                 result = self.stepper(batch, step, before_update=self.before_update)
             except Failure as failure:
+                self.model_state.undo_step()
                 self.settle()
                 self.bad_steps.skip(failure, batch, step)  # or raise it
                 result = self.leave_out(batch, step, Outcome.ERROR)
+        if self.modes.idle:
+            self.modes.wake_by_gradients()
         self.feed.mark, self.pending = batch.mark, (result, factor)
         self.rates.note()
         progress.step, progress.reviewed, progress.done = step, False, set()
@@ -207,7 +216,10 @@ class Trainer:
         self.check()
         with self.clock("validation"), self.parts.as_validated(self.hooks.validation_weights) as instead:  # as EMA's
             if not history.row:  # for this step, which a resume may have already
-                history.add_row(self.meters.means(), self.evaluator.run())
+                means = self.meters.means()
+                with self.model_state.validating(), self.data_watch.validating():
+                    scores = self.evaluator.run()
+                history.add_row(means, scores)
             if info.monitor in info.recorded:  # then the callbacks that record it come before those that read it
                 self.hooks.call("on_validation", only=self.callbacks.recorders())
             if history.judge():  # the best so far
@@ -260,7 +272,7 @@ class Trainer:
     def begin(self, target: Target, description: dict[str, Any], fork: Fork | None) -> None:
         "Load the snapshot to go on from, if there is one, take the changes that the call asks for, and say so."
         record, progress, total = self.record, self.progress, self.plan.total
-        resumes, given_modes = target.resumes and not fork, modes_of(self.parts.user_model)
+        resumes, given_modes = target.resumes and not fork, self.modes.now()
         self.world.barrier()  # every process has read the record
         if fork:
             record.info = replace(record.info, **description)
@@ -287,7 +299,7 @@ class Trainer:
         record.log(f"{start} {total} steps on {info.device}, seed {info.seed}.")
         for line in filter(None, [*summary_lines(info), self.parts.loaded]):
             record.log(line)
-        if text := modes_text(given_modes, modes_of(self.parts.user_model), target.resumes):
+        if text := modes_text(given_modes, self.modes.now(), target.resumes):
             record.log(text, notice=not self.settings.quiet)
         _lend_optimizer(self.engine.model, self.optimizers)
         self.bad_steps = BadSteps(self.parts, self.checkpoints, self.stop.is_requested)
@@ -328,13 +340,14 @@ class Trainer:
             for p in self.hooks.trained if progress.status in ("stopped", "failed") else ():
                 p.requires_grad = True  # a resume must find the same groups. Its snapshot has what a callback froze
             self.hooks.tell_all("on_close")
+            self.model_state.close()
 
     def train(self) -> None:
         "Loop until the end or a stop, through any rollbacks, and save."
         with self.progress.changing():  # a callback's state is not ready until it has started
             with self.clock("callbacks"), self.rates.starting():
                 self.hooks.tell_all("on_start")
-            self.hooks.keep_modes()
+            self.modes.keep()
             self.hooks.check_groups()
             self.checkpoints.save()
         while True:
@@ -347,6 +360,8 @@ class Trainer:
                 (signalled,) = self.world.any(self.stop.interrupted or self.stop.terminated)
                 self.stop.interrupted |= signalled and not self.stop.terminated  # every process halts, or none
                 self.check()
+                if self.progress.step == self.plan.total or self.progress.ending_early:
+                    self.bad_steps.check_learnt()
                 return self.checkpoints.save()
             except Rollback as rollback:
                 self.pending = None

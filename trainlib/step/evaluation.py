@@ -10,7 +10,7 @@ __all__ = ['Pass', 'Evaluator', 'are_sets', 'Predictions', 'predictions', 'Case'
 import math
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -54,7 +54,9 @@ class Pass:
         engine = self.engine
         needed, engine.needs_loss = engine.needs_loss, not engine.settings.all_metrics()
         try:
-            with in_mode(engine.model, False), torch.no_grad(), preserved(self.device):
+            with ExitStack() as modes, torch.no_grad(), preserved(self.device):
+                for part in (engine.model, *engine.settings.loss_modules().values()):
+                    modes.enter_context(in_mode(part, False))
                 engine.parallel.share_buffers()
                 yield
         finally:
@@ -400,7 +402,7 @@ def own_losses(evaluator: Evaluator, feed: IndexedFeed) -> np.ndarray:
     cases: Any = _in_batches(evaluator, feed, losses) if losses else each_case(evaluator, feed)
     indices: list[int] = []
     values: list[Tensor] = []
-    with closing(cases):
+    with evaluator.engine.kept(), closing(cases):
         for some, value in cases if losses else (([case.index], own_loss(case.output)[None]) for case in cases):
             indices += some
             values.append(value)
