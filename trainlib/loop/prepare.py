@@ -227,7 +227,8 @@ def steps_of(parts: Parts) -> Iterator[tuple[float, StepResult]]:
         rate = parts.settings.lr * parts.schedule.apply(parts.optimizers, step - 1)
         parts.feed.mark = batch.mark
         try:
-            (result := parts.stepper(batch, step)).wait()
+            with parts.modes.stepping():
+                (result := parts.stepper(batch, step)).wait()
         except Failure as failure:
             error = failure.error
             break

@@ -167,7 +167,8 @@ class Trainer:
         else:
             self.model_state.before_step()
             try:
-                result = self.stepper(batch, step, before_update=self.before_update)
+                with self.modes.stepping():
+                    result = self.stepper(batch, step, before_update=self.before_update)
             except Failure as failure:
                 self.model_state.undo_step()
                 self.settle()

@@ -7,7 +7,7 @@ __all__ = ['modes_of', 'set_modes', 'modes_text', 'pretrained_parts', 'frozen_pa
 
 # %% ../../nbs/step/modes.ipynb #a9181c4e
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -117,23 +117,22 @@ def _checkpoint_in_eval_mode(layer: nn.Module, checkpoint: Callable[..., Any], f
     return checkpoint(in_eval_mode, *args)
 
 
-def _hold(undo: ExitStack, module: Any) -> bool:
-    "Let `module` compute as in eval mode. Returns the mode that it must have for that."
-    if isinstance(module, nn.RNNBase) and next(module.parameters()).is_cuda:
-        hooks = _WithoutDropout()
-        undo.enter_context(module.register_forward_pre_hook(hooks.before))
-        undo.enter_context(module.register_forward_hook(hooks.after, always_call=True))
-    if vars(module).get("gradient_checkpointing") is not True:
-        return False
-    if _is_from(module, "transformers", "GradientCheckpointingLayer"):
-        name = "_gradient_checkpointing_func"
-        _put(undo, module, name, partial(_checkpoint_in_eval_mode, module, getattr(module, name)))
-        return True
-    if getattr(getattr(module, "config", None), "use_cache", False):  # as it would do itself in train mode
-        _put(undo, module.config, "use_cache", False)
-    return False
+@contextmanager
+def _checkpointing(modules: list[Any]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module in modules:
+            if _is_from(module, "transformers", "GradientCheckpointingLayer"):
+                name = "_gradient_checkpointing_func"
+                _put(undo, module, name, partial(_checkpoint_in_eval_mode, module, getattr(module, name)))
+                _put(undo, module, "training", True)
+            elif getattr(getattr(module, "config", None), "use_cache", False):  # as it would do itself in train mode
+                _put(undo, module.config, "use_cache", False)
+        yield
 
 # %% ../../nbs/step/modes.ipynb #3967d49d
+_AS_IT_IS = nullcontext()
+
+
 class Modes:
     "Make it before `freezing` applies, and `begin` it with the model that is run, which may be a copy."
 
@@ -165,18 +164,27 @@ class Modes:
         self.if_released = {name: module.training for name, module in named if module in modules}
         self.waiting = {name: part for name, part in named if name in self.idle}
         self.waiting_params = {name: list(part.parameters()) for name, part in self.waiting.items()}
-        self.fixed = [(module, _hold(self.holding, module)) for module in modules]
-        for module, mode in self.fixed:
-            _put(self.holding, module, "training", mode)
+        self.fixed = list(modules)
+        self.checkpointed = [module for module in modules if vars(module).get("gradient_checkpointing") is True]
+        for module in modules:
+            _put(self.holding, module, "training", False)
+            if isinstance(module, nn.RNNBase) and next(module.parameters()).is_cuda:
+                hooks = _WithoutDropout()
+                self.holding.enter_context(module.register_forward_pre_hook(hooks.before))
+                self.holding.enter_context(module.register_forward_hook(hooks.after, always_call=True))
+
+    def stepping(self) -> AbstractContextManager[None]:
+        "Around a step. Outside of one, the model's attributes are its own."
+        return _checkpointing(self.checkpointed) if self.checkpointed else _AS_IT_IS
 
     def keep(self) -> None:
         "Undo a callback's `model.eval()`, and what its `model.train()` did to the parts that are held."
         if not self.model.training:
             for name, module in self.model.named_modules():
                 module.training = self.first.get(own_name(name), module.training)
-        for module, mode in self.fixed:
-            if module.training != mode:
-                module.training = mode
+        for module in self.fixed:
+            if module.training:
+                module.training = False
 
     def _wake(self, names: list[str]) -> None:
         if names:

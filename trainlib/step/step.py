@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..base.attributes import Picture, modules_of
 from ..base.clock import Clock
 from ..base.restoring import Buffers
 from ..base.rng import derive, seed_all
@@ -237,10 +238,10 @@ class Stepper:
         self._to_unscale: list[Any] = [SimpleNamespace(param_groups=[{"params": some}]) for some in kinds if some]
 
     def __call__(self, batch: Batch, step: int, before_update: Callable[[], None] = nothing) -> StepResult:
+        if self.backs_off_at_once:
+            return self._without_overflow(batch, step, before_update)
         self.find_gradient(batch, step)
         before_update()
-        if self.backs_off_at_once:
-            return self._update_without_overflow(batch, step)
         return self.update(batch, step)
 
     def find_gradient(self, batch: Batch, step: int) -> None:
@@ -322,11 +323,18 @@ class Stepper:
         self.scaler.update()
         return result
 
-    def _update_without_overflow(self, batch: Batch, step: int) -> StepResult:
-        "After an overflow the step is computed again, at the lower scale."
+    def _without_overflow(self, batch: Batch, step: int, before_update: Callable[[], None]) -> StepResult:
+        "After an overflow the step is computed again from the same state, at the lower scale."
         began_with = self.scaler.state_dict()
-        while (result := self.update(batch, step)).outcome is Outcome.OVERFLOW:
+        while True:
+            attributes = Picture(*modules_of(self.engine.owners()), code=False, saved=False)
             self.find_gradient(batch, step)
+            before_update()
+            if (result := self.update(batch, step)).outcome is not Outcome.OVERFLOW:
+                break
+            before_update = nothing
+            for change in attributes.changes():
+                change.set(change.old)
         if result.outcome is Outcome.NOT_FINITE:  # so the scale was not the cause
             self.scaler.load_state_dict(began_with)
         return result
