@@ -32,6 +32,7 @@ from ..step.engine import Engine
 from ..step.evaluation import Evaluator, own_losses
 from ..step.groups import freezing, loss_parameters, plan_groups
 from ..step.meters import Meters
+from ..step.missing_values import check_tables
 from ..step.modes import Modes
 from ..step.muon import muon_groups
 from ..step.optimizers import Optimizers, make_optimizers
@@ -92,6 +93,7 @@ class Parts:
         self._make_plan(length or Length())
         self._prepare_model(undo, resumes)
         if not resumes:
+            check_tables(engine, data, val)
             self._try_first_batch()
         self.val_names = self.evaluator.trial()
         self._make_optimizers(undo, resumes)
@@ -102,6 +104,7 @@ class Parts:
         check_same_columns(data, val)
         feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
+        self.feed.watch(self.user_model)
         self.evaluator = evaluator = undo.enter_context(closing(Evaluator(engine, val, stopping=stopping)))
         for each in evaluator.feeds.values():
             each.epochs.share(self.feed.epochs)
@@ -192,7 +195,7 @@ class Parts:
         "The batches that follow `step` steps. The trial's batch is not loaded twice, unless the data has changed."
         feed, begun = self.feed, self._begun
         self._begun = None
-        return begun if begun and not feed.changes.number else feed.batches(self.plan, step)
+        return begun if begun and not feed.has_changed() else feed.batches(self.plan, step)
 
     @contextmanager
     def as_validated(self, instead: Callable[[], Mapping[str, Tensor] | None]) -> Iterator[Any]:
@@ -224,7 +227,8 @@ def steps_of(parts: Parts) -> Iterator[tuple[float, StepResult]]:
         rate = parts.settings.lr * parts.schedule.apply(parts.optimizers, step - 1)
         parts.feed.mark = batch.mark
         try:
-            (result := parts.stepper(batch, step)).wait()
+            with parts.modes.stepping():
+                (result := parts.stepper(batch, step)).wait()
         except Failure as failure:
             error = failure.error
             break

@@ -27,9 +27,10 @@ from .call import Call
 from .callback import Callbacks
 from .callback_rates import CallbackRates
 from .checkpoints import Checkpoints
+from .data_watch import DataWatch
 from .fork import Fork
 from .history import History, Progress
-from .hooks import DataWatch, Hooks
+from .hooks import Hooks
 from .identity import config_changes
 from .prepare import Parts
 from .recovery import Rollback
@@ -39,6 +40,7 @@ from .state import State
 from .steering import Steering
 from ..step.device import choose_device
 from ..step.engine import Engine
+from ..step.model_state import ModelState
 from ..step.modes import modes_text
 from ..step.optimizers import Optimizers
 from ..step.step import StepResult
@@ -66,18 +68,20 @@ class Trainer:
         self.progress = progress = Progress()
         self.history = History(parts, progress, record)
         self.steering = Steering(parts, progress, record)
-        data_watch = DataWatch(parts.feed, parts.evaluator.feeds, parts.user_model)
+        self.data_watch = data_watch = DataWatch(parts.feed, parts.evaluator.feeds, parts.user_model, parts.world)
+        self.model_state = ModelState(parts.engine)
         self.rates = CallbackRates(parts.optimizers, callbacks, parts.world)
         others = {
             "callback rates": self.rates,
             "callbacks": callbacks,
             "data changes": data_watch,
             "steering": self.steering,
+            "attributes": self.model_state,
         }
         self.checkpoints = checkpoints = Checkpoints(parts, progress, self.history, snapshots, others)
         self.recovery = checkpoints.recovery
         state = State(parts, checkpoints, self.steering, callbacks.validation_weights)
-        self.hooks = Hooks(parts, callbacks, state, progress, data_watch)
+        self.hooks = Hooks(parts, callbacks, state, progress, data_watch, self.model_state)
         self.engine.now = partial(_now, self.plan, progress)
 
         self.pending: tuple[StepResult, float] | None = None  # a step that is not settled, and its share of the rate
@@ -161,9 +165,12 @@ class Trainer:
         if step in self.recovery.passed_over and not (isinstance(batch.error, Failure) and batch.error.fatal):
             result = self.leave_out(batch, step, Outcome.PASSED_OVER)
         else:
+            self.model_state.before_step()
             try:
-                result = self.stepper(batch, step, before_update=self.before_update)
+                with self.modes.stepping():
+                    result = self.stepper(batch, step, before_update=self.before_update)
             except Failure as failure:
+                self.model_state.undo_step()
                 self.settle()
                 self.bad_steps.skip(failure, batch, step)  # or raise it
                 result = self.leave_out(batch, step, Outcome.ERROR)
@@ -210,7 +217,10 @@ class Trainer:
         self.check()
         with self.clock("validation"), self.parts.as_validated(self.hooks.validation_weights) as instead:  # as EMA's
             if not history.row:  # for this step, which a resume may have already
-                history.add_row(self.meters.means(), self.evaluator.run())
+                means = self.meters.means()
+                with self.model_state.validating(), self.data_watch.validating():
+                    scores = self.evaluator.run()
+                history.add_row(means, scores)
             if info.monitor in info.recorded:  # then the callbacks that record it come before those that read it
                 self.hooks.call("on_validation", only=self.callbacks.recorders())
             if history.judge():  # the best so far
@@ -331,6 +341,7 @@ class Trainer:
             for p in self.hooks.trained if progress.status in ("stopped", "failed") else ():
                 p.requires_grad = True  # a resume must find the same groups. Its snapshot has what a callback froze
             self.hooks.tell_all("on_close")
+            self.model_state.close()
 
     def train(self) -> None:
         "Loop until the end or a stop, through any rollbacks, and save."

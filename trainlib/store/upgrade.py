@@ -26,6 +26,7 @@ _LACKING_IN_SNAPSHOT: dict[tuple[str, ...], Any] = {
     ("modes", "idle"): [],
     ("callback rates",): {},
     ("stepper", "outside"): {},
+    ("attributes",): {"by rank": []},
 }
 
 
