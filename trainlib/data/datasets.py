@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
+from ..base.attributes import part
 from ..base.rng import derive, preserved, seed_all
 from .samplers import Order
-from .survey import part
 from ..errors import SampleError, add_note
 
 # %% ../../nbs/data/datasets.ipynb #838850cd

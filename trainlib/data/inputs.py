@@ -12,27 +12,29 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from ..base.attributes import generators_in
 from ..base.distributed import World
-from ..base.rng import derive, seed_all
+from ..base.rng import derive, seed_all, seed_generator
 from ..base.trees import leaves
 from .batches import Batch, checksum, is_column, take
 from .buckets import Buckets
+from .changes import Changes
 from .collation import Fields, fields_taken
 from .datasets import Epochs, is_stream, nested, shuffle_of
 from .feed import Feed, IndexedFeed, Loading, in_memory
 from .mix import BlendFeed, Mix
 from .pipelines import Traits
 from .plan import Plan, StepSizes
-from .readers import Copier, Reading, keeps_batches
+from .readers import Copier, OwnState, Reading, keeps_batches
 from .samplers import BatchSamplerOrder, Order, SamplerOrder, StoredOrder
 from .streams import KeptFeed, OrderedFeed, StreamFeed
-from .survey import Changes
 from .tables import are_columns, as_dataset, is_pandas
 from .workers import may_not_suit_forks, worker_count
 from ..errors import never
@@ -52,6 +54,15 @@ def _batches(loader: DataLoader[Any]) -> int | None:
 
 # %% ../../nbs/data/inputs.ipynb #2aeab225
 _END = object()
+
+
+def _start_worker(init: Callable[[int], None] | None, number: int) -> None:
+    "Each of a loader's own workers has a copy of the dataset's generators, which would all draw the same."
+    info: Any = torch_data.get_worker_info()
+    for i, generator in enumerate(generators_in(info.dataset)):
+        seed_generator(generator, derive(info.seed, i))
+    if init:
+        init(number)
 
 
 class LoaderFeed(Feed):
@@ -78,7 +89,11 @@ class LoaderFeed(Feed):
             samples = min(samples, len(loader.dataset if is_stream else self.sampler))  # type: ignore[arg-type]
         self.samples = samples
         owners = [getattr(each, "generator", None) for each in (loader, self.sampler)]
-        self.generators = {each: each.get_state() for each in owners if isinstance(each, torch.Generator)}
+        self.generators = [each for each in owners if isinstance(each, torch.Generator)]
+        self.own = OwnState(loader)
+        self.given, self.worker_init_fn = self.own.now(), loader.worker_init_fn
+        if loader.num_workers and not isinstance(loader.dataset, IterableDataset):
+            loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
 
     def _warn_once(self, text: str) -> None:
         self.loading.warn_once(f"{self.loading.name} {text}")
@@ -102,16 +117,20 @@ class LoaderFeed(Feed):
         seed = derive(self.loading.seed, "loader", epoch, number)
         for generator in self.generators:
             generator.manual_seed(seed)
+        before = dict(self.own.attributes)
         self._tell(epoch)
         seed_all(seed)
         batches = iter(self.loader)
         for i in itertools.count():
             seed_all(derive(seed, i))
-            if (data := next(batches, _END)) is _END:
+            data = next(batches, _END)
+            self.own.note(before)
+            if data is _END:
                 if i == 0:
                     raise ValueError(f"{self.loading.name} yields no batch. Check its paths, filters and __iter__.")
                 return
             yield data
+            before = dict(self.own.attributes)
 
     def _too_long(self) -> ValueError:
         return ValueError(
@@ -143,14 +162,16 @@ class LoaderFeed(Feed):
         "Each batch with its place and its mark, from the `number`th pass of an epoch, which is opened `at` a step."
         span = self.length or sys.maxsize
         while True:
-            first, mark = at, None
+            first, mark = at, dict[str, Any]()
+            self.own.begin(None)
             for data in (found := self._pass(first // span, number)):
                 mark = mark or {"sum": checksum([data]), "pass": (first, number)}
+                mark = mark | {"own": self.own.began()}
                 if self.must_end and first % span == 0 and at + 1 == first + span:
                     data = Copier()(data)
                     if next(found, _END) is not _END:
                         raise self._too_long()
-                    mark = mark | {"pass": (at + 1, 0)}  # so a resume need not replay it
+                    mark = mark | {"pass": (at + 1, 0), "own": self.own.now()}  # so a resume need not replay it
                 yield at, data, mark
                 if (at := at + 1) % span == 0 and mark["pass"][0] != at:
                     self._tell(at // span)
@@ -170,6 +191,7 @@ class LoaderFeed(Feed):
         self.begin(epoch, start)
         first, saved = epoch * (self.length or 0), self.mark or {}
         if is_replay := self.next != (epoch, start):
+            self.own.begin(saved.get("own", self.given))
             found = self._passes(*saved.get("pass", (first, 0)))
             self.steps = (each for each in found if each[0] >= first + start)
         for i, (_, data, mark) in zip(range(start, stop), self.steps):
@@ -187,7 +209,7 @@ class LoaderFeed(Feed):
 
     def once(self) -> Iterator[Batch]:
         "A len() of its own is where it stops. One that it inherits only tells when it seems to have no end."
-        with self.validating():
+        with self.validating(), self.own.apart(self.given):
             for i, data in enumerate(itertools.islice(self._pass(0, 0), None if self.inherits_len else self.length)):
                 if self.length and i == 32 * self.length:
                     raise self._too_long()
@@ -197,8 +219,8 @@ class LoaderFeed(Feed):
         return {"data length": self.samples, "data order": "loader", "data layout": None}
 
     def close(self) -> None:
-        for generator, state in self.generators.items():
-            generator.set_state(state)
+        self.own.begin(self.given)
+        self.loader.worker_init_fn = self.worker_init_fn
 
 # %% ../../nbs/data/inputs.ipynb #dce417c7
 def _batching(loader: DataLoader[Any]) -> torch_data.BatchSampler | None:

@@ -23,13 +23,13 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from ..base.rng import derive, permutation
 from .batches import Batch
+from .changes import UNCHANGED, Changes, Version
 from .datasets import Epochs, OrderedDataset, has_index, is_stream, shuffle_of
 from .feed import IndexedFeed, Loading, in_memory
 from .plan import Plan, StepSizes
 from .readers import Reading, keeps_batches
 from .samplers import Order, SamplerOrder
 from .streams import CollatingFeed, StreamFeed
-from .survey import UNCHANGED, Changes, Version
 from ..settings import whole
 
 # %% ../../nbs/data/mix.ipynb #3ad59342

@@ -14,7 +14,7 @@ import queue
 import sys
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -23,14 +23,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_convert
 
-from ..base.attributes import generators_in, parts_of
+from ..base.attributes import ABSENT, ATOMS, generators_in, parts_of
 from ..base.rng import derive, generator_state, preserved, seed_all, seed_generator, set_generator_state
 from ..base.torch_private import as_worker
 from ..base.trees import leaves, map_leaves
 from .batches import checksum, has_length, is_column, outline, take
 from .feed import Loading
 from .pipelines import Traits, seeded
-from .survey import ATOMS
 from .workers import Workers, caught
 from ..settings import whole
 
@@ -218,7 +217,7 @@ def _is_plain(value: Any) -> bool:
 
 class OwnState:
     def __init__(self, dataset: Any):
-        self.attributes = getattr(dataset, "__dict__", {})
+        self.attributes, self.kind = getattr(dataset, "__dict__", {}), type(dataset)
         self.generators = list(generators_in(dataset))
         self.assigned: set[str] = set()
         self.begin(None)
@@ -233,12 +232,23 @@ class OwnState:
                     set_generator_state(generator, saved)
         self.first, self.first_draws = dict(self.attributes), list(map(generator_state, self.generators))
 
+    @contextmanager
+    def apart(self, state: dict[str, Any]) -> Iterator[None]:
+        "A validation, which draws from `state` and leaves the generators to training as they were."
+        draws = self.now() | {"attributes": {}}
+        self.begin(state)
+        try:
+            yield
+        finally:
+            self.begin(draws)
+
     def note(self, before: dict[str, Any]) -> None:
         "The stream has been read since it had the attributes `before`."
-        self.assigned.update(name for name, value in before.items() if self.attributes.get(name) is not value)
+        self.assigned.update(name for name, value in self.attributes.items() if before.get(name, ABSENT) is not value)
 
     def _state(self, attributes: dict[str, Any], draws: list[Any]) -> dict[str, Any]:
-        kept = {name: attributes[name] for name in self.assigned & attributes.keys() if _is_plain(attributes[name])}
+        values = {name: attributes.get(name, getattr(self.kind, name, ABSENT)) for name in self.assigned}
+        kept = {name: value for name, value in values.items() if _is_plain(value)}
         return {"attributes": kept, "generators": draws}
 
     def began(self) -> dict[str, Any]:

@@ -20,10 +20,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from ..base.attributes import Picture, parts_of
 from ..base.distributed import World
 from ..base.rng import derive, permutation, preserved, seed_all
 from .plan import StepSizes
-from .survey import Survey
 from ..errors import add_note
 
 # %% ../../nbs/data/samplers.ipynb #f40632bb
@@ -126,7 +126,7 @@ class SamplerOrder(Order):
 # %% ../../nbs/data/samplers.ipynb #e21bb04f
 def _copied(sampler: Any, shared: list[Any]) -> Any:
     "A deep copy, but for what is `shared`, and for datasets, models, modules and the global generators."
-    parts = Survey({"sampler": sampler}, places=4000, items=0, ignored=shared).found
+    parts = parts_of(sampler, shared)
     shared = shared + [part for part in parts if isinstance(part, Dataset | torch.nn.Module | ModuleType)]
     shared += [torch.default_generator, np.random.rand.__self__, random.seed.__self__]  # type: ignore[attr-defined]
     try:
@@ -188,11 +188,11 @@ class BatchSamplerOrder(SamplerOrder):
         self.is_as_given = True  # until a callback changes it
         self.repeats = True  # until an epoch is drawn differently for no such reason
         self.saved: tuple[int, torch.Tensor] | None = None  # an epoch that a snapshot had, and its samples
-        self.as_planned(0)  # before the survey, since the first copy of an object leaves a mark on its class
-        self.survey = self._survey()
+        self.as_planned(0)  # before the picture, since the first copy of an object leaves a mark on its class
+        self.picture = self._picture()
 
-    def _survey(self) -> Survey:
-        return Survey({"sampler": self.sampler}, places=4000, items=8_000_000, ignored=self.shared)
+    def _picture(self) -> Picture:
+        return Picture({"sampler": self.sampler}, self.shared)
 
     def _drawn(self, epoch: int) -> tuple[np.ndarray, StepSizes]:
         if not self.epochs_differ:
@@ -221,8 +221,8 @@ class BatchSamplerOrder(SamplerOrder):
         if self.saved and self.saved[0] == epoch:
             return self.saved[1].numpy()
         planned, checksum = self.as_planned(epoch)
-        if self.survey.changes():  # as by a callback
-            self.survey = self._survey()
+        if self.picture.changes():  # as by a callback
+            self.picture = self._picture()
             self.running, self.is_as_given = None, False
         indices, sizes = self._drawn(epoch)
         if sizes != planned:

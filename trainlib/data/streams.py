@@ -11,7 +11,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -23,12 +23,12 @@ from ..base.distributed import World
 from ..base.rng import derive, permutation, seed_all
 from ..base.trees import leaves, map_leaves
 from .batches import Batch, Cut, checksum, has_length, is_column, outline, take
+from .changes import Changes, Version, as_of
 from .datasets import Epochs
 from .feed import Feed, Loading
 from .plan import Plan, StepSizes
 from .readers import Items, Pass, Readers, Reading, has_listed, unlisted
 from .samplers import share
-from .survey import Changes, Version, as_of
 from ..errors import add_note
 from ..settings import whole
 
@@ -68,7 +68,8 @@ class Stream:
         # A Hugging Face stream's state is that of its last iterator, which a new one does not go on from.
         self.given = (self.dataset._starting_state_dict or {}) if readers.is_hugging_face else self.state()
         self.initial = self.given  # or, after a resume, what the run was first given
-        self.given_own = self.first_own = readers.own.now()
+        self.given_own = readers.own.now()
+        self.first_own: dict[str, Any] | None = self.given_own  # as the run began
         self.dropped: list[str] = []
         self.unit = "batches" if readers.items == "batches" else "samples"  # what its length counts
         self.declared = getattr(self.dataset, f"total_{self.unit}", None)
@@ -157,8 +158,8 @@ class Stream:
             raise ValueError(f"{self.name} never ends. Set dataset.total_{unit} to the number of {unit} to use.")
         left = self.length if limited and self.length else sys.maxsize
         state = self.given if readers.is_hugging_face else self.state()  # which training may be in the middle of
-        own = readers.own.now() | {"attributes": {}}
-        try:
+        with readers.own.apart(self.given_own), ExitStack() as undo:
+            undo.callback(self._load, state)
             for number in range(traits.passes):
                 before = left
                 self._load(self.given)
@@ -170,9 +171,6 @@ class Stream:
                     yield block
                 if left <= 0 or (unbounded and left == before):
                     return
-        finally:
-            readers.own.begin(own)
-            self._load(state)
 
     def place(self, mark: Mark) -> int:
         "How many of the run's items come before `mark`. A stored pass may have begun some epochs `behind` it."
