@@ -169,6 +169,7 @@ def cut(path, name, **more):
     "Steps that the data cuts, some of them smaller than the number of processes. The metric depends on the order."
     metrics = {"placed": whole_set(lambda preds, target: (target * torch.arange(len(target))).float().mean())}
     options = dict(collate_fn=pad, val_metrics=metrics, run_valid_every_iters=1000)
+    options["bs"] = 16 if name in ("sampler", "tokens") else 8
     return quickly(fit, path, Bag(), CASES[name](), CASES[name](), **options, **more)
 
 

@@ -24,6 +24,7 @@ from ..data.collation import padding_facts
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.inputs import open_feed
 from ..data.plan import Plan
+from ..data.readers import Reading
 from ..data.tables import check_same_columns
 from ..errors import Failure, ShardError, never
 from ..remote.remote_folder import obtained
@@ -102,7 +103,8 @@ class Parts:
     def _open_data(self, undo: ExitStack, data: Any, val: Any, stopping: Callable[[], bool]) -> None:
         engine, settings, name = self.engine, self.settings, "the data" if self.rehearses else "the training set"
         check_same_columns(data, val)
-        feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model)
+        reading = Reading(**self.old.summary.get("reading", {}))
+        feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model, reading=reading)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
         self.feed.watch(self.user_model)
         self.evaluator = evaluator = undo.enter_context(closing(Evaluator(engine, val, stopping=stopping)))

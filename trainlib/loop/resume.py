@@ -8,6 +8,7 @@ __all__ = ['load_trained_loss', 'Target']
 # %% ../../nbs/loop/resume.ipynb #16427c7b
 import math
 import pickle
+import re
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
@@ -50,13 +51,16 @@ from ..store.snapshots import read_snapshot
 from ..store.weight_files import FrozenMissing, load_weights
 
 # %% ../../nbs/loop/resume.ipynb #bbb86b91
-def _data_facts(train: Feed, val: list[Feed]) -> dict[str, int]:
-    if all(feed.unused_bs for feed in [train, *val]) and train.loading.rank == 0:
-        warnings.warn(
-            f"bs={train.unused_bs} has no effect, since a batch_sampler or max_tokens gives each step its size. "
-            "Change the size there. To use less memory for the same steps, pass micro_bs=.",
-            stacklevel=2,
+def _check_bs(feeds: list[Feed], defaults: str) -> None:
+    "One from the project's `defaults` was not meant for this data."
+    if all(feed.unused_bs for feed in feeds) and not re.search(r"\bbs=", defaults):
+        raise ValueError(
+            f"bs={feeds[0].unused_bs} would have no effect, since a batch_sampler or max_tokens gives each step its "
+            "size. Leave bs out, and change the size there. To use less memory for the same steps, pass micro_bs=."
         )
+
+
+def _data_facts(train: Feed, val: list[Feed]) -> dict[str, int]:
     lengths = (feed.identity()["data length"] for feed in val)
     facts = {"workers": train.loading.workers, "validation_samples": sum(filter(None, lengths))}
     return facts | ({"uneven": True} if train.is_uneven else {})
@@ -115,6 +119,8 @@ class Target:
         "The fields of `RunInfo` that follow from the call and its parts."
         settings, plan, engine = parts.settings, parts.plan, parts.engine
         old = self.old if self.old and self.resumes else RunInfo()
+        if not self.resumes:
+            _check_bs([parts.feed, *parts.evaluator.feeds.values()], self.call.defaults)
         if settings.monitor in old.recorded:
             monitor, is_recorded = settings.monitor, True
         else:

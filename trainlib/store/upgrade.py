@@ -17,6 +17,7 @@ from .change_log import Changes
 
 # %% ../../nbs/store/upgrade.ipynb #c5e1aefb
 _LACKING_IN_INFO: dict[tuple[str, ...], Any] = {
+    ("summary", "reading"): {"follows_loader": False, "kept_block": 8, "strict": False},
     ("trains_loss",): False,
 }
 _LACKING_IN_SNAPSHOT: dict[tuple[str, ...], Any] = {
@@ -122,10 +123,33 @@ def _mend_underflow(optimizer: Any) -> None:
             each["exp_avg_sq"] = torch.maximum(each["exp_avg_sq"].float(), each["exp_avg"].float().square())
 
 
+def _stream_mark(mark: dict[str, Any] | None, first: dict[str, Any] | None = None) -> dict[str, Any] | None:
+    "Each epoch opened a pass. If the stream was `known` to be longer, that skipped what the earlier ones had read."
+    if mark is None or "origin" in mark:
+        return mark
+    epoch, known = mark["epoch"], mark.get("known", {})
+    version = mark.get("changes", {"number": 0, "values": {}})
+    state = mark["state"] if mark["taken"] == 0 else mark.get("start")
+    origin = dict(epoch=epoch, taken=0, number=0, state=state, own=None, changes=first or version, sum=None)
+    if known.get("real"):
+        origin |= {"behind": (epoch - known["since"], known["real"]), "state": None}
+    shortcut = {key: mark[key] for key in ("epoch", "taken", "state")} if mark["taken"] and mark["state"] else None
+    return {"sum": None} | mark | {"changes": version, "origin": origin, "shortcut": shortcut, "after": None}
+
+
+def _feed(feed: dict[str, Any]) -> dict[str, Any]:
+    mark = feed.get("mark") or {}
+    if "streams" in mark:
+        marks = {k: _stream_mark(*each) if isinstance(each, tuple) else each for k, each in mark["streams"].items()}
+        return feed | {"mark": mark | {"streams": marks}}
+    return feed | {"mark": _stream_mark(mark)} if "taken" in mark else feed
+
+
 def upgraded_snapshot(state: dict[str, Any]) -> dict[str, Any]:
     "`state`, with today's keys."
     if "stepper" not in state:
         return state
+    state = state | {"feed": _feed(state["feed"])}
     if "masters" not in (stepper := state["stepper"]):
         for optimizer in (stepper.get("optimizer"), *stepper.get("more_optimizers", ())):
             _mend_underflow(optimizer)

@@ -103,6 +103,7 @@ def test_own_batches(name):
     def call(**more):
         make = batches_kit.CASES[name]
         options = dict(collate_fn=batches_kit.pad, micro_bs=6, epochs=1, run_valid_every_iters=1000)
+        options["bs"] = 16 if name == "tokens" else 8
         return quickly(fit, None, batches_kit.Bag(), make(), make(), **options, **more)
 
     run = as_on_cpu(call)
