@@ -187,6 +187,8 @@ def go(path, model=None, callbacks=(), **more):
     settings = dict(
         epochs=3, run_valid_every_iters=32, chkpt_every_iters=64, lr=0.3, lr_schedule={"name": "plateau", "patience": 1}
     )
+    model = Net() if model is None else model
+    model.no_weight_decay = False  # with which the last validation is not the best
     return fit(path, model, Augmented(64), callbacks=[Witness(), EMA(0.5), *callbacks], **settings | more)
 
 
