@@ -239,7 +239,8 @@ class GradientHealth(Callback):
             self._fold()
         if norms := state.gradient_norms:
             present, self._count = tuple([name in norms for name in self._names]), self._count + 1
-            self._waiting.setdefault(present, []).append((state.step, torch.stack(list(norms.values()))))
+            if own := [norms[name] for name in self._names if name in norms]:  # the model's, and not the loss's
+                self._waiting.setdefault(present, []).append((state.step, torch.stack(own)))
 
     def _telling(self, step: int) -> bool:
         "Whether a step's gradient says anything of the model. Overflows are how fp16 finds its scale."
