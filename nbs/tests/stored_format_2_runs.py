@@ -110,6 +110,20 @@ class Tempered(nn.Module):
         return F.cross_entropy(logits / self.heat, target)
 
 
+class AlwaysTempered(Tempered):
+    def forward(self, logits, target):
+        self.heat = self.heat + 1 / 8
+        return F.cross_entropy(logits / self.heat, target)
+
+
+class KeepsHeat(Callback):
+    "The stored runs' validations heated their `Tempered` too. With `AlwaysTempered`, this does so on purpose."
+
+    def on_validation(self, state):
+        loss = state.settings.loss_fn
+        loss.heat = loss.heat.clone()
+
+
 class Scaled(Subset):
     scale = 1.0
 
@@ -121,7 +135,7 @@ class Scaled(Subset):
         return [self[i] for i in indices]
 
 
-def changed_by_callbacks(folder, stops):
+def changed_by_callbacks(folder, stops, loss=None):
     "A module's mode, a parameter's freezing and the data are changed before the stop, and not again."
     net, data = Net(), Scaled(SAMPLES, range(100))
     model = nn.Sequential(net.body, nn.BatchNorm1d(4), net.head)
@@ -132,7 +146,8 @@ def changed_by_callbacks(folder, stops):
         model[2].bias.requires_grad = False
         data.scale = 2.0
 
-    return fit(folder, stops and 9, data, model, loss_fn=Tempered(), callbacks=[At(4, change)])
+    callbacks = [At(4, change)] if loss else [At(4, change), KeepsHeat()]
+    return fit(folder, stops and 9, data, model, loss_fn=loss or AlwaysTempered(), callbacks=callbacks)
 
 
 class Follows(Callback):
