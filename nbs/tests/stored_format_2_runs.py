@@ -101,23 +101,18 @@ def phases(folder, stops):
 class Tempered(nn.Module):
     "A loss with a state."
 
-    def __init__(self):
+    def __init__(self, always=False):
         super().__init__()
+        self.always = always
         self.register_buffer("heat", torch.tensor(1.0))
 
     def forward(self, logits, target):
-        self.heat = self.heat + self.training / 8
-        return F.cross_entropy(logits / self.heat, target)
-
-
-class AlwaysTempered(Tempered):
-    def forward(self, logits, target):
-        self.heat = self.heat + 1 / 8
+        self.heat = self.heat + (self.training or self.always) / 8
         return F.cross_entropy(logits / self.heat, target)
 
 
 class KeepsHeat(Callback):
-    "The stored runs' validations heated their `Tempered` too. With `AlwaysTempered`, this does so on purpose."
+    "The stored runs' validations heated their `Tempered` too. With `always`, this does so on purpose."
 
     def on_validation(self, state):
         loss = state.settings.loss_fn
@@ -147,7 +142,7 @@ def changed_by_callbacks(folder, stops, loss=None):
         data.scale = 2.0
 
     callbacks = [At(4, change)] if loss else [At(4, change), KeepsHeat()]
-    return fit(folder, stops and 9, data, model, loss_fn=loss or AlwaysTempered(), callbacks=callbacks)
+    return fit(folder, stops and 9, data, model, loss_fn=loss or Tempered(always=True), callbacks=callbacks)
 
 
 class Follows(Callback):

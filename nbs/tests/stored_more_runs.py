@@ -21,7 +21,7 @@ import stored_data_runs
 import stored_runs
 import torch
 import torch.nn.functional as F
-from stored_format_2_runs import SAMPLES, VAL, AlwaysTempered, KeepsHeat, fit
+from stored_format_2_runs import SAMPLES, VAL, KeepsHeat, Tempered, fit
 from stored_runs import At, Endless, Net, ending
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -242,7 +242,7 @@ def killed(folder, stops):
 
 def ddp(folder, stops):
     "Each process has its own sums, and its own state of the loss."
-    heated = {"loss_fn": AlwaysTempered(), "callbacks": [KeepsHeat()]}
+    heated = {"loss_fn": Tempered(always=True), "callbacks": [KeepsHeat()]}
     return fit(folder, stops and 9, model=plain(), **heated, metrics={"acc": accuracy}, devices=2)
 
 

@@ -142,7 +142,14 @@ _LIBRARIES = (
         "transformers.cache_utils",
         "transformers.data",
     ),
-    *("torchvision.transforms", "torchaudio.transforms", "timm.data", "monai.transforms", "kornia.augmentation"),
+    *(
+        "torchvision.transforms",
+        "torchvision.tv_tensors",
+        "torchaudio.transforms",
+        "timm.data",
+        "monai.transforms",
+        "kornia.augmentation",
+    ),
     *("albumentations.augmentations", "albumentations.core", "albumentations.pytorch", "audiomentations"),
 )
 _BASIC = {each.__name__: each for each in (list, tuple, set, frozenset, dict, OrderedDict, Counter, SimpleNamespace)}
