@@ -19,11 +19,12 @@ val
     The same, or a dict of named sets. With None, the training loss is monitored.
 loss_fn
     Called as `loss_fn(model(*batch[:-1]), batch[-1])`. With None, `model(*batch)` returns
-    `(predictions, loss)`.
+    `(predictions, loss)`. Shapes (n, 1) and (n,) are paired row by row.
 bs
     Samples in a step, over all processes. A `DataLoader` brings its own.
 lr
-    The peak learning rate. A module's `lr_scale` multiplies it.
+    The peak learning rate. None is that of your `optimizer`, or else 1e-4. A module's `lr_scale`
+    multiplies it.
 epochs
     Passes over `train`.
 metrics
@@ -39,7 +40,7 @@ lr_schedule
     "onecycle", "cosine", "linear", "exponential", "wsd", "constant" or "plateau"; a dict of that
     `name` and its constants, or of a `torch` scheduler; or a function from progress to a factor.
 weight_decay
-    AdamW's decay, except under `no_weight_decay`. With SGD or Adam, pass 0 or about 5e-4.
+    None is that of your `optimizer`, or else 0.1. Biases and norms have none.
 clip_gradient_norm
     The largest norm of all gradients together. None does not clip.
 optimizer
@@ -65,9 +66,10 @@ callbacks
 Fine-tuning
 -----------
 init_from
-    A run, a weights file or an exported folder to start from. What does not fit is reported.
+    A run, a weights file, or a folder of `export` or `save_pretrained` to start from. What does not
+    fit is reported, and a model that would stay mostly random is refused.
 freeze
-    Names or globs of the modules or parameters not to train.
+    Names or globs of the modules or parameters not to train. A module that is wholly frozen runs in eval mode.
 trainable_params
     The only parameters to train. None is all that require a gradient.
 """
@@ -109,13 +111,14 @@ profiler
 Stopping and going on
 ---------------------
 resume
-    True continues the newest run, forks aside, or starts one. A run's folder continues that run.
+    True continues the newest run, forks aside, or starts one. A run's folder continues that run,
+    and steers it by another `lr`, `weight_decay` or `clip_gradient_norm`.
 max_time
     Pause once this call has taken so long: seconds, a `timedelta`, "11h30m" or "11:30:00".
 stop_at
     Pause after this step.
 on_stop
-    What the stop button does once the run is saved. "raise" halts a loop and the queued cells.
+    Once the stop button has saved the run, "raise" halts your code and "return" returns the run.
 on_error
     "skip" goes on after an exception in a step, and gives up at 3 in a row.
 background
@@ -130,7 +133,7 @@ check_split
 Randomness
 ----------
 seed
-    Fixes order, augmentation and dropout. None makes one from torch's generator and the weights.
+    Fixes order, augmentation and dropout. None draws one from torch's generator.
 deterministic
     Use deterministic kernels, which exact resume needs on a GPU.
 

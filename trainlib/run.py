@@ -11,6 +11,7 @@ import math
 import numpy as np
 from torch import nn
 
+from .base.frontend import with_short_tracebacks
 from .callbacks.gradient_health import KINDS, read_gradients
 from .callbacks.worst_cases import read_cases
 from .data.step_samples import Sources
@@ -33,7 +34,7 @@ from .base import files
 from .base.docstrings import completed
 from .base.urls import local_path, url_of
 from .base.weights import load_own_state, warn_if_merged, warn_of_scales
-from .errors import RunError
+from .errors import RunError, never
 from .loop.replay import replay
 from .loop.steering import checked
 from .remote.remote_folder import localized, obtained
@@ -58,10 +59,15 @@ POLL_SECONDS = 0.1
 
 
 def follow(
-    record: Record, model: nn.Module | None, settings: Settings, output: Printed, going: Callable[[], bool]
+    record: Record,
+    model: nn.Module | None,
+    settings: Settings,
+    output: Printed,
+    going: Callable[[], bool],
+    halts: Callable[[], bool] = never,
 ) -> None:
     "Show a run that other processes write, and what they print, while it is `going`."
-    with live(record, model, settings.visual_class, settings.quiet, settings.on_stop == "return") as update:
+    with live(record, model, settings.visual_class, settings.quiet, halts) as update:
         while True:
             more = going()
             record.refresh()
@@ -149,9 +155,9 @@ class Run:
         """The plain arguments and the seed, as `train(..., **run.settings)` takes them.
 
         `lr`, `weight_decay` and `clip_gradient_norm` are those that the run, or a fork's parent, began
-        with. Later values are in `changes`.
+        with. Later values are in `changes`. The first two are None where your optimizers have several.
         """
-        return self._info.settings
+        return self._info.arguments()
 
     @property
     def history(self) -> "pd.DataFrame":
@@ -231,7 +237,7 @@ class Run:
         "A row per parameter group: its first peak rate and decay, size, names and any `optimizer`."
         import pandas as pd
 
-        groups = self._info.groups
+        groups = [group for group in self._info.groups if group.names or group.parameters]
         columns = ["lr", "weight_decay", "parameters", "names"] + ["optimizer"] * any(g.optimizer for g in groups)
         return pd.DataFrame(list(map(vars, groups)), columns=columns)
 
@@ -488,7 +494,7 @@ class Run:
                 self._folder.take_back(asked.name)
         raise RunError(
             f"{shown} is not training ({self.status}), so nothing was changed. Pass the change to run.resume() or "
-            f"run.fork(). In a new kernel, train(..., resume=True, stop_at={max(self.step, 1)}) gives that run."
+            f"run.fork(). In a new kernel, repeat the call of train() with the new value and resume={shown!r}."
         )
 
     def stop(self) -> "Run":
@@ -498,6 +504,7 @@ class Run:
             self._wait(None)
         return self
 
+    @with_short_tracebacks
     def wait(self, timeout: float | None = None) -> "Run":
         """Wait for the run to end, and raise any failure.
 

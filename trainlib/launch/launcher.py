@@ -24,13 +24,14 @@ from typing import IO, Any
 import torch
 
 from ..base.distributed import is_alive, warn_if_alone
-from ..base.files import lack_of_room
+from ..base.files import lack_of_room, write_text
 from ..base.trees import leaves
 from ..errors import RunError
 from .rank import Launch
 from .serializing import pack
-from ..loop.call import Call, default_seed
+from ..loop.call import Call, draw_seed
 from ..loop.callback import Callback, Callbacks
+from ..loop.resume import load_trained_loss
 from ..loop.signals import Interrupts
 from ..remote.remote_folder import handed_over
 from ..run import POLL_SECONDS, Run, follow
@@ -39,6 +40,7 @@ from ..step.micro_batches import check_micro_bs
 from ..store.append_only import Printed
 from ..store.folder import OUTPUT_FILE, STOP_FILE, Lock, folder_at
 from ..store.record import Record
+from ..store.run_info import read_info
 from ..store.snapshots import read_snapshot
 
 # %% ../../nbs/launch/launcher.ipynb #16ca14f2
@@ -62,7 +64,7 @@ def _prepared(call: Call) -> Call:
     warn_if_alone()
     if settings.seed is not None or call.run_to_resume():
         return call
-    return replace(call, settings=replace(settings, seed=default_seed(call.model)))
+    return replace(call, settings=replace(settings, seed=draw_seed(call.model)), drew_seed=True)
 
 # %% ../../nbs/launch/launcher.ipynb #7f5af3f6
 def _to_be_sharded(call: Call) -> list[torch.Tensor]:
@@ -181,11 +183,11 @@ class _Foreground:
         if ready.exists():
             self.interrupts.arm()
             name, earlier_notices = json.loads(ready.read_text())
-            self.path = Path(name)
+            self.path = self.interrupts.run = Path(name)
             record = Record(self.path)
             del record.notices[:earlier_notices]
             if not self.call.is_replay:
-                follow(record, self.call.model, self.call.settings, self.output, self._going)
+                follow(record, self.call.model, self.call.settings, self.output, self._going, self.interrupts.halts)
             while self._going():
                 time.sleep(POLL_SECONDS)
             (self.path / STOP_FILE).unlink(missing_ok=True)
@@ -201,9 +203,12 @@ class _Foreground:
             if self.processes[0].returncode < 0 and not self.interrupts.insisted:
                 with suppress(OSError, RunError):  # rank 0 was killed before its mirror was whole
                     folder.complete_mirror(self.call.settings.keep)
+            if self.interrupts.insisted and not folder.is_remote:
+                _mark_stopped(self.path)
             folder.warn_unless_mirrored()
 
     def _going(self) -> bool:
+        self.interrupts.pass_on()
         if self.interrupts.requested and self.path:
             (self.path / STOP_FILE).touch()
         failed = [rank for rank, process in enumerate(self.processes) if process.poll()]
@@ -238,8 +243,15 @@ class _Foreground:
         raise RunError(f"process {self.culprit} {how}.{advice}\n{printed[-2000:]}")
 
 
+def _mark_stopped(path: Path) -> None:
+    "A second press kills the processes, whose run would read as failed."
+    if (info := read_info(path)).status == "running":
+        write_text(path / "run.json", replace(info, status="stopped").text())
+
+
 def _hand_back(path: Path, call: Call) -> None:
     Run(path).load(call.model)
+    load_trained_loss(path, call)
     callbacks: Any = call.settings.callbacks
     if any(type(callback).state_dict is not Callback.state_dict for callback in callbacks):
         _, newest = folder_at(path).snapshots()[0]
@@ -271,6 +283,7 @@ def background(call: Call) -> Path:
             Record(path, first, writes=True).write_info()
             launch.claimed = path, lock.descriptor
         for process in _start(call, launch, exchange, path / OUTPUT_FILE, file, mapped):
+            on_error.callback(_ask_to_end, process.pid)
             process.wait()
         if launch.claimed:
             with suppress(FileNotFoundError):  # it may have ended already
@@ -279,6 +292,12 @@ def background(call: Call) -> Path:
             _await_start(exchange, path)
         on_error.pop_all()
     return path
+
+
+def _ask_to_end(group: int) -> None:
+    "A call that was interrupted leaves nothing training."
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGTERM)
 
 
 def _await_start(exchange: Path, path: Path) -> None:

@@ -18,27 +18,30 @@ import torch
 from torch import Tensor, nn
 
 from ..base.clock import Clock
-from ..base.restoring import in_mode, swapped
+from ..base.restoring import swapped
 from ..data.batches import Batch
 from ..data.collation import padding_facts
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.inputs import open_feed
 from ..data.plan import Plan
+from ..data.readers import Reading
 from ..data.tables import check_same_columns
 from ..errors import Failure, ShardError, never
 from ..remote.remote_folder import obtained
-from ..settings import Settings
-from ..step.engine import Engine, check_loss_parameters
+from ..settings import LEFT_OUT, Settings
+from ..step.engine import Engine
 from ..step.evaluation import Evaluator, own_losses
-from ..step.groups import freezing, plan_groups
+from ..step.groups import freezing, loss_parameters, plan_groups
 from ..step.meters import Meters
+from ..step.missing_values import check_tables
+from ..step.modes import Modes
 from ..step.muon import muon_groups
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.schedules import schedule_for
-from ..step.setup_warnings import wake_pretrained, warn_of_eval_mode, warn_of_l2, warn_of_rounding
 from ..step.step import Stepper, StepResult, TaskWithStep
 from ..step.trial import try_single_sample, try_training_batch
 from ..store.import_export import init_from
+from ..store.run_info import RunInfo
 from ..tasks.base import LossError, moment_of
 
 # %% ../../nbs/loop/prepare.ipynb #efa6fa1f
@@ -75,9 +78,11 @@ class Parts:
         stopping: Callable[[], bool] = never,
         rehearses: bool = False,
         length: Length | None = None,
+        old: RunInfo | None = None,
     ):
         self.engine, self.settings, self.world = engine, engine.settings, engine.world
         self.user_model = engine.parallel.original  # under FSDP, the engine runs a copy
+        self.old = old if old and resumes else RunInfo()  # the run that goes on, which keeps its groups and momentum
         self.clock, self.rehearses = Clock(), rehearses
         self.loaded = ""  # a line on what init_from loaded
         self.facts: dict[str, Any] = {}  # what the trial found, for the summary
@@ -89,15 +94,19 @@ class Parts:
         self._make_plan(length or Length())
         self._prepare_model(undo, resumes)
         if not resumes:
+            check_tables(engine, data, val)
             self._try_first_batch()
         self.val_names = self.evaluator.trial()
+        self._make_optimizers(undo, resumes)
         self._make_stepper(undo)
 
     def _open_data(self, undo: ExitStack, data: Any, val: Any, stopping: Callable[[], bool]) -> None:
         engine, settings, name = self.engine, self.settings, "the data" if self.rehearses else "the training set"
         check_same_columns(data, val)
-        feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model)
+        reading = Reading(**self.old.summary.get("reading", {}))
+        feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model, reading=reading)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
+        self.feed.watch(self.user_model)
         self.evaluator = evaluator = undo.enter_context(closing(Evaluator(engine, val, stopping=stopping)))
         for each in evaluator.feeds.values():
             each.epochs.share(self.feed.epochs)
@@ -116,25 +125,24 @@ class Parts:
         self.plan, self.asked_steps = length.plan(own, make), own.total
         self.engine.now = partial(moment_of, self.plan, 0)
         self.feed.most = self.engine.splitter(self.plan.largest_step).most
-        self.schedule = schedule_for(self.settings, self.plan)
+        self.schedule = schedule_for(self.settings, self.plan, self.old.identity.get("lr_schedule"))
 
     def _prepare_model(self, undo: ExitStack, resumes: bool) -> None:
         engine, recipe, model = self.engine, self.settings, self.user_model
-        # A model that is in train mode keeps any module that the user has put in eval mode there.
-        undo.enter_context(in_mode(model, None if model.training else True))
+        self.modes = Modes(undo, model, recipe)
         undo.enter_context(freezing(model, recipe))
-        wake_pretrained(model)
-        if self.world.is_main and not resumes:
-            warn_of_eval_mode(model)
         if recipe.init_from is not None and not resumes:
             with obtained(getattr(recipe.init_from, "path", recipe.init_from), "init_from") as path:
                 self.loaded = init_from(model, path)
         engine.parallel.spread()
-        self.groups = plan_groups(model, recipe)
+        self.modes.begin(engine.model)
+        trained = recipe if self.old.trains_loss else replace(recipe, loss_fn=None, task=None)
+        self.groups = plan_groups(model, trained, self.old.identity.get("lr_scale and decay of"))
+        self.of_loss = loss_parameters(model, trained)
         if isinstance(engine.task, TaskWithStep):
             self.groups = engine.task.regrouped(self.groups, engine)
         if recipe.optimizer == "muon":
-            self.groups = muon_groups(model, self.groups)
+            self.groups = muon_groups(model, self.groups, self.of_loss)
 
     def _try_first_batch(self) -> None:
         engine, batches = self.engine, self.feed.batches(self.plan, 0)
@@ -144,7 +152,8 @@ class Parts:
         if self.settings.lengths is None and not self.feed.regroups:
             self.facts |= padding_facts(first)
         try:
-            self.train_names = try_training_batch(engine, first, self.facts)
+            with self.modes.watching(self.world) as wake:
+                self.train_names = try_training_batch(engine, first, self.facts, wake)
             if not self.rehearses:  # which may well end before a short batch
                 try_single_sample(engine, first, self.plan)
         except Exception as error:
@@ -152,14 +161,20 @@ class Parts:
             if not can_skip or isinstance(error, LossError | ShardError):
                 raise
 
+    def _make_optimizers(self, undo: ExitStack, resumes: bool) -> None:
+        "From here on `lr` and `weight_decay` are numbers. Of the values of the user's optimizers, each is the highest."
+        engine, given = self.engine, self.settings
+        made = make_optimizers(engine.model, self.groups, given, self.of_loss, resumes)
+        self.optimizers, self.own_values = Optimizers(made.members, engine.cuda), made.own
+        undo.callback(self.optimizers.release)
+        self.left_out = {k: None if k in made.own else v for k, v in LEFT_OUT.items() if getattr(given, k) is None}
+        found = {name: self.old.settings.get(name, max(values, default=0.0)) for name, values in made.own.items()}
+        values = LEFT_OUT | {name: value for name, value in found.items() if value or name != "lr"}
+        self.settings = engine.settings = given.with_values(values)
+
     def _make_stepper(self, undo: ExitStack) -> None:
         engine, task = self.engine, self.engine.task
-        self.optimizers = Optimizers(make_optimizers(engine.model, self.groups, self.settings), engine.cuda)
-        undo.callback(self.optimizers.release)
         self.schedule.attach(self.optimizers)
-        for optimizer in self.optimizers if self.world.is_main else ():
-            warn_of_rounding(optimizer)
-            warn_of_l2(optimizer)
         self.meters = meters = Meters(task, self.settings.training_metrics(), engine.device, self.world)
         meters.monitor = self.settings.monitor
         if self.evaluator.feeds:  # which see whether a metric averages, where a wait for the GPU does no harm
@@ -170,7 +185,8 @@ class Parts:
         kind = task.stepper if isinstance(task, TaskWithStep) else Stepper
         self.stepper = stepper = kind(engine, self.optimizers, meters, self.clock, self.plan.largest_step)
         undo.callback(stepper.clear)
-        check_loss_parameters(engine, self.optimizers)
+        for adalora in stepper.adaloras if self.rehearses else ():
+            undo.callback(adalora.load_state_dict, adalora.state_dict())
         engine.compile(undo)
         engine.parallel.connect()
         if isinstance(self.feed, CurriculumFeed):  # only now do all processes have the same weights to rank with
@@ -181,7 +197,7 @@ class Parts:
         "The batches that follow `step` steps. The trial's batch is not loaded twice, unless the data has changed."
         feed, begun = self.feed, self._begun
         self._begun = None
-        return begun if begun and not feed.changes.number else feed.batches(self.plan, step)
+        return begun if begun and not feed.has_changed() else feed.batches(self.plan, step)
 
     @contextmanager
     def as_validated(self, instead: Callable[[], Mapping[str, Tensor] | None]) -> Iterator[Any]:
@@ -213,7 +229,8 @@ def steps_of(parts: Parts) -> Iterator[tuple[float, StepResult]]:
         rate = parts.settings.lr * parts.schedule.apply(parts.optimizers, step - 1)
         parts.feed.mark = batch.mark
         try:
-            (result := parts.stepper(batch, step)).wait()
+            with parts.modes.stepping():
+                (result := parts.stepper(batch, step)).wait()
         except Failure as failure:
             error = failure.error
             break

@@ -133,9 +133,10 @@ class State:
 
     @property
     def optimizer(self) -> Any:
-        """The optimizer, or a list. The schedule sets each group's `lr` from its `peak_lr`.
+        """The optimizer, or a list. An `lr` that you set on a group stays until you change it.
 
-        A list has the `param_groups` of all its optimizers.
+        The schedule sets the other groups' `lr` from their `peak_lr`, and a new peak gives a group back to
+        it. A list has the `param_groups` of all its optimizers.
         """
         optimizers = self._parts.optimizers
         return optimizers[0] if len(optimizers) == 1 else optimizers
@@ -177,6 +178,13 @@ class State:
             raise ValueError("go_back takes steps from one that has been taken, in on_step, on_validation or on_epoch.")
         if self._snapshots.has_one_before(steps[0]):
             raise Rollback(why, steps, asked=True)
+
+    def reload_data(self) -> None:
+        """Say that the data was changed, so that workers drop what they have loaded ahead.
+
+        Call it after `on_step` has written into a large array, or has set a global variable that loading reads.
+        """
+        self._checkpoints.stateful["data changes"].reload()
 
     def record(self, /, **values: Any) -> None:
         """Add numbers to this step's row of the history, or the next. One can be the `monitor`.
@@ -234,7 +242,7 @@ class State:
         f
             A function of the model. Its result is returned.
         """
-        with self._as_validated(), self._evaluator.mode():
+        with self._as_validated(), self._evaluator.mode(), self._engine.kept():
             return self._engine.call(f)
 
     def val_samples(self, count: int) -> list[Any]:
@@ -260,7 +268,7 @@ class State:
             A function of a case, which has `index`, `key`, `batch`, `output` and `loss`. Its results are
             returned as a list.
         """
-        with self._parts.clock("validation"), self._as_validated():
+        with self._parts.clock("validation"), self._as_validated(), self._engine.kept():
             with closing(each_case(self._evaluator, self._evaluator.first_feed, sampled=True)) as cases:
                 return [f(case) for case in cases]
 

@@ -6,7 +6,6 @@
 __all__ = ['CHORE_SECONDS', 'View', 'Trainer', 'ignore', 'fit']
 
 # %% ../../nbs/loop/trainer.ipynb #8bcf4687
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -26,10 +25,12 @@ from ..errors import DivergedError, Failure, Interrupted, PeerError, ShardError,
 from .bad_steps import BadSteps
 from .call import Call
 from .callback import Callbacks
-from .checkpoints import Checkpoints, modes_of, modes_text
+from .callback_rates import CallbackRates
+from .checkpoints import Checkpoints
+from .data_watch import DataWatch
 from .fork import Fork
 from .history import History, Progress
-from .hooks import DataWatch, Hooks
+from .hooks import Hooks
 from .identity import config_changes
 from .prepare import Parts
 from .recovery import Rollback
@@ -39,6 +40,8 @@ from .state import State
 from .steering import Steering
 from ..step.device import choose_device
 from ..step.engine import Engine
+from ..step.model_state import ModelState
+from ..step.modes import modes_text
 from ..step.optimizers import Optimizers
 from ..step.step import StepResult
 from ..store.change_log import Change
@@ -59,23 +62,29 @@ class Trainer:
         self.parts, self.settings, self.world, self.clock = parts, parts.settings, parts.world, parts.clock
         self.feed, self.plan, self.schedule = parts.feed, parts.plan, parts.schedule
         self.engine, self.stepper, self.optimizers = parts.engine, parts.stepper, parts.optimizers
-        self.meters, self.evaluator = parts.meters, parts.evaluator
+        self.meters, self.evaluator, self.modes = parts.meters, parts.evaluator, parts.modes
         self.callbacks, self.record, self.snapshots, self.stop = callbacks, record, snapshots, stop
 
         self.progress = progress = Progress()
         self.history = History(parts, progress, record)
         self.steering = Steering(parts, progress, record)
-        data_watch = DataWatch(parts.feed, parts.evaluator.feeds, parts.user_model)
-        others = {"callbacks": callbacks, "data changes": data_watch, "steering": self.steering}
+        self.data_watch = data_watch = DataWatch(parts.feed, parts.evaluator.feeds, parts.user_model, parts.world)
+        self.model_state = ModelState(parts.engine)
+        self.rates = CallbackRates(parts.optimizers, callbacks, parts.world)
+        others = {
+            "callback rates": self.rates,
+            "callbacks": callbacks,
+            "data changes": data_watch,
+            "steering": self.steering,
+            "attributes": self.model_state,
+        }
         self.checkpoints = checkpoints = Checkpoints(parts, progress, self.history, snapshots, others)
         self.recovery = checkpoints.recovery
         state = State(parts, checkpoints, self.steering, callbacks.validation_weights)
-        self.hooks = Hooks(parts, callbacks, state, progress, data_watch, checkpoints.first_modes)
+        self.hooks = Hooks(parts, callbacks, state, progress, data_watch, self.model_state)
         self.engine.now = partial(_now, self.plan, progress)
 
         self.pending: tuple[StepResult, float] | None = None  # a step that is not settled, and its share of the rate
-        self.rates_left: list[Any] | None = None  # the groups' rates as the last step left them
-        self.watches_rates = bool(callbacks)
         self.update_view: Callable[[], bool] = never
         self.views_each_step = False
         self.chores_at = 0.0
@@ -125,18 +134,24 @@ class Trainer:
         stops, progress.ending_early, overdue, steered, failed, exhausted = self.world.any(
             self.stop.ends_training(),
             progress.ending_early,
-            self.clock.elapsed() > self.checkpoints.next_save,
-            steering.is_asked or bool(steering.news),
+            self.clock.elapsed() > self.checkpoints.next_save or bool(self.stop.owed),
+            steering.is_asked or bool(steering.news) or (self.world.many and bool(self.rates.changed())),
             batch.error is not None,
             exhausted,
         )
         if steered:
             steering.agree()
+            self.rates.agree()
         if stops or progress.ending_early:  # the signal may have killed a pipe, so this batch is not to be trusted
             return None
         if overdue:
             self.check()
             self.checkpoints.save()
+            if self.stop.owed:
+                self.snapshots.writer.wait()
+                self.stop.pass_on()
+            if self.world.any(self.stop.requested)[0]:
+                return None
         if failed:
             cause = batch.error or PeerError("another process could not load its samples.")
             batch.error = Failure(cause, shared=True, fatal=exhausted)
@@ -150,14 +165,19 @@ class Trainer:
         if step in self.recovery.passed_over and not (isinstance(batch.error, Failure) and batch.error.fatal):
             result = self.leave_out(batch, step, Outcome.PASSED_OVER)
         else:
+            self.model_state.before_step()
             try:
-                result = self.stepper(batch, step, before_update=self.before_update)
+                with self.modes.stepping():
+                    result = self.stepper(batch, step, before_update=self.before_update)
             except Failure as failure:
+                self.model_state.undo_step()
                 self.settle()
                 self.bad_steps.skip(failure, batch, step)  # or raise it
                 result = self.leave_out(batch, step, Outcome.ERROR)
+        if self.modes.idle:
+            self.modes.wake_by_gradients()
         self.feed.mark, self.pending = batch.mark, (result, factor)
-        self.rates_left = self.rates() if self.watches_rates else None
+        self.rates.note()
         progress.step, progress.reviewed, progress.done = step, False, set()
         progress.open_changes -= 1
         if result.outcome is not None:
@@ -197,7 +217,10 @@ class Trainer:
         self.check()
         with self.clock("validation"), self.parts.as_validated(self.hooks.validation_weights) as instead:  # as EMA's
             if not history.row:  # for this step, which a resume may have already
-                history.add_row(self.meters.means(), self.evaluator.run())
+                means = self.meters.means()
+                with self.model_state.validating(), self.data_watch.validating():
+                    scores = self.evaluator.run()
+                history.add_row(means, scores)
             if info.monitor in info.recorded:  # then the callbacks that record it come before those that read it
                 self.hooks.call("on_validation", only=self.callbacks.recorders())
             if history.judge():  # the best so far
@@ -220,15 +243,8 @@ class Trainer:
         "Give the groups the rates of `step`. Returns the share of the run's first peak rate that they really are."
         if self.steering.changes:
             self.steering.follow()
-        if self.rates_left is not None and self.rates_left != self.rates():
-            self.watches_rates = False
-            if self.world.is_main:
-                warnings.warn(_LOST_RATES, stacklevel=2)
-        factor = self.schedule.apply(self.optimizers, step - 1)
-        return factor * self.record.rates.note(step, self.first_peaks, self.schedule.last_peaks)
-
-    def rates(self) -> list[Any]:
-        return [group["lr"] for group in self.optimizers.param_groups]
+        factor, peaks = self.rates.apply(self.schedule, step - 1, self.first_peaks)
+        return factor * self.record.rates.note(step, self.first_peaks, peaks)
 
     def chores(self) -> None:
         "What is done between steps by the clock, and has no effect on training."
@@ -257,7 +273,7 @@ class Trainer:
     def begin(self, target: Target, description: dict[str, Any], fork: Fork | None) -> None:
         "Load the snapshot to go on from, if there is one, take the changes that the call asks for, and say so."
         record, progress, total = self.record, self.progress, self.plan.total
-        resumes, given_modes = target.resumes and not fork, modes_of(self.parts.user_model)
+        resumes, given_modes = target.resumes and not fork, self.modes.now()
         self.world.barrier()  # every process has read the record
         if fork:
             record.info = replace(record.info, **description)
@@ -284,7 +300,7 @@ class Trainer:
         record.log(f"{start} {total} steps on {info.device}, seed {info.seed}.")
         for line in filter(None, [*summary_lines(info), self.parts.loaded]):
             record.log(line)
-        if text := modes_text(given_modes, modes_of(self.parts.user_model), target.resumes):
+        if text := modes_text(given_modes, self.modes.now(), target.resumes):
             record.log(text, notice=not self.settings.quiet)
         _lend_optimizer(self.engine.model, self.optimizers)
         self.bad_steps = BadSteps(self.parts, self.checkpoints, self.stop.is_requested)
@@ -325,13 +341,14 @@ class Trainer:
             for p in self.hooks.trained if progress.status in ("stopped", "failed") else ():
                 p.requires_grad = True  # a resume must find the same groups. Its snapshot has what a callback froze
             self.hooks.tell_all("on_close")
+            self.model_state.close()
 
     def train(self) -> None:
         "Loop until the end or a stop, through any rollbacks, and save."
         with self.progress.changing():  # a callback's state is not ready until it has started
-            with self.clock("callbacks"):
+            with self.clock("callbacks"), self.rates.starting():
                 self.hooks.tell_all("on_start")
-            self.hooks.keep_modes()
+            self.modes.keep()
             self.hooks.check_groups()
             self.checkpoints.save()
         while True:
@@ -341,16 +358,21 @@ class Trainer:
                     while self.progress.ending_early and self.steering.was_extended_here():
                         self.progress.ending_early = False  # the callback ended it here before, and was overruled
                         self.loop()
+                (signalled,) = self.world.any(self.stop.interrupted or self.stop.terminated)
+                self.stop.interrupted |= signalled and not self.stop.terminated  # every process halts, or none
                 self.check()
+                if self.progress.step == self.plan.total or self.progress.ending_early:
+                    self.bad_steps.check_learnt()
                 return self.checkpoints.save()
             except Rollback as rollback:
-                self.pending = self.rates_left = None
+                self.pending = None
                 self.bad_steps.roll_back(rollback)
 
     def end_after(self, raised: BaseException, failed: Callable[[BaseException], None]) -> BaseException | None:
         "End a run whose loop has raised. Returns the exception for the user, if there is one."
         self.error = error = raised.error if isinstance(raised, Failure) else raised
         stopped, insisted = isinstance(error, KeyboardInterrupt), self.stop.insisted
+        self.stop.interrupted |= stopped  # the user's code may have raised it
         if is_pruned := any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__):  # Optuna's way to stop
             self.record.log("Pruned.")
         elif not stopped:
@@ -425,12 +447,6 @@ class Trainer:
             add_note(self.error, f"While ending the run: {type(also).__name__}: {also}")
 
 
-_LOST_RATES = (
-    "a callback changed a group's 'lr', as a torch scheduler does, but the schedule sets that before each "
-    "step. Pass lr_schedule={'torch': lambda optimizer: ...}, or change the group's 'peak_lr'."
-)
-
-
 def _now(plan: Plan, progress: Progress) -> Moment:
     return moment_of(plan.at(progress.step + progress.reviewed), progress.step)
 
@@ -444,7 +460,7 @@ def _lend_optimizer(model: nn.Module, optimizers: Optimizers) -> None:
         model._optimizer = lent
 
 # %% ../../nbs/loop/trainer.ipynb #aebfad71
-View = Callable[[Record], AbstractContextManager[Callable[[], bool]]]
+View = Callable[[Record, Callable[[], bool]], AbstractContextManager[Callable[[], bool]]]
 
 
 def ignore(error: BaseException) -> None:
@@ -459,7 +475,16 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
         try:
             target, callbacks = Target(call, world), Callbacks(call.settings.callbacks)
             engine = Engine(undo, call.model, target.settings, world, target.old.precision if target.old else "")
-            parts = Parts(undo, engine, call.train, call.val, target.resumes, stop.is_requested, length=target.length)
+            parts = Parts(
+                undo,
+                engine,
+                call.train,
+                call.val,
+                target.resumes,
+                stop.is_requested,
+                length=target.length,
+                old=target.old,
+            )
             prints = Fingerprints(call.train, call.val, parts.evaluator.feeds, world)
             description = target.describe(parts, prints)
             fork = Fork(call.origin, target, parts, RunInfo(**description), prints) if call.origin else None
@@ -471,7 +496,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             snapshots = undo.enter_context(closing(Snapshots(record, world, engine.parallel.mesh, call.settings.keep)))
             trainer = Trainer(parts, callbacks, record, snapshots, stop)
             trainer.begin(target, description, fork)
-            with view(record) if world.is_main else nullcontext(never) as update_view:
+            with view(record, stop.halts) if world.is_main else nullcontext(never) as update_view:
                 trainer.run(update_view, failed)
             return record.path
         except BaseException as error:

@@ -9,7 +9,7 @@ __all__ = ['check_boundaries', 'trial', 'try_training_batch', 'choose_monitor', 
 # %% ../../nbs/step/trial.ipynb #b6665442
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from difflib import get_close_matches
 from typing import Any
@@ -30,6 +30,7 @@ from ..data.samplers import share
 from ..errors import add_note
 from ..settings import Settings
 from .engine import Engine
+from .loss_check import checking_loss
 from .meters import Meters
 from .micro_batches import Splitter
 from .model_cost import counted
@@ -92,7 +93,8 @@ def _checked_output(engine: Engine, splitter: Splitter, batch: Batch, summary: d
     data, size = splitter.cut(batch, engine.move)[0]
 
     def forward() -> Output:
-        return engine.infer(map_tensors(Tensor.clone, data), size)
+        with checking_loss(batch, copied := map_tensors(Tensor.clone, data), engine.settings.on_error == "skip"):
+            return engine.infer(copied, size)
 
     output = counted(forward, data, size, summary)
     if not any(loss.requires_grad for loss in output.loss.values()) and any(output.weight.values()):
@@ -108,7 +110,7 @@ def _checked_output(engine: Engine, splitter: Splitter, batch: Batch, summary: d
 def trial(engine: Engine) -> Iterator[None]:
     "Caches, counters and whatever else `forward` changes are put back after the block."
     names = {name for name, _ in engine.model.named_parameters()}
-    with engine.parallel.unchanged():
+    with engine.unchanged():
         yield
         if made := [name for name, _ in engine.model.named_parameters() if name not in names]:
             raise ValueError(f"forward() creates {made[0]}, too late for the optimizer. Call the model once first.")
@@ -144,7 +146,12 @@ def _tried(engine: Engine, batch: Batch, summary: dict[str, Any]) -> tuple[Outpu
         raise
 
 
-def try_training_batch(engine: Engine, batch: Batch, summary: dict[str, Any] | None = None) -> list[str]:
+def try_training_batch(
+    engine: Engine,
+    batch: Batch,
+    summary: dict[str, Any] | None = None,
+    see_losses: Callable[[Iterable[Tensor]], None] | None = None,
+) -> list[str]:
     "Run the task on the first batch. Returns what it measures, and fills in the `summary`."
     failed = True
     try:
@@ -154,6 +161,8 @@ def try_training_batch(engine: Engine, batch: Batch, summary: dict[str, Any] | N
         if engine.settings.on_error == "skip":  # the processes go on together, whichever of them has failed
             (failed,) = engine.world.any(failed)
     if not failed:
+        if see_losses:
+            see_losses(output.loss.values())
         check_boundaries(engine, batch)
         engine.note(has_parts=engine.world.any(set(output.loss) != {""})[0])
         if find_reading(engine, batch, output, size):
@@ -164,6 +173,12 @@ def try_training_batch(engine: Engine, batch: Batch, summary: dict[str, Any] | N
     named = Meters(engine.task, None, engine.device)
     named.add(named.measure(output, size))
     return [*named.means(trial=True), *given]
+
+
+_WIDER_FLOATS = (
+    "The batch and the model have different floats. Convert the data with astype('float32'), or pass (X, y). A table "
+    "keeps wider floats where its ids need them: cast its other columns in forward(), or pass (ids, others, y)."
+)
 
 
 def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
@@ -180,8 +195,8 @@ def _explain(error: Exception, batch: Batch, engine: Engine) -> None:
             f"{error}. A model that returns no loss needs loss_fn=. Otherwise forward() must take the whole batch, "
             "targets too, and return (predictions, loss)."
         ) from error
-    if "Double" in str(error):
-        add_note(error, "The batch or the model has float64. Convert the data with astype('float32'), or pass (X, y).")
+    if "Double" in str(error) or re.search("dtype.*Float.*(BFloat16|Half)", str(error)):
+        add_note(error, _WIDER_FLOATS)
     if not isinstance(error, LossError):
         cut = f", in pieces of micro_bs={settings.micro_bs}" if isinstance(settings.micro_bs, int) else ""
         add_note(error, f"This came from a trial of the first training batch, {outline(batch.data)}{cut}.")

@@ -18,7 +18,7 @@ from .upgrade import upgraded_identity, upgraded_info
 from .weight_files import read_label
 
 # %% ../../nbs/store/run_info.ipynb #101fef45
-FORMAT = 2
+FORMAT = 3
 TRAINING = "the training set"  # its key among the fingerprints
 
 
@@ -51,6 +51,7 @@ class RunInfo:
     note: str = ""
     seed: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the arguments that are plain values
+    called_with: dict[str, Any] = field(default_factory=dict)  # the steerable values of the latest call that resumed it
 
     # Of a fork: its parent's `path` from here and `id`, the `step`, and a checksum of the `call` that made it.
     parent: dict[str, Any] | None = None
@@ -78,6 +79,9 @@ class RunInfo:
     device: str = ""
     precision: str = ""
     processes: int = 1
+    # What `lr=None` and `weight_decay=None` stand for, if the first call had them. None is the optimizer's own.
+    left_out: dict[str, float | None] = field(default_factory=dict)
+    trains_loss: bool = True  # whether the groups take in the parameters of the loss or the task
     objects: dict[str, str] = field(default_factory=dict)  # the names of the other arguments
     monitor: str = ""
     sets: list[str] = field(default_factory=list)  # for validation. One without a name is ""
@@ -91,6 +95,11 @@ class RunInfo:
     def identity_for(self, now: dict[str, Any]) -> dict[str, Any]:
         "What a call whose identity is `now` must match, to go on from this run."
         return upgraded_identity(self.rules, self.identity, now)
+
+    def arguments(self) -> dict[str, Any]:
+        "The `settings` that repeat the run. One number would take the place of an optimizer's several."
+        several = [name for name in self.left_out if len(self.identity.get(f"the optimizer's own {name}", ())) > 1]
+        return self.settings | dict.fromkeys(several)
 
     def text(self) -> str:
         return json.dumps(self, indent=1, default=_plain) + "\n"
@@ -124,6 +133,7 @@ def scaled(value: float, unit: str = "") -> str:
 
 
 def _groups(groups: list[Group]) -> str:
+    groups = [group for group in groups if group.names or group.parameters]
     shown = [f"lr {g.lr:.3g}, decay {g.weight_decay:.3g}{g.optimizer and ' in '}{g.optimizer}" for g in groups[:4]]
     if len(groups) == 1:
         return shown[0]
