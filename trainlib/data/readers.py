@@ -235,7 +235,7 @@ class OwnState:
     @contextmanager
     def apart(self, state: dict[str, Any]) -> Iterator[None]:
         "A validation, which draws from `state` and leaves the generators to training as they were."
-        draws = self.now() | {"attributes": {}}
+        draws: dict[str, Any] = self.now() | {"attributes": {}}
         self.begin(state)
         try:
             yield
@@ -353,7 +353,7 @@ class Readers:
         self.ended: dict[str, Any] | None = None
         self.open: dict[int, tuple[Any, Iterator[Any]]] = {}  # each reader's copy of the stream, and its items
         self.given = 0
-        self.epoch = 0  # that the readers were last told
+        self.told: dict[int, int] = {}  # each reader's epoch
         self.last_epoch = sys.maxsize
         self.count = self._count(loader)
         self.processes = 0 if self.stateful else min(loading.workers, self.count)
@@ -465,10 +465,11 @@ class Readers:
         # A Hugging Face stream takes up a state only in the epoch that its pass began in.
         epoch = of.epoch if self.is_hugging_face else min(epoch, self.last_epoch)
         if job.number == 0:
-            self.open = {reader: self._opened(reader, of.seed, epoch) for reader in job.readers}
-        is_new_epoch, self.epoch = job.number > 0 and epoch != self.epoch, epoch
+            self.open |= {reader: self._opened(reader, of.seed, epoch) for reader in job.readers}
+            self.told |= dict.fromkeys(job.readers, epoch)
         parts = []
-        for reader, (dataset, found) in list(self.open.items()):
+        for reader in [reader for reader in job.readers if reader in self.open]:
+            dataset, found = self.open[reader]
             samples: list[Any] = []
             error = None
             before = dict(self.own.attributes)
@@ -477,7 +478,8 @@ class Readers:
                 try:
                     if self.tell:
                         self.tell(epoch)
-                    if is_new_epoch and hasattr(dataset, "set_epoch"):
+                    if self.told[reader] != epoch and hasattr(dataset, "set_epoch"):
+                        self.told[reader] = epoch
                         dataset.set_epoch(epoch)
                     while len(samples) < wanted:
                         samples += next(found)
