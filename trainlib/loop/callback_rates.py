@@ -85,7 +85,9 @@ class CallbackRates:
     def starting(self) -> Iterator[None]:
         "Around `on_start`, which a resume calls again. What it then does to a group that is held is undone."
         groups = self.optimizers.param_groups
-        before = [{key: g[key] for key in ("lr", "betas", "momentum", "initial_lr") if key in g} for g in groups]
+        before: list[dict[str, Any]] = [
+            {key: g[key] for key in ("lr", "betas", "momentum", "initial_lr") if key in g} for g in groups
+        ]
         taken = self.held.keys() | self.changed().keys()
         yield
         for i, (group, was) in enumerate(zip(self.optimizers.param_groups, before)):

@@ -80,7 +80,7 @@ class RunInfo:
     precision: str = ""
     processes: int = 1
     # What `lr=None` and `weight_decay=None` stand for, if the first call had them. None is the optimizer's own.
-    left_out: dict[str, float | None] = field(default_factory=dict)
+    left_out: dict[str, Any] = field(default_factory=dict)
     trains_loss: bool = True  # whether the groups take in the parameters of the loss or the task
     objects: dict[str, str] = field(default_factory=dict)  # the names of the other arguments
     monitor: str = ""
