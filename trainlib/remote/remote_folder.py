@@ -7,7 +7,6 @@ __all__ = ['T', 'POLL_SECONDS', 'IDLE_SECONDS', 'VARIABLE', 'RemoteFolder', 'loc
            'take_over', 'obtained']
 
 # %% ../../nbs/remote/remote_folder.ipynb #50fa5ad6
-from ..store.pretrained import main_file, shards_of
 import json
 import math
 import os
@@ -57,6 +56,7 @@ from trainlib.store.folder import (
     url_folders,
 )
 from ..store.links import NUMBERED, unlink_all
+from ..store.pretrained import main_file, shards_of
 
 T = TypeVar("T")
 
