@@ -35,7 +35,7 @@ from .loop.steering import checked
 from .loop.trainer import fit
 from .remote.remote_folder import localized, without_credentials
 from .run import Run
-from .settings import Settings, whole
+from .settings import Execution, Settings, whole
 from .step.engine import Engine, check_model
 from .step.evaluation import Evaluator, Predictions, are_sets, predictions
 from .step.missing_values import check_tables
@@ -237,13 +237,13 @@ def _alike(params: list[nn.Parameter] | None, model: nn.Module, other: nn.Module
     return params and [theirs for ours, theirs in zip(model.parameters(), other.parameters()) if id(ours) in chosen]
 
 
-def _launches(settings: Settings) -> bool:
+def _launches(execution: Execution) -> bool:
     if local_rank() is not None:  # torchrun has started the processes
-        count = int(os.environ.get("WORLD_SIZE", settings.devices))
-        if settings.background or settings.devices not in (1, count, int(os.environ.get("LOCAL_WORLD_SIZE", count))):
+        count = int(os.environ.get("WORLD_SIZE", execution.devices))
+        if execution.background or execution.devices not in (1, count, int(os.environ.get("LOCAL_WORLD_SIZE", count))):
             raise ValueError(f"this is one of {count} processes already. Leave out devices= and background=.")
         return False
-    return settings.background or settings.devices > 1
+    return execution.background or execution.devices > 1
 
 # %% ../nbs/api.ipynb #b8c96a03
 _SCORING_ARGUMENTS = """

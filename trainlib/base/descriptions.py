@@ -152,8 +152,10 @@ _LIBRARIES = (
     ),
     *("albumentations.augmentations", "albumentations.core", "albumentations.pytorch", "audiomentations"),
 )
-_BASIC = {each.__name__: each for each in (list, tuple, set, frozenset, dict, OrderedDict, Counter, SimpleNamespace)}
-_BASIC |= {each.__name__: each for each in (int, float, str, bool)}
+_BASIC: dict[str, type] = {
+    each.__name__: each
+    for each in (int, float, str, bool, list, tuple, set, frozenset, dict, OrderedDict, Counter, SimpleNamespace)
+}
 
 
 class Lost(Exception):

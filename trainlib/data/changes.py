@@ -85,7 +85,7 @@ class Changes:
         new = change.owner if change.in_place else change.now()
         if change.in_place:
             is_seen = self.picture is not None and self.picture.is_complete and change.old is not ABSENT
-            if not is_seen or (isinstance(new, Sized) and getattr(new, "ndim", 1) and len(new) != len(change.old)):
+            if not is_seen or (isinstance(new, Sized) and getattr(new, "ndim", 1) > 0 and len(new) != len(change.old)):
                 return False
         elif change.old is ABSENT and isinstance(change.owner, dict):
             return False

@@ -20,13 +20,13 @@ from torch.overrides import TorchFunctionMode
 from ..base.trees import map_leaves, map_tensors
 from ..data.batches import is_packed, to_device
 from ..errors import add_note
-from ..settings import Settings
+from ..settings import Execution, Settings
 
 # %% ../../nbs/step/device.ipynb #d57d6d10
-def choose_precision(settings: Settings, device: torch.device, model: nn.Module, began_in: str = "") -> str:
+def choose_precision(execution: Execution, device: torch.device, model: nn.Module, began_in: str = "") -> str:
     "`began_in` is the precision of the run that is being resumed."
-    if settings.precision or not settings.half or device.type != "cuda":
-        return settings.precision or "fp32"
+    if execution.precision or not execution.half or device.type != "cuda":
+        return execution.precision or "fp32"
     dtypes = {p.dtype for p in model.parameters()}
     if any(p.is_complex() and p.requires_grad for p in model.parameters()):
         return "fp32"

@@ -28,7 +28,7 @@ from ..data.packing import is_packed_rows
 from ..data.plan import Plan
 from ..data.samplers import share
 from ..errors import add_note
-from ..settings import Settings
+from ..settings import Recipe, Settings
 from .engine import Engine
 from .loss_check import checking_loss
 from .meters import Meters
@@ -73,7 +73,7 @@ def check_boundaries(engine: Engine, batch: Batch) -> None:
         warnings.warn(f"the sequences of Packed {complaint}", stacklevel=2)
 
 # %% ../../nbs/step/trial.ipynb #90df7a2b
-def _check_logits(output: Output, settings: Settings) -> None:
+def _check_logits(output: Output, recipe: Recipe) -> None:
     "Yes-or-no metrics say yes above 0, where every probability is."
     preds, target = output.preds, output.target
     if not isinstance(preds, Tensor) or not isinstance(target, Tensor) or preds.numel() != target.numel():
@@ -81,7 +81,7 @@ def _check_logits(output: Output, settings: Settings) -> None:
     node: Any = preds.grad_fn
     while node is not None and re.search("View|Squeeze|Unsqueeze|Select|Copy", node.name()):
         node = node.next_functions[0][0]
-    for name, f in settings.all_metrics().items() if node and node.name().startswith("Sigmoid") else ():
+    for name, f in recipe.all_metrics().items() if node and node.name().startswith("Sigmoid") else ():
         if any(f is known for known in (metrics.accuracy, metrics.dice, metrics.iou)):
             raise LossError(
                 f"metrics[{name!r}] takes logits, but the model's predictions come from a sigmoid. "
@@ -250,16 +250,16 @@ def more_is_better(name: str, metric: Any = None) -> bool | None:
     return getattr(metric, "higher_is_better", True if re.search(r"(^|_)acc(uracy)?$", name) else None)
 
 
-def warn_of_surprises(settings: Settings, monitor: str, has_validation: bool) -> None:
+def warn_of_surprises(recipe: Recipe, monitor: str, has_validation: bool) -> None:
     name = monitor.partition("_")[2]
-    more = more_is_better(name, settings.all_metrics().get(name))
-    if more is not None and more != settings.maximize:
+    more = more_is_better(name, recipe.all_metrics().get(name))
+    if more is not None and more != recipe.maximize:
         warnings.warn(
             f"monitor={monitor!r} is better when {'higher' if more else 'lower'}, so best.pt would be the worst "
             f"weights. Pass maximize={more}.",
             stacklevel=2,
         )
-    if monitor != settings.monitor and settings.all_metrics() and has_validation:
+    if monitor != recipe.monitor and recipe.all_metrics() and has_validation:
         warnings.warn("the validation has no loss, so best.pt follows train_loss. Pass monitor=.", stacklevel=2)
 
 # %% ../../nbs/step/trial.ipynb #aca1f818
