@@ -203,6 +203,7 @@ def uses(model, folder):
         optimizer.step()
     stepped = torch.cat([p.flatten() for p in model.parameters()]).tolist()
     model.zero_grad()
+    model.no_weight_decay = False  # as in the release that gave the numbers
     history = fit(folder / "again", model).history.drop(columns="seconds")
     return {"stepped": stepped} | {name: column.tolist() for name, column in history.items()}
 
