@@ -77,8 +77,10 @@ def is_plain_tensor(value: Any) -> bool:
 def sampled(values: Any, most: int) -> bytes:
     "Up to `most` evenly spaced values of an array, a tensor or a table."
     if is_table(values):
-        cells = values.iloc[:: 8 * values.size // most + 1].to_numpy().ravel().tolist()
-        return repr([cell for cell in cells if type(cell) in ATOMS]).encode()
+        cells = values.iloc[:: 8 * values.size // most + 1].to_numpy()
+        if cells.dtype != object:
+            return cells.tobytes()
+        return repr([cell for cell in cells.ravel().tolist() if type(cell) in ATOMS]).encode()
     if isinstance(values, Tensor):
         if values.is_contiguous() or values.numel() <= most:
             some = values.detach().reshape(-1)[:: values.numel() // most + 1]

@@ -261,7 +261,8 @@ class Stream:
         seed = derive(self.loading.seed, "stream", origin["epoch"], *([] if self.stateful else [origin["number"]]))
         number = changes.number
         is_unchanged = origin["changes"]["number"] == number
-        found = self._read(Pass(seed, origin["epoch"], at, span, own=None if start else own), is_unchanged)
+        epoch = origin["epoch"] if self.length else origin["number"]  # without a length, passes stand for epochs
+        found = self._read(Pass(seed, epoch, at, span, own=None if start else own), is_unchanged)
         shortcut, mark = start, saved
         while True:
             version = changes.version()
@@ -429,7 +430,8 @@ class StreamFeed(CollatingFeed):
         return [StepSizes([(self.loading.bs, self.stream.epoch_steps(steps))])]
 
     def batches(self, plan: Plan, step: int) -> Iterator[Batch]:
-        self.next, self.readers.last_epoch = None, plan.epochs - 1
+        self.next = None
+        self.readers.last_epoch = plan.epochs - 1 if self.stream.length else sys.maxsize
         for number, batch in enumerate(super().batches(plan, step), step + 1):
             if number == plan.total and plan.settings.steps is None:
                 self._report_rest(batch.mark, plan.epochs)

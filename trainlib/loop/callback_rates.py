@@ -66,7 +66,12 @@ class CallbackRates:
         "Set the rates of the step after `step` steps. Returns them as a factor, and what it multiplies in each group."
         if not self.held and not self.changed():
             return schedule.apply(self.optimizers, step), schedule.last_peaks
-        groups, rates = self.optimizers.param_groups, self._now()
+        groups = self.optimizers.param_groups
+        for i, peak in self.held.items():
+            if peak and groups[i]["peak_lr"] != peak and "initial_lr" in groups[i]:  # which every scheduler sets
+                self._rescale(groups[i], groups[i]["peak_lr"] / peak)
+                self.held[i] = groups[i]["peak_lr"]
+        rates = self._now()
         self.held = {i: peak for i, peak in self.held.items() if groups[i]["peak_lr"] == peak}
         self.held |= {i: groups[i]["peak_lr"] for i in self.changed()}
         schedule.apply(self.optimizers, step)
@@ -75,6 +80,16 @@ class CallbackRates:
         rates = self._now()
         factor = max(rates) / (max(first) or 1)
         return factor, [rate / factor for rate in rates] if factor else first
+
+    def _rescale(self, group: dict[str, Any], by: float) -> None:
+        "Multiply the whole curve of the group's scheduler."
+        for key in group.keys() & {"lr", "initial_lr", "max_lr", "min_lr"}:
+            group[key] = group[key] * by
+        for scheduler in self._schedulers().values():
+            for i in (i for i, each in enumerate(scheduler.optimizer.param_groups) if each is group):
+                for rates in (getattr(scheduler, name, None) for name in ("base_lrs", "max_lrs")):
+                    if rates:
+                        rates[i] = rates[i] * by
 
     def note(self) -> None:
         "Call it after each step, which may itself change a rate."

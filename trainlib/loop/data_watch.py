@@ -42,6 +42,11 @@ class DataWatch:
                 feed.changes.watch([*layers.values(), *self.model.buffers()], room=2**23)
                 (self.inert if feed.is_inert() else self.active).append(feed.changes)
 
+    def close(self) -> None:
+        "Let go of what `begin` named. The run's `State` is among that, and refers to the feeds."
+        for feed in self.feeds.values():
+            feed.changes.named.clear()
+
     @contextmanager
     def around(self, hook: str) -> Iterator[None]:
         "Around a hook that the user wrote."

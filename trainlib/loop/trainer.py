@@ -341,6 +341,7 @@ class Trainer:
             for p in self.hooks.trained if progress.status in ("stopped", "failed") else ():
                 p.requires_grad = True  # a resume must find the same groups. Its snapshot has what a callback froze
             self.hooks.tell_all("on_close")
+            self.data_watch.close()
             self.model_state.close()
 
     def train(self) -> None:
@@ -348,6 +349,7 @@ class Trainer:
         with self.progress.changing():  # a callback's state is not ready until it has started
             with self.clock("callbacks"), self.rates.starting():
                 self.hooks.tell_all("on_start")
+            self.model_state.check_restored()
             self.modes.keep()
             self.hooks.check_groups()
             self.checkpoints.save()

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..base.attributes import Change, Picture, Route, kept, modules_of
 from ..base.tracked import Tracked
 from ..base.weights import own_name
+from ..errors import ResumeError
 from .engine import Engine
 
 # %% ../../nbs/step/model_state.ipynb #4cb720ea
@@ -43,6 +44,7 @@ class ModelState:
         self.before: list[Change] = []
         self.of_last_run = _CHANGED.get(engine.model, {})
         _CHANGED[engine.model] = self.tracked.firsts
+        self.replaced: dict[str, str] = {}  # the class of each layer that was put in place of one of another class
 
     def _picture(self, saved: bool = False) -> Picture:
         return Picture(self.roots, self.metrics, code=False, saved=saved)
@@ -104,10 +106,26 @@ class ModelState:
 
     def state_dict(self) -> dict[str, Any]:
         self.look()
-        return {"by rank": self.world.gather({"firsts": dict(self.tracked.firsts), "now": self.tracked.values()})}
+        now, _ = modules_of(self.owners)
+        for name in now.keys() & self.roots.keys():
+            if name in self.replaced or type(now[name]) is not type(self.roots[name]):
+                self.replaced[name] = type(now[name]).__name__
+        ranks = self.world.gather({"firsts": dict(self.tracked.firsts), "now": self.tracked.values()})
+        return {"by rank": ranks, "replaced": dict(self.replaced)}
+
+    def check_restored(self) -> None:
+        "After `on_start`, which may have put back the layers that were replaced."
+        now, _ = modules_of(self.owners)
+        for name, kind in self.replaced.items():
+            if type(now.get(name)).__name__ != kind:
+                raise ResumeError(
+                    f"a callback had replaced {name} with a {kind}, which a snapshot cannot put back. "
+                    "To resume, make that change in the callback's on_start too, from state.step."
+                )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         ranks, tracked = state["by rank"], self.tracked
+        self.replaced = dict(state["replaced"])
         if not ranks:  # nothing is known, so the attributes stay as they are
             return
         self.look()

@@ -263,6 +263,8 @@ _RENAME = (
 
 def init_from(model: nn.Module, path: Path) -> str:
     "Load what fits of the weights at `path` into `model`. Returns a line for the log."
+    if isinstance(name := getattr(model, "active_adapter", None), str) and (path / name).is_dir():
+        path = path / name  # where peft saves an adapter that has a name
     theirs, ours, prefix = {own_name(k): v for k, v in _read(path).items()}, own_state(model), ""
     _check_scales(model, path)
     adapter = Adapter(model) if has_adapter(model) and theirs.keys() - ours.keys() else None
@@ -274,6 +276,11 @@ def init_from(model: nn.Module, path: Path) -> str:
     mine, given = shapes(ours), shapes(theirs)
     resized = [name for name in mine if name in given and given[name] != mine[name]]
     fitting = {name: value for name, value in theirs.items() if name in ours and name not in resized}
+    if resized and not fitting:
+        raise ValueError(
+            f"nothing in init_from fits the model: {resized[0]} has the shape {given[resized[0]]} there, and "
+            f"{mine[resized[0]]} in the model. Build it with the saved one's sizes{', such as its r' * bool(adapter)}."
+        )
     if not fitting:
         raise ValueError(
             f"nothing in init_from fits the model. It has keys such as {list(theirs)[:3]}, "

@@ -27,7 +27,7 @@ _LACKING_IN_SNAPSHOT: dict[tuple[str, ...], Any] = {
     ("modes", "idle"): [],
     ("callback rates",): {},
     ("stepper", "outside"): {},
-    ("attributes",): {"by rank": []},
+    ("attributes",): {"by rank": [], "replaced": {}},
 }
 
 
