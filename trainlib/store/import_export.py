@@ -261,10 +261,17 @@ _RENAME = (
 )
 
 
+def _named_adapter(model: nn.Module, path: Path) -> Path | None:
+    "peft saves an adapter that has a name in a folder of that name: the model's own, or else the only one."
+    found = {config.parent.name: config.parent for config in path.glob("*/adapter_config.json")}
+    if len(found) == 1 and not any(path.glob("*.safetensors")) and not any(path.glob("*.bin")):
+        return found.popitem()[1]
+    return found.get(str(getattr(model, "active_adapter", "")))
+
+
 def init_from(model: nn.Module, path: Path) -> str:
     "Load what fits of the weights at `path` into `model`. Returns a line for the log."
-    if isinstance(name := getattr(model, "active_adapter", None), str) and (path / name).is_dir():
-        path = path / name  # where peft saves an adapter that has a name
+    path = _named_adapter(model, path) or path
     theirs, ours, prefix = {own_name(k): v for k, v in _read(path).items()}, own_state(model), ""
     _check_scales(model, path)
     adapter = Adapter(model) if has_adapter(model) and theirs.keys() - ours.keys() else None
