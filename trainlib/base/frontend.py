@@ -127,6 +127,17 @@ def _hide(error: BaseException | None, seen: set[int]) -> None:
     _hide(error.__context__, seen)
 
 
+def _drop_watching_frame(error: BaseException) -> None:
+    "IPython always shows the last frame, which may be that of a mode of ours that only passed on a call to torch."
+    entry = error.__traceback__
+    while entry and (after := entry.tb_next):
+        frame = after.tb_frame
+        is_mode = frame.f_code.co_name == "__torch_function__" and _package(frame).startswith("trainlib.")
+        if is_mode and after.tb_next is None:
+            entry.tb_next = None
+        entry = after
+
+
 def with_short_tracebacks(f: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(f)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -136,6 +147,7 @@ def with_short_tracebacks(f: Callable[P, T]) -> Callable[P, T]:
             _drop_traceback(interrupt)
             raise
         except BaseException as error:
+            _drop_watching_frame(error)
             _hide(error, set())
             layer = _layer([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
             if layer and isinstance(error, Exception) and layer not in getattr(error, "__notes__", ()):

@@ -217,7 +217,8 @@ class Trainer:
         self.check()
         with self.clock("validation"), self.parts.as_validated(self.hooks.validation_weights) as instead:  # as EMA's
             if not history.row:  # for this step, which a resume may have already
-                means = self.meters.means()
+                means, parallel = self.meters.means(), self.engine.parallel
+                parallel.share_buffers()  # here, since what the validation itself changes is undone
                 with self.model_state.validating(), self.data_watch.validating():
                     scores = self.evaluator.run()
                 history.add_row(means, scores)

@@ -241,7 +241,7 @@ def test_parameters_of_the_loss_and_a_rate_from_a_callback():
         assert task.heat.item() != 1
         return run
 
-    as_on_cpu(call)
+    as_on_cpu(call, rounding=1e-5)  # the host takes the norm for clipping in float64
     same_run(call(deterministic=True, stop_at=7).resume(), call(deterministic=True))
 
 
