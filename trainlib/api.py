@@ -37,8 +37,9 @@ from .remote.remote_folder import localized, without_credentials
 from .run import Run
 from .settings import Execution, Settings, whole
 from .step.engine import Engine, check_model
-from .step.evaluation import Evaluator, Predictions, are_sets, predictions
+from .step.evaluation import Evaluator
 from .step.missing_values import check_tables
+from .step.predicting import Predictions, are_sets, predictions
 from .store.change_log import STEERABLE
 from .store.record import Record
 from .tasks.base import Task

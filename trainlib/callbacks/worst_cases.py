@@ -23,7 +23,7 @@ from ..errors import RunError, add_note
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..settings import one_of, whole
-from ..step.evaluation import Case
+from ..step.cases import Case
 from ..step.meters import Meters
 from ..step.trial import more_is_better
 from ..store.folder import folder_at

@@ -29,8 +29,9 @@ from ..data.tables import check_same_columns
 from ..errors import Failure, ShardError, never
 from ..remote.remote_folder import obtained
 from ..settings import LEFT_OUT, Settings
+from ..step.cases import own_losses
 from ..step.engine import Engine
-from ..step.evaluation import Evaluator, own_losses
+from ..step.evaluation import Evaluator
 from ..step.groups import freezing, loss_parameters, plan_groups
 from ..step.meters import Meters
 from ..step.missing_values import check_tables

@@ -23,7 +23,7 @@ from .prepare import Parts
 from .recovery import Rollback
 from .steering import Steering, checked
 from ..settings import Recipe, Settings
-from ..step.evaluation import Case, each_case, first_samples
+from ..step.cases import Case, each_case, first_samples
 from ..store.exhibits import write_exhibit
 from ..store.folder import folder_at
 from ..store.record import Record
