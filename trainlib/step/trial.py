@@ -34,7 +34,6 @@ from .loss_check import checking_loss
 from .meters import Meters
 from .micro_batches import Splitter
 from .model_cost import counted
-from .split_check import Prober
 from .targets import find_reading
 from .tracing import all_finite
 from ..tasks.base import LossError, Output
@@ -48,15 +47,16 @@ _TELL_IT = (
 
 
 def _complaint(engine: Engine, rows: Any) -> str:
-    probe, some, found = Prober(engine), trial_rows(rows["input_ids"]), None
-    with suppress(Exception), awake(engine.model):
-        preds = probe(some, len(some["input_ids"])).preds
+    some, found = engine.move(trial_rows(rows["input_ids"])), None
+    tolerance = 1e-4 if engine.precision == "fp32" else 1e-2
+    with suppress(Exception), awake(engine.model), trial(engine), in_mode(engine.model, False), torch.no_grad():
+        preds = engine.infer(some, len(some["input_ids"])).preds
         found = gaps(preds, some["input_ids"].shape[1])
     if found is None:
         return "could not be shown to stay apart, because the task gives no predictions by token. " + _TELL_IT
-    if found.neighbour > probe.tolerance / 2:
+    if found.neighbour > tolerance / 2:
         return f"see those before them in their row, though no loss crosses a boundary. {_TELL_IT} Or else pad them."
-    if found.place > 5 * probe.tolerance:
+    if found.place > 5 * tolerance:
         return "stay apart, but their positions do not start at 0. Give forward() a parameter position_ids, and use it."
     if any(map(is_sharded, engine.model.parameters())) and (preds == preds[:1, :1]).all():
         return "could not be shown to stay apart, because the model predicts the same for every token. " + _TELL_IT
