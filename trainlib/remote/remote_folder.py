@@ -82,7 +82,7 @@ def _has_unsent(run: Path) -> bool:
 def _clear_away(run: Path, why: str) -> None:
     if _has_unsent(run) and (found := snapshot_files(run)):
         (run.parent / ".unsent").mkdir(exist_ok=True)
-        aside = run.rename(run.parent / ".unsent" / f"{run.name}-{uuid.uuid4().hex[:6]}")
+        files.rename(run, aside := run.parent / ".unsent" / f"{run.name}-{uuid.uuid4().hex[:6]}")
         warnings.warn(
             f"{files.shown(run)} {why}. This machine had taken it to step {found[0][0]:,}, and the mirror of that was "
             f"not whole. That copy is now the run folder {aside}. Delete it if you do not need it.",
@@ -148,7 +148,7 @@ class RemoteFolder(RunFolder):
             with_retries(self.client.get, path, arriving, entry.stamp.size)
             os.utime(arriving, ns=(entry.stamp.modified, entry.stamp.modified))
             if replace or not path.exists():  # or else a writer on this machine was faster
-                os.replace(arriving, path)
+                files.rename(arriving, path)
         finally:
             arriving.unlink(missing_ok=True)
 

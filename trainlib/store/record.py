@@ -24,7 +24,7 @@ import torch
 
 from ..base.clock import PHASES, Clock
 from ..base.distributed import World
-from ..base.files import explained, write_text
+from ..base.files import explained, rename, write_text
 from .append_only import Table, Tail
 from .change_log import Changes
 from .folder import folder_at
@@ -218,7 +218,7 @@ class Drawn:
         if self.size is None:
             self.size = sum(len(entry) for _, entry in _entries(self.path))
         if self.size > self.most_bytes:
-            os.replace(self.path, self.path.with_name(_SAMPLE_FILES[0]))
+            rename(self.path, self.path.with_name(_SAMPLE_FILES[0]))
             self.size = 0
         with explained(self.path), open(self.path, "ab") as file:
             file.truncate(self.size)
