@@ -26,16 +26,21 @@ from ..data.batches import is_column, take
 from ..data.samplers import share
 
 # %% ../../nbs/step/spreading.ipynb #dbc58cec
+def _is_scalar(parts: tuple[Tensor, ...], sizes: list[int]) -> bool:
+    if max(sizes) > 1:
+        return all(part.numel() == 1 for part in parts)
+    return all(not part.ndim and torch.equal(part, parts[0]) for part in parts)  # or else it is a squeezed row
+
+
 def _joined_leaf(parts: tuple[Any, ...], sizes: list[int]) -> Any:
     first = parts[0]
     if is_column(first):
         return [item for part, size in zip(parts, sizes) if size for item in part]
     if not isinstance(first, Tensor) or not any(sizes):
         return first
-    if all(part.numel() == 1 for part in parts) and max(sizes) > 1 or not any(part.ndim for part in parts):
-        mean = sum(part * (size / sum(sizes)) for part, size in zip(parts, sizes) if part.is_floating_point())
-        return mean if first.is_floating_point() else first
-    dims = max(part.ndim for part in parts)
+    if _is_scalar(parts, sizes):
+        return sum(p * (n / sum(sizes)) for p, n in zip(parts, sizes)) if first.is_floating_point() else first
+    dims = max(1, *(part.ndim for part in parts))
     rows = [part if part.ndim == dims else part[None] for part in parts]  # a squeeze() takes a lone sample's row
     if len({part.shape[1:] for part in rows}) > 1:
         return None
@@ -123,13 +128,15 @@ class Spreading:
         self.replays = most * self.world.size < samples
         trained = [each for each in model.modules() if next(each.parameters(), None) is not None]
         self.own_calls = {each: vars(each).get(INSTEAD_OF_CALL) for each in trained}
-        self.numbers = count()
+        self.numbers, self.is_on = count(), False
 
     def __enter__(self) -> None:
+        self.is_on = True
         for module in self.own_calls:
             vars(module)[INSTEAD_OF_CALL] = partial(self._call, module)
 
     def __exit__(self, *error: Any) -> None:
+        self.is_on = False
         for module, own in self.own_calls.items():
             vars(module)[INSTEAD_OF_CALL] = own
             if own is None:
@@ -166,7 +173,8 @@ class Spreading:
         def forward() -> Any:
             own = map_tensors(Tensor.clone, given)  # which the model may write to
             torch.clear_autocast_cache()  # or the pieces' gradients would be summed in 16 bits
-            with preserved(self.device), self.piece(size):
+            is_within_task = self.is_on  # as the replay is, if the task takes gradients itself
+            with self._undiverted() if is_within_task else nullcontext(), preserved(self.device), self.piece(size):
                 seed_all(seed, self.device)
                 return module(*(own.pop(key) for key in given if type(key) is int), **own)
 
