@@ -25,7 +25,6 @@ from .views.status import best_row
 # %% ../nbs/run.ipynb #3dfaccd3
 import os
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +32,7 @@ from typing import TYPE_CHECKING, Any
 from .base import files
 from .base.docstrings import completed
 from .base.urls import local_path, url_of
-from .base.weights import load_own_state, warn_if_merged, warn_of_scales
+from .base.weights import adapter_facts, check_adapters, load_own_state
 from .errors import RunError, never
 from .loop.replay import replay
 from .loop.steering import checked
@@ -41,9 +40,11 @@ from .remote.remote_folder import localized, obtained
 from .settings import Settings
 from .step.tracing import Finding
 from .store.append_only import Printed
+from .store.best import kept_best
 from .store.change_log import request
+from .store.export import write_pretrained, write_safetensors
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written_here
-from .store.import_export import named_weights, write_pretrained, write_safetensors
+from .store.import_export import Weights, named_weights
 from .store.record import Record
 from .views.forecast import Forecast, forecast
 from .views.live import live, shown_in_this_cell
@@ -82,7 +83,8 @@ _WEIGHT_ARGUMENTS = """
 Parameters
 ----------
 name
-    "best", "ema", or a numbered file, such as 2000, which counts samples. None is the latest.
+    "best", "ema", a name given to `state.save_weights`, or a numbered file, such as 2000, which counts
+    samples. None is the latest, and so is "best" in a run without validation.
 """
 
 
@@ -223,8 +225,8 @@ class Run:
 
     @property
     def best(self) -> dict[str, Any] | None:
-        "The history's row for `best.pt`, as a dict with `monitor` and `value`, or None."
-        best = self._info.best
+        "The history's row for `best.pt`, as a dict with `monitor` and `value`. None if no weights were scored."
+        best = kept_best(self._record)
         if best is None:
             return None
         row = best_row(self._known)
@@ -359,13 +361,12 @@ class Run:
         Parameters
         ----------
         model
-            A model of the same shapes. It is not put in eval mode.
+            A model of the same shapes, with any adapter scaled as the run's and not merged. It is not put in
+            eval mode.
         """
         if not isinstance(model, nn.Module):
             raise TypeError(f'load takes the model first, as in run.load(model, "best"), not a {type(model).__name__}.')
-        warn_of_scales(model, self._info.summary.get("adapter_scales"))
-        warn_if_merged(model)
-        load_own_state(model, named_weights(self.path, name, self.step))
+        load_own_state(model, self._weights_for(model, name).tensors)
         return model
 
     @completed(_WEIGHT_ARGUMENTS)
@@ -373,6 +374,9 @@ class Run:
         self, folder: str | os.PathLike[str], name: str | int | None = "best", *, model: nn.Module | None = None
     ) -> Path:
         """Write weights for someone without trainlib: by `save_pretrained`, or as `model.safetensors`.
+
+        It prints the step that they are from. An adapter takes along whatever of its base has changed or
+        is new, which `PeftModel.from_pretrained` loads with it.
 
         Parameters
         ----------
@@ -384,18 +388,32 @@ class Run:
         """
         path = local_path(folder, "export's folder", "Pass a local folder, and upload that.")
         model = self._model if model is None else model
-        weights = named_weights(self.path, name, self.step)
+        if model is None and self._info.summary.get("saves_pretrained"):
+            raise TypeError(
+                "this Run has no model, whose save_pretrained writes what from_pretrained needs. Make one like the "
+                "run's, and pass it as model=. For the weights alone, hand over one of the run's .pt files."
+            )
+        weights, step = self._weights_for(model, name)
         path.mkdir(parents=True, exist_ok=True)
         if model is not None and hasattr(model, "save_pretrained"):
-            warn_of_scales(model, self._info.summary.get("adapter_scales"))
-            write_pretrained(model, weights, path)
-            return path
-        if model is None and self._info.summary.get("saves_pretrained"):
-            warnings.warn(
-                "only the weights are written. For a folder that from_pretrained loads, pass model=.", stacklevel=2
-            )
-        write_safetensors(weights, path)
+            remark = write_pretrained(model, weights, path, {n for group in self._info.groups for n in group.names})
+        else:
+            write_safetensors(weights, path / "model.safetensors")
+            remark = ""
+        when = repr(name) if step is None else f"step {step:,} of {self.step:,}"
+        print(f"Exported the weights of {when} to {files.shown(path)}. {remark}".strip())
         return path
+
+    def _weights_for(self, model: nn.Module | None, name: str | int | None) -> Weights:
+        record = self._record
+        if model is not None:
+            check_adapters(model, record.info.summary)
+            if record.info.summary.get("adapter_scales") and not adapter_facts(model)["adapter_scales"]:
+                raise ValueError(
+                    "the model is not the run's: it has no adapter, or that was merged and unloaded. "
+                    "Make it with get_peft_model as the run's was made, and merge after loading."
+                )
+        return named_weights(record, name)
 
     def replay(
         self, model: nn.Module, bundle: str | os.PathLike[str] | None = None, *, device: Any = None, **loss: Any
@@ -458,8 +476,8 @@ class Run:
         Notes
         -----
         Lengths and schedules count from step 0. The fork still takes the later changes that were made to
-        its parent by hand. It has the parent's `best.pt` only if that is from the shared past. A fork
-        cannot itself be forked before the step where it began.
+        its parent by hand. It begins with the best weights of the shared past, which may take a replay. A
+        fork cannot itself be forked before the step where it began.
         """
         at = self.at(step)
         if self._again is None:

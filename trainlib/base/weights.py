@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['uncompiled', 'own_name', 'own_state', 'shapes', 'is_sharded', 'local', 'placed_like', 'load_own_state', 'is_dense',
-           'same_bits', 'not_finite', 'adapter_scales', 'warn_of_scales', 'warn_if_merged']
+           'same_bits', 'not_finite', 'adapter_facts', 'check_adapters']
 
 # %% ../../nbs/base/weights.ipynb #5d4cfd20
-import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -107,25 +106,32 @@ def not_finite(model: nn.Module) -> set[str]:
     return {name for (name, t), ok in zip(floats.items(), finite) if not ok and not t.isfinite().all()}
 
 # %% ../../nbs/base/weights.ipynb #3993c311
-def adapter_scales(model: nn.Module) -> list[float]:
-    tables = (vars(module).get("scaling") for module in model.modules())
-    scales = (scale for table in tables if isinstance(table, dict) for scale in table.values())
-    return sorted({float(scale) for scale in scales if isinstance(scale, int | float)})
+def adapter_facts(model: nn.Module) -> dict[str, Any]:
+    "For a run's summary: the scales that there are and, if they are several, that of each layer."
+    scales = {
+        f"{own_name(name)}.{adapter}": float(scale)
+        for name, module in model.named_modules()
+        if isinstance(table := vars(module).get("scaling"), dict)
+        for adapter, scale in table.items()
+        if isinstance(scale, int | float)
+    }
+    distinct = sorted(set(scales.values()))
+    return {"adapter_scales": distinct} | ({"adapter_scale_of": scales} if len(distinct) > 1 else {})
 
 
-def warn_of_scales(model: nn.Module, recorded: list[float] | None) -> None:
-    if recorded and (scales := adapter_scales(model)) and scales != recorded:
-        warnings.warn(
-            f"this model scales its adapters by {scales} and the run's did by {recorded}, so the same weights give "
-            "other results. Make it with the run's lora_alpha.",
-            stacklevel=3,
-        )
-
-# %% ../../nbs/base/weights.ipynb #f5a3199f
-def warn_if_merged(model: nn.Module) -> None:
+def check_adapters(model: nn.Module, summary: Mapping[str, Any]) -> None:
+    "Refuse a model in which the adapters of the run with this `summary` would give other results."
     if any(vars(module).get("merged_adapters") for module in model.modules()):
-        warnings.warn(
-            "this model's adapter is merged, so the adapter that is loaded has no effect. "
-            "Call model.unmerge_adapter(), and load again.",
-            stacklevel=3,
+        raise ValueError(
+            "this model's adapter is merged, so one that is loaded would have no effect. "
+            "Call model.unmerge_adapter() first, and merge after loading."
         )
+    facts = adapter_facts(model)
+    ours, theirs = facts.get("adapter_scale_of", {}), summary.get("adapter_scale_of", {})
+    pairs = [("its adapters", facts["adapter_scales"], summary.get("adapter_scales"))]
+    for what, now, was in pairs + [(name, [scale], [theirs[name]]) for name, scale in ours.items() if name in theirs]:
+        if now and was and now != was:
+            raise ValueError(
+                f"this model scales {what} by {now} and the run's did by {was}, so the same weights give other "
+                "results. Make it with the run's r, lora_alpha, alpha_pattern and use_rslora."
+            )

@@ -25,7 +25,7 @@ class EarlyStopping(Callback):
     min_delta
         A gain must beat the best by more than this.
     restore_best
-        End with `best.pt` in the model and in `last.pt`.
+        End with the best weights in the model and in `last.pt`, if the run has a best.
 
     Examples
     --------
@@ -34,7 +34,7 @@ class EarlyStopping(Callback):
 
     reads_monitor = True
 
-    def __init__(self, patience: int = 5, min_delta: float = 0, restore_best: bool = False):
+    def __init__(self, patience: int = 5, min_delta: float = 0, restore_best: bool = True):
         self.patience, self.restore_best = whole("patience", patience), restore_best
         self._count = Patience(amount("min_delta", min_delta, zero=True))
 
@@ -54,8 +54,10 @@ class EarlyStopping(Callback):
 
     def on_end(self, state: State) -> None:
         if self.restore_best and state.status in ("finished", "early_stopped"):
-            if not state.load_weights("best.pt"):
-                state.log("There is no best.pt to restore, so the model keeps its last weights.", show=True)
+            if (best := state.recorded.info.best) and state.load_weights("best"):
+                state.log(f"The model has the best weights, of step {best.step:,}.", show=best.step != state.step)
+            else:
+                state.log("There is no best to restore, so the model keeps its last weights.")
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._count.best, "waited": self._count.waited}

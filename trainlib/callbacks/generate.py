@@ -8,6 +8,7 @@ __all__ = ['SURVEYED', 'Generate']
 # %% ../../nbs/callbacks/generate.ipynb #a3f65e89
 import inspect
 import os
+import re
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -28,33 +29,64 @@ from ..loop.state import State
 from ..settings import whole
 from ..store.exhibits import captioned, encoded
 from ..tasks.sampling import Absent, Sampler, absences
-from ..tasks.tokens import CompoundTokens, Tokens, TokenTask
+from ..tasks.tokens import CompoundTokens, NextToken, Tokens, TokenTask
 
 # %% ../../nbs/callbacks/generate.ipynb #90d70174
-def _real_tokens(row: Any, task: Any) -> tuple[Tokens, int]:
-    "The tokens of a batch of one without their padding, and the longest input that the model is known to take."
-    more: tuple[Any, ...]
-    if is_packed_rows(row):  # its first sequence
-        ids, mask, more = row["input_ids"], (row["position_ids"] == 0).cumsum(1) == 1, ()
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+
+
+def _scored(row: Any, ids: Tensor) -> Tensor:
+    "Which of the `ids` of a batch of one the loss counts."
+    fields = dict(row) if isinstance(row, Mapping) else dict(enumerate(leaves(row)))
+    scored = torch.ones(ids.shape[1], dtype=torch.bool)
+    for name, field in fields.items():
+        if not isinstance(field, Tensor) or field.shape != ids.shape or ids.ndim != 2 or torch.equal(field, ids):
+            continue
+        if name in _LOSS_MASKS:
+            scored &= field[0] != 0
+        elif not field.is_floating_point() and (isinstance(name, int) or re.search("label|target", str(name))):
+            labels, counts = field[0], field[0] >= 0
+            is_shifted = (labels != ids[0])[counts].any() and (labels[:-1] == ids[0, 1:])[counts[:-1]].all()
+            scored &= torch.cat([counts[:1], counts[:-1]]) if is_shifted else counts
+    return scored
+
+
+def _real_tokens(row: Any, task: Any) -> tuple[Tokens, int, int]:
+    "The tokens of a batch of one without padding, the length of any question, and the longest input that is known."
+    more: tuple[Any, ...] = ()
+    positions = None
+    if isinstance(row, Mapping) and "input_ids" in row:
+        ids, mask, positions = row["input_ids"], row.get("attention_mask"), row.get("position_ids")
+        if mask is None and positions is None and isinstance(task, NextToken) and task.pad is not None:
+            mask = ids != task.pad
     elif isinstance(task, TokenTask):
-        ids, mask, more, _ = task._tokens(row)
-    elif isinstance(row, Mapping) and "input_ids" in row:
-        ids, mask, more = row["input_ids"], row.get("attention_mask"), ()
+        ids, mask, more, *_ = task._tokens(row)
     else:
-        ids, mask, more = leaves(row)[0], None, ()
+        ids, mask = leaves(row)[0], None
     if not isinstance(ids, Tensor) or ids.ndim < 2 or ids.is_floating_point():
         raise ValueError(f"there are no tokens to prompt with in {outline(row)}. Pass generate= and continuations=0.")
-    real = Tokens(ids.long(), None, more) if mask is None else Tokens(ids[:, mask[0] != 0].long(), mask, more)
-    return real, ids.shape[1] - isinstance(task, TokenTask)
+    scored = _scored(row, ids)
+    real = torch.ones_like(scored) if mask is None else mask[0] != 0
+    hidden = real.cumsum(0) == 0
+    if not isinstance(row, Mapping) and (ids[0, hidden] != ids[0, :1]).any():  # padding would be one id throughout
+        scored, real = scored & real, real | hidden
+    if positions is not None and positions.shape == ids.shape:
+        real &= ((positions[0] == 0) & real).cumsum(0) <= 1
+    question = int((scored[real].cumsum(0) == 0).sum())
+    if positions is not None and mask is None and question == 1:  # packing scores no sequence's first token
+        question = 0
+    return Tokens(ids[:, real].long(), mask, more), question, ids.shape[1] - isinstance(task, TokenTask)
 
 # %% ../../nbs/callbacks/generate.ipynb #1771ad93
 def _prompt(row: Any, task: Any, length: int | None, start: Tensor | None, built_in: bool) -> tuple[Any, int | None]:
     "A sample's first tokens, and the width of the validation batch. An unprompted sample has no `length`."
-    tokens, width = Tokens(None, None), None  # type: ignore[arg-type]
+    tokens, question, width = Tokens(None, None), 0, None  # type: ignore[arg-type]
     if row is not None and (length or built_in or isinstance(task, TokenTask)):
-        tokens, width = _real_tokens(row, task)
+        tokens, question, width = _real_tokens(row, task)
     ids: Any = None if tokens.ids is None else tokens.ids[:, : length or 1]
-    if not length and start is not None:
+    if length and question:
+        ids = tokens.ids[:, :question][:, -length:]
+    elif not length and start is not None:
         features = (len(task.features),) if isinstance(task, CompoundTokens) else ()
         ids = start.long().reshape(1, -1, *features)
     elif not length and not built_in:
@@ -76,6 +108,9 @@ def _read(state: State, samples: int, continuations: int, built_in: bool) -> tup
             absent = absences(task, torch.cat([_real_tokens(row, task)[0].ids[0] for row in rows]))
     else:
         rows = state.val_samples(wanted)
+    if continuations and rows and is_packed_rows(rows[0]):
+        rows = state.val_samples(max(wanted, SURVEYED))
+        rows = [row for row in rows if _real_tokens(row, task)[1]] or rows
     if len(rows) < continuations:
         state.log(f"Generate has {len(rows)} validation samples to continue, not {continuations}.", show=True)
     return rows[:wanted], absent
@@ -119,7 +154,8 @@ every
 samples
     How many to draw unprompted.
 continuations
-    How many validation samples to continue.
+    How many validation samples to continue. Where `labels`, `completion_mask` or `assistant_masks`
+    mark an answer, the prompt ends before it.
 generate
     Your own `generate(model, prompt, *more)`. None is the built-in sampler.
 start
@@ -127,7 +163,7 @@ start
 end
     The id to stop at, if any.
 prompt_tokens
-    The most tokens in a prompt.
+    The most tokens in a prompt: a sample's first, or the last before its answer.
 new_tokens
     The most after it.
 temperature

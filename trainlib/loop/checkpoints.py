@@ -192,9 +192,8 @@ class Checkpoints:
     def _rewind_record(self, state: dict[str, Any]) -> None:
         record, step, rows = self.record, state["step"], state["rows"]
         # best.pt outlives a rollback, and a kill may have come between the snapshot and run.json.
-        bests = [self.world.from_main(self.snapshots.best), state.get("best") and Best(**state["best"])]
-        better = max if self.settings.maximize else min
-        record.info.best = self.snapshots.best = better(filter(None, bests), key=lambda b: b.value, default=None)
+        saved = Best(**state["best"]) if state.get("best") and record.info.keeps_best else None
+        record.info.best = self.snapshots.best = self.world.from_main(self.snapshots.best) or saved
         if self.world.is_main and (record.step < step or len(record.rows) < rows):
             warnings.warn(f"the record of {record.path} has lost rows. Training is not affected.", stacklevel=2)
         self.snapshots.drop_after(step)

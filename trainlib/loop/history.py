@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .prepare import Parts
+from ..store.best import beats
 from ..store.record import Record
 from ..store.run_info import Best
 
@@ -115,14 +116,14 @@ class History:
         if info.monitor in info.recorded:  # perhaps in the main process alone
             self.row.update(self.world.from_main(self.row))
         if (value := self.row.get(info.monitor)) is not None:
-            self.schedule.observe(value, self.recipe.maximize)
+            self.schedule.observe(value, bool(self.recipe.maximize))
         if value is None or not math.isfinite(value):
             self._warn_once(value)
             return False
-        sign = -1 if self.recipe.maximize else 1
-        if info.best and sign * value >= sign * info.best.value:
+        new = Best(info.monitor, value, self.progress.step)
+        if not info.keeps_best or not self.world.from_main(beats(self.record, new, info.best)):
             return False
-        info.best = Best(info.monitor, value, self.progress.step)  # like best.pt, it outlives a rollback
+        info.best = new  # like best.pt, it outlives a rollback
         return True
 
     def _warn_once(self, value: float | None) -> None:
