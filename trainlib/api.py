@@ -92,7 +92,7 @@ def train(
     metrics: Mapping[str, Any] | None = None,
     val_metrics: Mapping[str, Any] | None = None,
     monitor: str = Settings.monitor,
-    maximize: bool = False,
+    maximize: bool | None = None,
     steps: int | None = None,
     optimizer: Callable[..., Any] | str | None = None,
     lr_schedule: str | Mapping[str, Any] | Callable[[float], float] = Settings.lr_schedule,

@@ -16,7 +16,7 @@ model
 train
     A dataset, a `DataLoader`, a stream or `(X, y)`.
 val
-    The same, or a dict of named sets. With None, the training loss is monitored.
+    The same, or a dict of named sets. With None there is no best, and "best" means the last weights.
 loss_fn
     Called as `loss_fn(model(*batch[:-1]), batch[-1])`. With None, `model(*batch)` returns
     `(predictions, loss)`. Shapes (n, 1) and (n,) are paired row by row.
@@ -56,7 +56,8 @@ val_metrics
 monitor
     The column of the history that `best.pt`, "plateau" and `EarlyStopping` follow.
 maximize
-    Whether more of `monitor` is better.
+    Whether more of `monitor` is better. None knows for a loss, an accuracy and the metrics of trainlib
+    and torchmetrics, and refuses any other.
 run_valid_every_iters
     Samples between validations. None is 20 a run, or one an epoch if that is more. "auto" spends
     about a tenth of the work on them. The last step always has one.

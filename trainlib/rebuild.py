@@ -24,16 +24,19 @@ from .base.distributed import local_rank
 from .base.weights import own_name
 from .callbacks.spike_guard import SpikeGuard
 from .callbacks.tracking import Reporter
+from .callbacks.worst_cases import WorstCases
 from .errors import RunError
 from .loop.call import Asked, Call, Origin
+from .loop.callback import overrides
 from .loop.fork import check_fixed, check_length
 from .loop.signals import stopped_run
 from .loop.steering import check_skip, checked
 from .settings import LEFT_OUT
 from .step.groups import loss_parameters
+from .store.best import ZERO, best_until
 from .store.change_log import STEERABLE
 from .store.folder import folder_at
-from .store.lineage import parent_of
+from .store.lineage import parent_of, stored_best
 from .store.record import Outcome, Record
 from .store.run_info import RunInfo, read_info
 from .views.formatting import duration
@@ -82,8 +85,8 @@ def _check_losses(parent: Record, rebuilt: Record, start: int, step: int) -> Non
         )
 
 
-def _rebuild(call: Call, parent: Record, origin: Origin, step: int, execute: Callable[[Call], Path]) -> Path:
-    "The folder of a run that has stopped at `step`."
+def _rebuild(call: Call, parent: Record, origin: Origin, step: int, execute: Callable[[Call], Path]) -> Record:
+    "A run that has stopped at `step`."
     speaks = not local_rank()
     if speaks and not call.settings.quiet:
         seconds = parent.at(step).seconds - (parent.at(origin.step).seconds if origin.step else 0)
@@ -103,9 +106,7 @@ def _rebuild(call: Call, parent: Record, origin: Origin, step: int, execute: Cal
         raise RunError(
             f"a callback ended the replay at step {rebuilt.reached}, where the run went on. Pass the run's own."
         )
-    if speaks:
-        _check_losses(parent, rebuilt, origin.step, step)
-    return rebuilt.path
+    return rebuilt
 
 
 def _tidy(root: Path) -> None:
@@ -147,7 +148,10 @@ def _is_whole(snapshot: Path) -> bool:
 
 def _check_early(call: Call, parent: Record, step: int) -> None:
     "Refuse before a long replay what can be seen from the arguments."
-    settings, names = call.settings, ("bs", "monitor", "maximize")
+    settings, names = (
+        call.settings.with_values({"maximize": parent.info.settings["maximize"]}),
+        ("bs", "monitor", "maximize"),
+    )
     check_fixed({name: parent.info.settings[name] for name in names}, {name: getattr(settings, name) for name in names})
     check_skip(set(settings.skip) - parent.changes.skipped(), math.inf, step)
     if settings.steps not in (None, parent.info.settings["steps"]):
@@ -172,6 +176,36 @@ def _nearest(parent: Record, step: int) -> int:
     raise ValueError(
         f"{shown} has no snapshot up to step {step}. It can be forked from step {min(steps, default='none')} on."
     )
+
+
+def _saves_what_it_scores(call: Call, parent: RunInfo) -> bool:
+    "Whether a validation's snapshot is all that its best needs: no callback brings weights or cases, or may change any."
+    callbacks = call.settings.callbacks
+    users = [each for each in callbacks if not type(each).__module__.startswith("trainlib.")]
+    return (
+        call.settings.named().get("callbacks") == parent.objects.get("callbacks")
+        and not any(isinstance(each, WorstCases) or overrides(each, "validation_weights") for each in callbacks)
+        and not any(overrides(each, hook) for each in users for hook in ("on_validation", "on_epoch"))
+    )
+
+
+def _with_best(call: Call, parent: Record, origin: Origin, step: int, execute: Callable[[Call], Path]) -> Origin:
+    "`origin`, with the way to the best weights up to `step`, if the parent has since replaced them."
+    if stored_best(parent, step) or not (best := best_until(parent, step)):
+        return origin
+    latest = best.step if _saves_what_it_scores(call, parent.info) else best.step - 1
+
+    def starting(start: int) -> Origin:
+        return replace(origin, step=start, best=best if start == best.step else None)
+
+    if origin.step <= latest:  # they are on the way to the step
+        return starting(origin.step)
+    with suppress(ValueError, RunError):  # no snapshot is that old, or this call cannot replay the parent
+        rebuilt = _rebuild(call, parent, starting(_nearest(parent, latest)), best.step, execute)
+        if (found := rebuilt.info.best) and math.isclose(found.value, best.value, rel_tol=0.01, abs_tol=ZERO):
+            return replace(origin, best_from=rebuilt.path)
+        files.remove(rebuilt.path)
+    return origin
 
 
 def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -> Path:
@@ -200,15 +234,21 @@ def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -
     _check_early(call, parent, at.step)
     origin = Origin(at.path, _nearest(parent, at.step), passed_over)
     try:
+        own = replace(
+            own, root=call.root, settings=replace(own.settings, quiet=call.settings.quiet, save=call.settings.save)
+        )
+        if "val" not in asked.given:
+            origin = _with_best(own, parent, origin, at.step, execute)
         if origin.step < at.step:
-            as_asked = replace(own.settings, quiet=call.settings.quiet, save=call.settings.save)
-            rebuilt = _rebuild(replace(own, root=call.root, settings=as_asked), parent, origin, at.step, execute)
-            origin = Origin(rebuilt, at.step, passed_over, is_rebuilt=True)
+            start, rebuilt = origin.step, _rebuild(own, parent, origin, at.step, execute)
+            origin = Origin(rebuilt.path, at.step, passed_over, is_rebuilt=True)
+            if not local_rank():
+                _check_losses(parent, rebuilt, start, at.step)
         settings = replace(call.settings, resume=False)
         return execute(replace(call, settings=settings, origin=replace(origin, parent=known)))
     except BaseException:
-        if origin.is_rebuilt:
-            files.remove(origin.run)
+        for replay in origin.replays():
+            files.remove(replay)
         raise
     finally:
         _tidy(call.root)

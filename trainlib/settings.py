@@ -114,12 +114,14 @@ class Recipe:
     metrics: Mapping[str, Any] | None = None
     val_metrics: Mapping[str, Any] | None = None
     monitor: str = "val_loss"
-    maximize: bool = False
+    maximize: bool | None = None  # a bool once the monitor is known
     callbacks: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         _check_counts(self, steps=1, seed=0)
-        _check_flags(self, "drop_last", "maximize")
+        _check_flags(self, "drop_last")
+        if self.maximize is not None:
+            _check_flags(self, "maximize")
         one_of("on_error", self.on_error, ("raise", "skip"))
         warmup = amount("warmup_steps", self.warmup_steps, zero=True)
         clip = None if self.clip_gradient_norm in (None, 0, math.inf) else self.clip_gradient_norm

@@ -26,7 +26,7 @@ from ..base import files
 from ..base.rng import derive
 from ..settings import LEFT_OUT, Settings
 from ..store.folder import folder_at
-from ..store.run_info import RunInfo, read_info
+from ..store.run_info import Best, RunInfo, read_info
 
 # %% ../../nbs/loop/call.ipynb #f80a8716
 @dataclass(frozen=True)
@@ -53,6 +53,11 @@ class Origin:
     passed_over: list[int]  # in the parent, after rollbacks
     parent: dict[str, Any] | None = None  # for `run.json`. None in a replay, which only rebuilds a step
     is_rebuilt: bool = False  # whether `run` is such a replay, to be deleted once it has been read
+    best: Best | None = None  # of the shared past, if the snapshot has those very weights
+    best_from: Path | None = None  # or else a replay whose best.pt has them, to be deleted too
+
+    def replays(self) -> list[Path]:
+        return [self.run] * self.is_rebuilt + ([self.best_from] if self.best_from else [])
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from .resume import Target
 from .steering import Steering
 from ..store.change_log import Change, Changes
 from ..store.folder import all_snapshots
-from ..store.lineage import share_frozen
+from ..store.lineage import INHERITED, share_frozen
 from ..store.run_info import TRAINING, RunInfo
 from ..store.snapshots import read_snapshot
 from ..store.weight_files import read_frozen
@@ -165,16 +165,19 @@ class Fork:
             record.info.best = checkpoints.snapshots.best = None
             if record.writes:
                 files.remove(record.path / "best.pt")
+                files.remove(record.path / INHERITED)
         if "trainable" in self.differing:
             record.rates.rows = []
         checkpoints.restore(_fitted(state, self.parts, self.differing))
         checkpoints.recovery.load_state_dict(state["recovery"])
         checkpoints.saved = None  # this folder has no snapshot yet
+        if self.origin.best and checkpoints.history.row and "val" not in self.differing:
+            record.info.best = self.origin.best
+            checkpoints.write_weights({"best.pt": None})
         for name, value in state["steering"].items():  # groups that were made anew are as the run began
             steering.apply(name, value)
         self._list_changes(checkpoints, steering)
-        if self.origin.is_rebuilt and record.writes:
-            replay = self.origin.run
+        for replay in self.origin.replays() if record.writes else ():
             files.remove(replay)
             with suppress(OSError):  # another replay is using it
                 replay.parent.rmdir()

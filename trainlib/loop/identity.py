@@ -18,7 +18,7 @@ from torch import nn
 from ..base.distributed import World
 from ..base.files import shown
 from ..base.setting_values import flat
-from ..base.weights import own_name, shapes, warn_if_merged, warn_of_scales
+from ..base.weights import check_adapters, own_name, shapes
 from ..data.fingerprints import Fingerprints
 from ..errors import ResumeError
 from .prepare import Parts
@@ -145,8 +145,7 @@ def warn_of_another_model(path: Path, old: RunInfo, new: RunInfo, model: nn.Modu
             "For a new run, leave resume out, or give each trial a checkpoint_path of its own.",
             stacklevel=2,
         )
-    warn_of_scales(model, old.summary.get("adapter_scales"))
-    warn_if_merged(model)
+    check_adapters(model, old.summary)
 
 
 def warn_of_changes(old: RunInfo, new: RunInfo) -> None:

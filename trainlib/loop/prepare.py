@@ -27,6 +27,7 @@ from ..data.plan import Plan
 from ..data.readers import Reading
 from ..data.tables import check_same_columns
 from ..errors import Failure, ShardError, never
+from .monitor import direction
 from ..remote.remote_folder import obtained
 from ..settings import LEFT_OUT, Settings
 from ..step.cases import own_losses
@@ -92,6 +93,8 @@ class Parts:
         self._begun: Iterator[Batch] | None = None
         undo.enter_context(torch.enable_grad())
         self._open_data(undo, data, val, stopping)
+        more = self.old.settings.get("maximize", direction(self.settings, self.evaluator.feeds))
+        self.settings = engine.settings = self.settings.with_values({"maximize": more})
         self._make_plan(length or Length())
         self._prepare_model(undo, resumes)
         if not resumes:

@@ -35,13 +35,13 @@ from trainlib.loop.identity import (
     warn_of_another_model,
     warn_of_changes,
 )
+from .monitor import choose_monitor
 from .prepare import Length, Parts
 from .repeating import going_on, waiting_run_notice
 from .signals import Interrupts
 from .steering import check_skip, mixes_decay
 from ..step.groups import loss_parameters
 from ..step.model_cost import sizes
-from ..step.trial import choose_monitor, warn_of_surprises
 from ..store.change_log import Changes, requests
 from ..store.folder import ERROR_FILE, STOP_FILE, Lock, folder_at, remove_partials, snapshot_files
 from ..store.lineage import copy_past
@@ -124,8 +124,7 @@ class Target:
         if settings.monitor in old.recorded:
             monitor, is_recorded = settings.monitor, True
         else:
-            may_record = any(not type(each).__module__.startswith("trainlib.") for each in settings.callbacks)
-            monitor, is_recorded = choose_monitor(settings.monitor, parts.train_names, parts.val_names, may_record)
+            monitor, is_recorded = choose_monitor(settings, parts.train_names, parts.val_names)
         columns = [f"train_{name}" for name in parts.train_names or ()] + [f"val_{name}" for name in parts.val_names]
         found = identity(parts, old)
         old.identity = old.identity_for(found)  # what an earlier format did not record is taken to match
@@ -194,7 +193,6 @@ class Target:
             if world.is_main:
                 warn_of_changes(old, new)
         if world.is_main:
-            warn_of_surprises(self.settings, new.monitor, bool(new.sets))
             warn_of_full_disk(path or self.call.root, new, begun=self.resumes)
         return False
 
@@ -243,7 +241,7 @@ class Target:
             if self.path and not self.resumes:
                 files.remove(path / "frozen")
             if origin:
-                copy_past(origin.run, path, origin.step, first_info(self.settings), origin.parent)
+                copy_past(origin.run, path, origin.step, first_info(self.settings), origin.parent, origin.best_from)
         info = None if self.resumes else first_info(self.settings)
         record = Record(self.world.from_main(path), info, writes=is_main)
         record.notices.clear()

@@ -25,9 +25,8 @@ from .steering import Steering, checked
 from ..settings import Recipe, Settings
 from ..step.cases import Case, each_case, first_samples
 from ..store.exhibits import write_exhibit
-from ..store.folder import folder_at
 from ..store.record import Record
-from ..store.weight_files import load_weights
+from ..store.weight_files import file_name, load_weights, weight_file
 from ..tasks.base import Task
 
 T = TypeVar("T")
@@ -104,7 +103,7 @@ class State:
     @property
     def maximize(self) -> bool:
         "Whether more of the `monitor` is better."
-        return self.settings.maximize
+        return bool(self.settings.maximize)
 
     @property
     def recorded(self) -> Record:
@@ -292,11 +291,13 @@ class State:
         Parameters
         ----------
         name
-            The file's name, such as "ema.pt".
+            The name to load it by, such as "swa", which is the file `swa.pt`.
         weights
             Tensors to write in place of the model's own, by `state_dict` key. None replaces none.
         """
-        self._checkpoints.write_weights({name: weights})
+        if file_name(name) == "best.pt" and self._record.info.keeps_best:
+            raise ValueError(f"best.pt has the weights with the best {self.monitor}. Save these under another name.")
+        self._checkpoints.write_weights({file_name(name): weights})
 
     def load_weights(self, name: str) -> bool:
         """Load a weight file of the run into the model. Returns whether there was one.
@@ -306,9 +307,9 @@ class State:
         Parameters
         ----------
         name
-            The file's name in the run, such as "best.pt".
+            Its name in the run, such as "best".
         """
         self._snapshots.writer.wait()
-        if found := self._world.from_main(folder_at(self.path).fetch(name).exists()):
-            load_own_state(self.model, load_weights(self.path / name))
-        return found
+        if file := self._world.from_main(weight_file(self.path, name)):
+            load_own_state(self.model, load_weights(file))
+        return file is not None

@@ -17,7 +17,7 @@ import torch
 from torch import Size, nn
 
 from ..base.torch_private import CPU_ATTENTION, CPU_RNN, CUDA_RNN, Counting, eager
-from ..base.weights import adapter_scales, uncompiled
+from ..base.weights import adapter_facts, uncompiled
 from ..data.batches import outline
 from .masters import narrow_ones
 from .optimizers import Optimizers
@@ -91,7 +91,7 @@ def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
         "model": type(uncompiled(model)).__name__,
         "layers": _layers(model),
         "saves_pretrained": hasattr(model, "save_pretrained"),
-        "adapter_scales": adapter_scales(model),
+        **adapter_facts(model),
         "trainable": sum(p.numel() for p in params if p.requires_grad),
         "frozen": sum(p.numel() for p in params if not p.requires_grad),
         "weight_bytes": _bytes([*params, *model.buffers()]),

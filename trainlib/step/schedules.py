@@ -213,7 +213,7 @@ class _StandIn(Optimizer):
 
 
 class TorchSchedule(Schedule):
-    def __init__(self, spec: Mapping[str, Any], plan: Plan, maximize: bool):
+    def __init__(self, spec: Mapping[str, Any], plan: Plan, maximize: bool | None):
         super().__init__("constant", plan.total, 0)
         for key in spec:
             one_of("a key of lr_schedule, beside 'torch',", key, ("torch", "every"))
@@ -232,7 +232,7 @@ class TorchSchedule(Schedule):
         self.listens = isinstance(scheduler, ReduceLROnPlateau)
         self.every = self.every or ("validation" if self.listens else "step")
         one_of('lr_schedule["every"]', self.every, ("validation",) if self.listens else ("step", "epoch", "validation"))
-        if self.listens and (scheduler.mode == "max") != self.maximize:
+        if self.listens and self.maximize not in (None, scheduler.mode == "max"):
             raise ValueError(
                 f"the scheduler has mode={scheduler.mode!r}, but maximize={self.maximize}. Make them agree."
             )

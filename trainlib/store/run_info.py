@@ -92,6 +92,12 @@ class RunInfo:
     fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)  # of each set, by what messages call it
     summary: dict[str, Any] = field(default_factory=dict)  # the model's sizes, and what the trial found
 
+    @property
+    def keeps_best(self) -> bool:
+        "Whether the monitor is a score of the weights. The training loss, where it stands in for one, is not."
+        was_chosen = bool(self.sets) and self.monitor == self.settings.get("monitor")
+        return was_chosen or self.monitor in self.recorded or self.monitor.startswith("val_")
+
     def identity_for(self, now: dict[str, Any]) -> dict[str, Any]:
         "What a call whose identity is `now` must match, to go on from this run."
         return upgraded_identity(self.rules, self.identity, now)
@@ -118,7 +124,7 @@ def read_info(run: Path) -> RunInfo:
         info = RunInfo(**{each.name: stored[each.name] for each in fields(RunInfo) if each.name in stored})
         labelled = read_label(run / "best.pt").get("best")
         best = labelled if labelled and labelled["monitor"] == info.monitor else stored["best"]
-        info.best = best and Best(**best)
+        info.best = Best(**best) if best and info.keeps_best else None
         info.groups = [Group(**group) for group in stored.get("groups", ())]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise RunError(f"{run / 'run.json'} is damaged, or is not trainlib's. Weight files still load.") from error

@@ -119,8 +119,8 @@ def results(record: Record) -> dict[str, float]:
 
 def ranking(records: dict[str, Record]) -> tuple[str, list[str]]:
     "The column that judges the runs, and their names from the best down."
-    infos = [record.info for record in records.values()]
-    aims = Counter((info.best.monitor, info.settings["maximize"]) for info in infos if info.best)
+    infos = [record.info for record in records.values() if record.info.best or record.rows]
+    aims = Counter((info.monitor, info.settings["maximize"]) for info in infos if info.best or not info.keeps_best)
     if not aims:
         return "", []
     (monitor, maximize), _ = aims.most_common(1)[0]
@@ -375,7 +375,7 @@ def compare(
 ) -> Comparison:
     """Show runs side by side: their curves, their results, and what differs between them.
 
-    Results are those of each run's best validation, and runs are ranked by what most of them monitor.
+    Results are those of each run's best validation, or without one its last row, and runs are ranked by what most of them monitor.
     The result shows itself, and has `best` (a `Run`), `table` (a DataFrame), `plot()` and `partings`.
 
     Parameters

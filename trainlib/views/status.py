@@ -35,7 +35,7 @@ def _troubles(record: Record) -> list[str]:
 
 
 def _best_text(record: Record, best: Best) -> str:
-    "A fork has no `best.pt` of a shared validation that its parent later bettered."
+    "A fork lacks the best weights of the shared past if it has another validation set, or they could not be rebuilt."
     sign, parent = -1 if record.info.settings.get("maximize") else 1, record.info.parent
     shared = [row.get(best.monitor, math.nan) for row in record.rows if parent and row["step"] <= parent["step"]]
     since = " since the fork" if any(sign * value < sign * best.value for value in shared) else ""
@@ -67,8 +67,10 @@ def status_line(record: Record, has_model: bool = True) -> str:
 
 # %% ../../nbs/views/status.ipynb #b157b173
 def best_row(record: Record) -> dict[str, float]:
-    "It is empty if there is no best, or a rollback has taken the row."
+    "The last row where nothing scores the weights. It is empty if there is no best yet, or a rollback has taken it."
     best = record.info.best
+    if not best and not record.info.keeps_best and record.rows:
+        return record.rows[-1]
     return next((row for row in record.rows if best and row["step"] == best.step), {})
 
 # %% ../../nbs/views/status.ipynb #059687ff
