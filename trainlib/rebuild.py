@@ -179,7 +179,7 @@ def _nearest(parent: Record, step: int) -> int:
 
 
 def _saves_what_it_scores(call: Call, parent: RunInfo) -> bool:
-    "Whether a validation's snapshot is all that its best needs: no callback brings weights or cases, or may change any."
+    "Whether a validation's snapshot is all that a best needs: no callback has weights or cases, or may change any."
     callbacks = call.settings.callbacks
     users = [each for each in callbacks if not type(each).__module__.startswith("trainlib.")]
     return (

@@ -13,7 +13,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from ..base.files import partial_name
+from ..base.files import partial_name, rename
 
 # %% ../../nbs/store/links.ipynb #413cb036
 LIST = ".links"
@@ -58,7 +58,7 @@ def link(file: Path) -> None:
                 listed.write(_entry(file) + b"\n")
         except OSError:
             partial.symlink_to(file.relative_to(root))
-        os.replace(partial, name)
+        rename(partial, name)
     partial.unlink(missing_ok=True)
 
 

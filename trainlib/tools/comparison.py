@@ -375,7 +375,8 @@ def compare(
 ) -> Comparison:
     """Show runs side by side: their curves, their results, and what differs between them.
 
-    Results are those of each run's best validation, or without one its last row, and runs are ranked by what most of them monitor.
+    Results are those of each run's best validation, or of the last row of a run without validation.
+    Runs are ranked by what most of them monitor.
     The result shows itself, and has `best` (a `Run`), `table` (a DataFrame), `plot()` and `partings`.
 
     Parameters
