@@ -71,13 +71,28 @@ def _replay_call(call: Call, parent: Record, origin: Origin, step: int) -> Call:
 
 
 def _check_losses(parent: Record, rebuilt: Record, start: int, step: int) -> None:
+    "Rounding makes a replay drift away by degrees. One that is far off at once is of another run."
     then, now = (record.steps(start)["loss"][: step - start] for record in (parent, rebuilt))
-    if differing := np.flatnonzero((then != now) & ~(np.isnan(then) & np.isnan(now))).tolist():
-        first, most = differing[0], np.nan_to_num(abs(then - now)[differing], nan=np.inf).max()
+    differing = np.flatnonzero((then != now) & ~(np.isnan(then) & np.isnan(now))).tolist()
+    if not differing:
+        return
+    first = differing[0]
+    text = (
+        f"the replay differs from {files.shown(parent.path)} from step {start + first + 1} on: the loss there is "
+        f"{now[first]:.9g} and was {then[first]:.9g}."
+    )
+    rounding = (1e-3 if parent.info.precision == "fp32" else 2e-2) * max(abs(then[first]), np.median(abs(then)))
+    if not abs(now[first] - then[first]) <= rounding:
+        if local_rank() is None:  # or else other processes may still be reading it
+            files.remove(rebuilt.path)
+        raise RunError(
+            f"{text} So step {step} cannot be rebuilt with this code, data and device. Pass the run's own, or fork at "
+            f"step {start}, which has a snapshot."
+        )
+    if not local_rank():
         warnings.warn(
-            f"the replay differs from {files.shown(parent.path)} from step {start + first + 1} on: the loss there is "
-            f"{now[first]:.9g} and was {then[first]:.9g}, and it is off by up to {most:.2g}. The code, the data or the "
-            f"hardware is not the same, or a GPU ran without deterministic=True. The fork goes on from the replay.",
+            f"{text} Other hardware rounds otherwise, and so does a GPU without deterministic=True. "
+            "The fork goes on from the replay.",
             stacklevel=2,
         )
 
@@ -103,8 +118,7 @@ def _rebuild(call: Call, parent: Record, origin: Origin, step: int, execute: Cal
         raise RunError(
             f"a callback ended the replay at step {rebuilt.reached}, where the run went on. Pass the run's own."
         )
-    if speaks:
-        _check_losses(parent, rebuilt, origin.step, step)
+    _check_losses(parent, rebuilt, origin.step, step)
     return rebuilt.path
 
 

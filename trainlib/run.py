@@ -34,6 +34,7 @@ from .base import files
 from .base.docstrings import completed
 from .base.urls import local_path, url_of
 from .base.weights import load_own_state, warn_if_merged, warn_of_scales
+from .data.encoding import remember
 from .errors import RunError, never
 from .loop.replay import replay
 from .loop.steering import checked
@@ -45,6 +46,7 @@ from .store.change_log import request
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written_here
 from .store.import_export import named_weights, write_pretrained, write_safetensors
 from .store.record import Record
+from .store.stored_encoding import encoding_metadata
 from .views.forecast import Forecast, forecast
 from .views.live import live, shown_in_this_cell
 from .views.report import Report
@@ -359,13 +361,14 @@ class Run:
         Parameters
         ----------
         model
-            A model of the same shapes. It is not put in eval mode.
+            A model of the same shapes. It is not put in eval mode. It learns the columns of the run's table.
         """
         if not isinstance(model, nn.Module):
             raise TypeError(f'load takes the model first, as in run.load(model, "best"), not a {type(model).__name__}.')
         warn_of_scales(model, self._info.summary.get("adapter_scales"))
         warn_if_merged(model)
         load_own_state(model, named_weights(self.path, name, self.step))
+        remember(model, self._info.encoding)
         return model
 
     @completed(_WEIGHT_ARGUMENTS)
@@ -394,7 +397,7 @@ class Run:
             warnings.warn(
                 "only the weights are written. For a folder that from_pretrained loads, pass model=.", stacklevel=2
             )
-        write_safetensors(weights, path)
+        write_safetensors(weights, path, encoding_metadata(self._info.encoding))
         return path
 
     def replay(

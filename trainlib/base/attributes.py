@@ -196,6 +196,7 @@ class _Whole:
 # %% ../../nbs/base/attributes.ipynb #9eff55f2
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _OF_MODULES = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "_optimizer", "visual"}  # a run lends the last two
+_OF_MODULES |= {"_encoding"}  # which `run.json` has
 _OF_MODULES |= {"_flat_weights", "_flat_weight_refs"}  # which follow an RNN's parameters
 _OF_SHARDS = frozenset({"_store", "_reader", "_numbering"})
 _DICTS = dict, OrderedDict, defaultdict, Counter

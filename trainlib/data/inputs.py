@@ -23,7 +23,7 @@ from ..base.attributes import generators_in
 from ..base.distributed import World
 from ..base.rng import derive, seed_all, seed_generator
 from ..base.trees import leaves
-from .batches import Batch, checksum, is_column, take
+from .batches import Batch, checksum, is_column, outline, take
 from .buckets import Buckets
 from .changes import Changes
 from .collation import Fields, fields_taken
@@ -144,10 +144,11 @@ class LoaderFeed(Feed):
         rows = [len(f) for f in leaves(data, is_column) if is_column(f) or getattr(f, "shape", ()) != ()]
         planned = min(bs, self.samples - i * bs) if self.samples and i * bs < self.samples else bs
         size = rows[0] if len(set(rows)) == 1 and planned not in rows else planned
-        if self.most and self.loader.collate_fn is not default_collate:
-            self._warn_once(
-                "has its own __iter__ and collate_fn, so micro_bs cuts its finished batches by rows. For any other "
-                "layout, move the code of __iter__ into the collate_fn, and pass a plain DataLoader."
+        if self.most and self.loader.collate_fn is not default_collate and set(rows) != {size}:
+            raise ValueError(
+                f"{self.loading.name} has its own __iter__, so its finished batches can only be cut by rows, but "
+                f"one of {size} samples is {outline(data)}. Move the code of __iter__ into the collate_fn, and pass a "
+                "plain DataLoader."
             )
         return Batch(data, size, feed=self, origin=data, of=size)
 

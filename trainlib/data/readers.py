@@ -269,6 +269,7 @@ class Reading:
     follows_loader: bool = True  # whether a stream in a DataLoader comes as that would yield it
     kept_block: int = 1  # how many of a stream's own batches are read at once
     strict: bool = True  # whether data that is ambiguous, or would be left out, is refused
+    step_samples: int | None = None  # what each of a stream's own batches counts as. None is `bs`
 
 
 # What a block holds: samples to be mixed, lists of the samples of a step, or the stream's own batches.

@@ -7,7 +7,6 @@ __all__ = ['STREAMS', 'Sources', 'is_noted', 'samples_in', 'SamplesUnknown', 'No
 
 # %% ../../nbs/data/step_samples.ipynb #7d9e5f43
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -173,8 +172,3 @@ class Samples:
             raise NoSuchNames(f"the samples of a {type(dataset).__name__} have no keys. Use their indices.")
         self._data(step, "keys")
         return [dataset._key(row) for row in unwrapped(outer, np.array(self.indices(step)))[1].tolist()]
-
-    def warn_of_bad(self) -> None:
-        if count := self.record.info.bad_samples:
-            text = f"this run passed over bad samples ({count:,}), which log.txt names. A step lists them all the same."
-            warnings.warn(text, stacklevel=4)

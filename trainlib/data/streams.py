@@ -10,7 +10,7 @@ import copy
 import itertools
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -506,17 +506,27 @@ class OrderedFeed(StreamFeed):
 ANY_SIZE = 2**31
 
 
+def _size_of_batch(data: Any) -> int | None:
+    if (rows := rows_of(data)) is not None:
+        return rows
+    fields = leaves(data["labels"] if isinstance(data, Mapping) and "labels" in data else data, is_column)
+    sized = [field for field in fields if isinstance(field, Sized) and getattr(field, "ndim", 1)]
+    return next((len(field) for field in reversed(sized) if not isinstance(field, str | bytes)), 0) or None
+
+
 class KeptFeed(StreamFeed):
     items = "batches"
     is_uneven = True
 
-    def __init__(self, dataset: Any, loading: Loading, *more: Any):
+    def __init__(
+        self, dataset: Any, loading: Loading, epochs: Any = None, reading: Reading | None = None, loader: Any = None
+    ):
         if loading.drop_last:
             raise ValueError(f"{loading.name} keeps its batches, so drop_last=True cannot act on it. Leave it out.")
-        super().__init__(dataset, replace(loading, bs=ANY_SIZE), *more)
+        super().__init__(dataset, replace(loading, bs=ANY_SIZE), epochs, reading, loader)
         self.bs = loading.bs
+        self.step_samples = (reading or Reading()).step_samples or loading.bs
         self.samples = getattr(dataset, "total_samples", None)
-        self.first_sizes: list[int] = []
         if self.samples is not None and self.stream.length is None:
             raise ValueError(
                 f"{loading.name} keeps its batches, so total_samples does not say where it ends. "
@@ -525,7 +535,7 @@ class KeptFeed(StreamFeed):
 
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:
         steps = self.stream.epoch_steps(steps)
-        samples = self.bs * steps if self.samples is None else whole("total_samples", self.samples, steps)
+        samples = self.step_samples * steps if self.samples is None else whole("total_samples", self.samples, steps)
         size, more = divmod(samples, steps)
         return [StepSizes([(size + 1, more), (size, steps - more)], at_most=ANY_SIZE)]
 
@@ -546,39 +556,14 @@ class KeptFeed(StreamFeed):
         if (n := rows_of(data)) == 0:
             return Batch(None, 0, error=ValueError(f"{loading.name} gave a batch of no samples. Leave those out."))
         if loading.processes == 1 and self.most is None:
-            if n is None:
-                self.loading.warn_once(
-                    f"the fields of a batch of {loading.name} have no common length: {outline(data)}. Means over "
-                    f"batches will weigh it as bs={self.bs} samples. Put the batch dimension first in each field.",
-                    "rows",
-                )
-            return Batch(data, n or self.bs)
+            return Batch(data, _size_of_batch(data) or self.bs)
         return self._rows(data, share(n or 0, loading.rank, loading.processes))
 
     def _cut(self, samples: list[Any], seed: int, mark: Any = None) -> Batch:
-        return replace(super()._cut(samples, seed, mark), of=rows_of(samples[0]) or self.bs)
+        return replace(super()._cut(samples, seed, mark), of=_size_of_batch(samples[0]) or self.bs)
 
     def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
         return self._rows(batch.origin[0][0], rows)
-
-    def epoch(self, epoch: int, start: int, stop: int) -> Iterator[Batch]:
-        enough = min(self.stream.length or stop, 16)
-        for batch in super().epoch(epoch, start, stop):
-            if self.samples is None and len(self.first_sizes) < enough:
-                self.first_sizes.append(batch.of)
-                if len(self.first_sizes) == enough:
-                    self._check_bs(self.first_sizes)
-            yield batch
-
-    def _check_bs(self, sizes: list[int]) -> None:
-        are_even = len(set(sizes[:-1])) == 1
-        usual = sizes[0] if are_even else round(sum(sizes) / len(sizes))
-        if usual != self.bs and (are_even or not 2 / 3 < usual / self.bs < 3 / 2):
-            self.loading.warn_once(
-                f"each batch of {self.loading.name} counts as bs={self.bs} in run.samples and the *_every_iters, but "
-                f"the first ones hold about {usual} samples. Pass bs={usual}, or set dataset.total_samples.",
-                "bs",
-            )
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"data length": self.samples, "batches": self.stream.length, "data order": "kept"}

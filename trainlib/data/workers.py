@@ -312,12 +312,11 @@ def _holds_device_tensors(roots: Iterable[Any]) -> bool:
 
 def worker_count(asked: int | None, would_help: bool, *data: Any) -> int:
     "How many workers load `data`, which is a dataset and its `collate_fn`."
-    if asked and not CAN_FORK:
-        warnings.warn("the data is loaded without workers, since this platform cannot fork.", stacklevel=2)
+    if not CAN_FORK:
         return 0
     if asked is not None:
         return asked
-    if not would_help or not CAN_FORK or multiprocessing.current_process().daemon or _holds_device_tensors(data):
+    if not would_help or multiprocessing.current_process().daemon or _holds_device_tensors(data):
         return 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(0, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))

@@ -7,10 +7,11 @@ __all__ = ['Length', 'Parts', 'rehearsal', 'steps_of']
 
 # %% ../../nbs/loop/prepare.ipynb #bd127a88
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 from weakref import proxy
 
@@ -19,13 +20,15 @@ from torch import Tensor, nn
 
 from ..base.clock import Clock
 from ..base.restoring import swapped
-from ..data.batches import Batch
+from ..data.batches import Batch, Pieces
 from ..data.collation import padding_facts
 from ..data.curriculum import CurriculumFeed, with_curriculum
+from ..data.encoding import Encoding, encoding_of, remember, target_place
 from ..data.inputs import open_feed
 from ..data.plan import Plan
 from ..data.readers import Reading
-from ..data.tables import check_same_columns
+from ..data.streams import KeptFeed
+from ..data.tables import encoding_for
 from ..errors import Failure, ShardError, never
 from ..remote.remote_folder import obtained
 from ..settings import LEFT_OUT, Settings
@@ -43,6 +46,7 @@ from ..step.step import Stepper, StepResult, TaskWithStep
 from ..step.trial import try_single_sample, try_training_batch
 from ..store.import_export import init_from
 from ..store.run_info import RunInfo
+from ..store.stored_encoding import encoding_at
 from ..tasks.base import LossError, moment_of
 
 # %% ../../nbs/loop/prepare.ipynb #efa6fa1f
@@ -91,19 +95,28 @@ class Parts:
         self._is_validating = False
         self._begun: Iterator[Batch] | None = None
         undo.enter_context(torch.enable_grad())
-        self._open_data(undo, data, val, stopping)
-        self._make_plan(length or Length())
-        self._prepare_model(undo, resumes)
+        self.unless_accepted = undo.enter_context(ExitStack())  # undoes what only a run that begins may leave behind
+        self.unless_accepted.callback(remember, self.user_model, encoding_of(self.user_model))
+        source = None if resumes else getattr(self.settings.init_from, "path", self.settings.init_from)
+        with nullcontext() if source is None else obtained(source, "init_from") as weights:
+            known = self.old.encoding if resumes else encoding_at(weights) if weights else encoding_of(self.user_model)
+            self._remember(encoding_for(data, known, goes_on=resumes))
+            self._open_data(undo, data, val, stopping)
+            self._make_plan(length or Length())
+            self._prepare_model(undo, weights, resumes)
         if not resumes:
             check_tables(engine, data, val)
-            self._try_first_batch()
+            self._try_first_batch(length or Length())
         self.val_names = self.evaluator.trial()
         self._make_optimizers(undo, resumes)
         self._make_stepper(undo)
 
+    def _remember(self, encoding: Encoding) -> None:
+        for model in (self.user_model, self.engine.model):
+            remember(model, encoding)
+
     def _open_data(self, undo: ExitStack, data: Any, val: Any, stopping: Callable[[], bool]) -> None:
         engine, settings, name = self.engine, self.settings, "the data" if self.rehearses else "the training set"
-        check_same_columns(data, val)
         reading = Reading(**self.old.summary.get("reading", {}))
         feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model, reading=reading)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
@@ -128,13 +141,12 @@ class Parts:
         self.feed.most = self.engine.splitter(self.plan.largest_step).most
         self.schedule = schedule_for(self.settings, self.plan, self.old.identity.get("lr_schedule"))
 
-    def _prepare_model(self, undo: ExitStack, resumes: bool) -> None:
+    def _prepare_model(self, undo: ExitStack, weights: Path | None, resumes: bool) -> None:
         engine, recipe, model = self.engine, self.settings, self.user_model
         self.modes = Modes(undo, model, recipe)
         undo.enter_context(freezing(model, recipe))
-        if recipe.init_from is not None and not resumes:
-            with obtained(getattr(recipe.init_from, "path", recipe.init_from), "init_from") as path:
-                self.loaded = init_from(model, path)
+        if weights:
+            self.loaded = init_from(model, weights)
         engine.parallel.spread()
         self.modes.begin(engine.model)
         trained = recipe if self.old.trains_loss else replace(recipe, loss_fn=None, task=None)
@@ -144,12 +156,23 @@ class Parts:
             self.groups = engine.task.regrouped(self.groups, engine)
         if recipe.optimizer == "muon":
             self.groups = muon_groups(model, self.groups, self.of_loss)
+            if not resumes and not any(group["use_muon"] for group in self.groups):
+                raise ValueError(
+                    'optimizer="muon" finds no hidden matrix to train. Leave it out, or set use_muon = True on the '
+                    "modules or the parameters that Muon should have."
+                )
 
-    def _try_first_batch(self) -> None:
+    def _try_first_batch(self, length: Length) -> None:
         engine, batches = self.engine, self.feed.batches(self.plan, 0)
         first = next(batches)
         self._begun = chain([first], batches)
         self.feed.check_shared(first, self.world)
+        if isinstance(self.feed, KeptFeed) and first.of:  # whose sizes only a batch shows. The steps stay as they are
+            self.feed.step_samples, self.facts["reading"] = first.of, {"step_samples": first.of}
+            self._make_plan(length)
+        if self.settings.loss_fn is not None:
+            piece = first.data.parts[0] if isinstance(first.data, Pieces) else first.data
+            self._remember(encoding_of(self.user_model) | target_place(self.user_model, piece))
         if self.settings.lengths is None and not self.feed.regroups:
             self.facts |= padding_facts(first)
         try:

@@ -21,6 +21,7 @@ from torch import nn
 from ..base import files
 from ..base.distributed import World
 from ..base.weights import load_own_state, own_state
+from ..data.encoding import encoding_of
 from ..data.feed import Feed
 from ..data.fingerprints import Fingerprints
 from ..errors import ResumeError, RunError
@@ -154,6 +155,7 @@ class Target:
             "recorded": list(dict.fromkeys([*old.recorded, *([monitor] if is_recorded else [])])),
             "groups": old.groups if old.groups and not self.origin else groups_of(parts.optimizers),
             "identity": found,
+            "encoding": encoding_of(engine.model),
             "fingerprints": prints.after({} if self.origin else old.fingerprints),
             "summary": old.summary | {"defaults": self.call.defaults} | parts.facts | self._summary(parts, old),
         }

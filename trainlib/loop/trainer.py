@@ -491,7 +491,9 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             prints = Fingerprints(call.train, call.val, parts.evaluator.feeds, world)
             description = target.describe(parts, prints)
             fork = Fork(call.origin, target, parts, RunInfo(**description), prints) if call.origin else None
-            if target.has_ended(RunInfo(**description), prints):
+            has_ended = target.has_ended(RunInfo(**description), prints)
+            parts.unless_accepted.pop_all()
+            if has_ended:
                 assert target.path
                 return target.path
             stop.arm()

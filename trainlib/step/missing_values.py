@@ -41,7 +41,9 @@ def _check_table(engine: Engine, data: Any, name: str, training: bool) -> None:
     collate_fn = data.collate_fn if isinstance(data, DataLoader) else engine.settings.collate_fn
     while isinstance(data, DataLoader | Buckets):
         data = data.dataset
-    if not are_columns(data) or not (gaps := find_gaps(data, table := as_dataset(data, name, engine.model))):
+    if not are_columns(data) or not (
+        gaps := find_gaps(data, table := as_dataset(data, name, engine.model), engine.model)
+    ):
         return
     splitter = engine.splitter(engine.settings.bs * engine.world.size)
     room = max(splitter.size - 1, 1)

@@ -9,7 +9,6 @@ __all__ = ['A', 'B', 'C', 'STACKED', 'orthogonalised', 'Muon', 'muon_groups']
 import inspect
 import math
 import re
-import warnings
 from collections import Counter
 from collections.abc import Container, Iterator
 from typing import Any
@@ -197,12 +196,6 @@ def muon_groups(model: nn.Module, groups: list[dict[str, Any]], others: Containe
         key = id(params[name])
         return marks.get(key, name in hidden and uses[key] == 1 and key not in heads) and not params[name].is_complex()
 
-    if not any(map(uses_muon, phase_of)):
-        warnings.warn(
-            'optimizer="muon" finds no hidden matrix to train, so AdamW trains everything. '
-            "Set use_muon = True on the modules or the parameters that Muon should have.",
-            stacklevel=2,
-        )
     return [
         group | {"names": names, "use_muon": muon}
         for muon in (True, False)

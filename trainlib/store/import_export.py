@@ -319,7 +319,7 @@ def init_from(model: nn.Module, path: Path) -> str:
     return text
 
 # %% ../../nbs/store/import_export.ipynb #96db7620
-def write_safetensors(weights: Mapping[str, Any], folder: Path) -> None:
+def write_safetensors(weights: Mapping[str, Any], folder: Path, metadata: Mapping[str, str] | None = None) -> None:
     from safetensors.torch import save_file
 
     if odd := [name for name, value in weights.items() if not isinstance(value, Tensor) or value.is_sparse]:
@@ -334,7 +334,7 @@ def write_safetensors(weights: Mapping[str, Any], folder: Path) -> None:
         seen.add(storage)
     partial = files.partial_name(path := folder / "model.safetensors")
     try:
-        save_file(tensors, partial, {"format": "pt"})
+        save_file(tensors, partial, {"format": "pt", **(metadata or {})})
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

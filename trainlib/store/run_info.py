@@ -89,6 +89,7 @@ class RunInfo:
     recorded: list[str] = field(default_factory=list)  # the columns from `state.record`
     groups: list[Group] = field(default_factory=list)
     identity: dict[str, Any] = field(default_factory=dict)  # what a resume must match
+    encoding: dict[str, Any] = field(default_factory=dict)  # how the data becomes the model's inputs
     fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)  # of each set, by what messages call it
     summary: dict[str, Any] = field(default_factory=dict)  # the model's sizes, and what the trial found
 

@@ -41,12 +41,11 @@ class PastStep:
     _sources: Sources = field(default=(), compare=False)
 
     def _samples(self) -> Samples:
-        (samples := Samples(Record(self.path), self._sources, [self.step])).warn_of_bad()
-        return samples
+        return Samples(Record(self.path), self._sources, [self.step])
 
     @cached_property
     def indices(self) -> list[int]:
-        "The places of the step's samples in the training set."
+        "The places of the step's samples in the training set, bad ones that were passed over too."
         return self._samples().indices(self.step)
 
     @cached_property

@@ -8,7 +8,7 @@ __all__ = ['WINDOW', 'FEWEST', 'EVERY', 'CALM', 'LONGEST', 'SPREADS', 'OF_GAIN',
 
 # %% ../../nbs/views/spikes.ipynb #6702b3f6
 import math
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -16,11 +16,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..data.step_samples import NoSuchNames, Samples, SamplesUnknown, Sources
+from ..data.step_samples import Samples, SamplesUnknown, Sources
 from ..step.schedules import LONGEST_RAMP, RAMP_SHARE
 from ..store.change_log import STEERABLE, Change
 from ..store.record import Outcome, Record
-from .formatting import plural
 
 # %% ../../nbs/views/spikes.ipynb #284cf278
 WINDOW, FEWEST, EVERY, CALM, LONGEST = 50, 20, 10, 5, 500  # steps
@@ -161,25 +160,21 @@ def recorded_cause(record: Record, first: int, last: int) -> str:
     return changed_before(record, first, last) or skipped
 
 # %% ../../nbs/views/spikes.ipynb #531a68b1
+def _named(of: Callable[[int], list[Any]], step: int) -> list[Any] | None:
+    try:
+        return of(step)
+    except SamplesUnknown:
+        return None
+
+
 def spike_table(record: Record, sources: Sources) -> dict[str, list[Any]]:
     spikes = spikes_of(record)
     names = ("step", "last_step", "before", "peak", "peak_step", "recovered")
     table = {name: [getattr(spike, name) for spike in spikes] for name in names}
     table["cause"] = [recorded_cause(record, step, step) or None for step in table["step"]]
-    samples, reasons = Samples(record, sources, table["step"]), []
-    found: dict[str, list[Any]] = {"indices": [], "keys": []}
-    for step in table["step"]:
-        errors = []
-        for name, of in {"indices": samples.indices, "keys": samples.keys}.items():
-            try:
-                found[name].append(of(step))
-            except SamplesUnknown as error:
-                found[name].append(None)
-                errors.append(error)
-        if len(errors) == 2:
-            reasons.append(errors[isinstance(errors[0], NoSuchNames)])
-    if reasons:
-        warnings.warn(f"the samples of {plural(len(reasons), 'spike')} cannot be named: {reasons[0]}", stacklevel=3)
-    elif spikes:
-        samples.warn_of_bad()
+    samples = Samples(record, sources, table["step"])
+    found = {
+        name: [_named(of, step) for step in table["step"]]
+        for name, of in (("indices", samples.indices), ("keys", samples.keys))
+    }
     return table | {name: column for name, column in found.items() if name == "indices" or any(column)}
