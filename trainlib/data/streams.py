@@ -510,7 +510,7 @@ def _size_of_batch(data: Any) -> int | None:
     if (rows := rows_of(data)) is not None:
         return rows
     fields = leaves(data["labels"] if isinstance(data, Mapping) and "labels" in data else data, is_column)
-    sized = [field for field in fields if isinstance(field, Sized) and getattr(field, "ndim", 1)]
+    sized = [field for field in fields if isinstance(field, Sized) and getattr(field, "ndim", 1) != 0]
     return next((len(field) for field in reversed(sized) if not isinstance(field, str | bytes)), 0) or None
 
 

@@ -23,9 +23,10 @@ from ..base.trees import map_tensors
 from ..base.weights import uncompiled
 from ..data.batches import Batch, Collection, outline
 from ..data.collation import fields_taken
+from ..data.encoding import parameters_of
 from ..data.feed import Feed
 from ..data.inputs import open_feed
-from ..data.tables import as_dataset, as_tensor, is_pandas
+from ..data.tables import as_dataset, as_tensor, as_trained, is_pandas
 from ..errors import add_note
 from ..settings import Recipe
 from .device import widened
@@ -125,12 +126,14 @@ def are_sets(data: Any, model: nn.Module) -> bool:
 
 def _as_samples(data: Any, name: str, model: nn.Module) -> Any:
     if isinstance(data, Mapping):
-        columns: Any = {key: v if type(v) is list else as_tensor(v, name, model) for key, v in data.items()}
+        places = {parameter.name: place for place, parameter in enumerate(parameters_of(model))}
+        named = {key: as_trained(v, places[key], name, model) if key in places else v for key, v in data.items()}
+        columns: Any = {key: v if type(v) is list else as_tensor(v, name, model) for key, v in named.items()}
         return StackDataset(**columns)
     if type(data) is tuple and len(data) == 1 and hasattr(data[0], "ndim"):
         return as_dataset(data, name, model)
     is_numbers = isinstance(data, np.ndarray) and data.dtype.kind in "biufc"
-    return as_tensor(data, name, model) if is_numbers or is_pandas(data) else data
+    return as_tensor(as_trained(data, 0, name, model), name, model) if is_numbers or is_pandas(data) else data
 
 # %% ../../nbs/step/predicting.ipynb #133611bc
 class Predictions(NamedTuple):
