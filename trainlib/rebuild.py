@@ -74,13 +74,28 @@ def _replay_call(call: Call, parent: Record, origin: Origin, step: int) -> Call:
 
 
 def _check_losses(parent: Record, rebuilt: Record, start: int, step: int) -> None:
+    "Rounding makes a replay drift away by degrees. One that is far off at once is of another run."
     then, now = (record.steps(start)["loss"][: step - start] for record in (parent, rebuilt))
-    if differing := np.flatnonzero((then != now) & ~(np.isnan(then) & np.isnan(now))).tolist():
-        first, most = differing[0], np.nan_to_num(abs(then - now)[differing], nan=np.inf).max()
+    differing = np.flatnonzero((then != now) & ~(np.isnan(then) & np.isnan(now))).tolist()
+    if not differing:
+        return
+    first = differing[0]
+    text = (
+        f"the replay differs from {files.shown(parent.path)} from step {start + first + 1} on: the loss there is "
+        f"{now[first]:.9g} and was {then[first]:.9g}."
+    )
+    rounding = (1e-3 if parent.info.precision == "fp32" else 2e-2) * max(abs(then[first]), np.median(abs(then)))
+    if not abs(now[first] - then[first]) <= rounding:
+        if local_rank() is None:  # or else other processes may still be reading it
+            files.remove(rebuilt.path)
+        raise RunError(
+            f"{text} So step {step} cannot be rebuilt with this code, data and device. Pass the run's own, or fork at "
+            f"step {start}, which has a snapshot."
+        )
+    if not local_rank():
         warnings.warn(
-            f"the replay differs from {files.shown(parent.path)} from step {start + first + 1} on: the loss there is "
-            f"{now[first]:.9g} and was {then[first]:.9g}, and it is off by up to {most:.2g}. The code, the data or the "
-            f"hardware is not the same, or a GPU ran without deterministic=True. The fork goes on from the replay.",
+            f"{text} Other hardware rounds otherwise, and so does a GPU without deterministic=True. "
+            "The fork goes on from the replay.",
             stacklevel=2,
         )
 
@@ -242,8 +257,7 @@ def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -
         if origin.step < at.step:
             start, rebuilt = origin.step, _rebuild(own, parent, origin, at.step, execute)
             origin = Origin(rebuilt.path, at.step, passed_over, is_rebuilt=True)
-            if not local_rank():
-                _check_losses(parent, rebuilt, start, at.step)
+            _check_losses(parent, rebuilt, start, at.step)
         settings = replace(call.settings, resume=False)
         return execute(replace(call, settings=settings, origin=replace(origin, parent=known)))
     except BaseException:

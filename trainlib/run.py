@@ -33,6 +33,7 @@ from .base import files
 from .base.docstrings import completed
 from .base.urls import local_path, url_of
 from .base.weights import adapter_facts, check_adapters, load_own_state
+from .data.encoding import remember
 from .errors import RunError, never
 from .loop.replay import replay
 from .loop.steering import checked
@@ -46,6 +47,7 @@ from .store.export import write_pretrained, write_safetensors
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written_here
 from .store.import_export import Weights, named_weights
 from .store.record import Record
+from .store.stored_encoding import encoding_metadata
 from .views.forecast import Forecast, forecast
 from .views.live import live, shown_in_this_cell
 from .views.report import Report
@@ -362,11 +364,12 @@ class Run:
         ----------
         model
             A model of the same shapes, with any adapter scaled as the run's and not merged. It is not put in
-            eval mode.
+            eval mode. It learns the columns of the run's table.
         """
         if not isinstance(model, nn.Module):
             raise TypeError(f'load takes the model first, as in run.load(model, "best"), not a {type(model).__name__}.')
         load_own_state(model, self._weights_for(model, name).tensors)
+        remember(model, self._info.encoding)
         return model
 
     @completed(_WEIGHT_ARGUMENTS)
@@ -398,7 +401,7 @@ class Run:
         if model is not None and hasattr(model, "save_pretrained"):
             remark = write_pretrained(model, weights, path, {n for group in self._info.groups for n in group.names})
         else:
-            write_safetensors(weights, path / "model.safetensors")
+            write_safetensors(weights, path / "model.safetensors", encoding_metadata(self._info.encoding))
             remark = ""
         when = repr(name) if step is None else f"step {step:,} of {self.step:,}"
         print(f"Exported the weights of {when} to {files.shown(path)}. {remark}".strip())

@@ -20,7 +20,7 @@ from ..base.weights import adapter_facts, load_own_state, own_name, own_state, s
 from .pretrained import WRAPPER, pretrained_parts, reloaded
 
 # %% ../../nbs/store/export.ipynb #cf6d3132
-def write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
+def write_safetensors(weights: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None = None) -> None:
     from safetensors.torch import save_file
 
     if odd := [name for name, value in weights.items() if not isinstance(value, Tensor) or value.is_sparse]:
@@ -35,7 +35,7 @@ def write_safetensors(weights: Mapping[str, Any], path: Path) -> None:
         seen.add(storage)
     partial = files.partial_name(path)
     try:
-        save_file(tensors, partial, {"format": "pt"})
+        save_file(tensors, partial, {"format": "pt", **(metadata or {})})
         files.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
