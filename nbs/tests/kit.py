@@ -207,7 +207,8 @@ def same_run(a, b):
 
     assert a.status == b.status, (a, b)
     same(weights(a), weights(b))
-    same(weights(a, "best"), weights(b, "best"))
+    if a.best or b.best:
+        same(weights(a, "best"), weights(b, "best"))
     assert_frame_equal(a.losses, b.losses, check_exact=True)
     assert_frame_equal(a.history.drop(columns="seconds"), b.history.drop(columns="seconds"), check_exact=True)
 

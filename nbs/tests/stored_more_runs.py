@@ -213,7 +213,7 @@ SHOWN = {
 def watched(folder, stops):
     "Every callback that writes a file, and two validation sets."
     callbacks = [At(3, lambda state: state.show("All kinds", SHOWN)), trainlib.WorstCases(2, preview=False)]
-    callbacks += [trainlib.GradientHealth(), trainlib.EarlyStopping(9), trainlib.TensorBoard(every=4)]
+    callbacks += [trainlib.GradientHealth(), trainlib.EarlyStopping(9, restore_best=False), trainlib.TensorBoard(every=4)]
     sets = {"near": VAL, "far": SAMPLES[:8]}
     return fit(folder, stops and 14, val=sets, callbacks=callbacks, metrics={"acc": accuracy})
 

@@ -221,7 +221,7 @@ class Nudge(Callback):
 
 def callbacks(folder, stops):
     "Stops early at its third validation, the second without gain."
-    built_in = [trainlib.EMA(0.9), trainlib.EarlyStopping(2, min_delta=10), trainlib.GradientHealth()]
+    built_in = [trainlib.EMA(0.9), trainlib.EarlyStopping(2, min_delta=10, restore_best=False), trainlib.GradientHealth()]
     return fit(folder, stops and 11, callbacks=[Nudge(1), *built_in, Nudge(2)], run_valid_every_iters=40)
 
 
