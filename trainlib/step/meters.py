@@ -100,8 +100,7 @@ class Meters:
         self.has_scored = False  # whether the metrics have had any predictions
         self.postponed: list[tuple[MetricFunction, Scored]] = []
         of_set = [each for each in self.functions if self._is_of_set(each)]
-        total = self.feed.identity()["data length"] if self.feed and of_set else None
-        self.of_set = SetMetrics(of_set, self.world, total) if of_set else None
+        self.of_set = SetMetrics(of_set, self.world) if of_set else None
         for each in self.objects:
             each.metric.reset()
 
@@ -155,7 +154,7 @@ class Meters:
 
     def _sums(self, function: MetricFunction, scored: Scored, is_postponed: bool) -> Sums:
         "A function that is scored later only takes its place among the columns."
-        values = function.of_piece(scored) if function.keys is None and not isinstance(function.f, _WholeSet) else None
+        values = function.of_piece(scored) if function.keys is None else None
         if is_postponed or (self._is_of_set(function) and not function.is_per_item):
             return dict.fromkeys(function.keys or (), (0.0, 0.0))
         return function.sums(function.of_piece(scored) if values is None else values, scored, scored.weight)
@@ -188,8 +187,9 @@ class Meters:
         sums, have_scored = zip(*self.world.gather((on_host(self.sums), self.has_scored)))
         totals = total_of(list(sums))
         means = {name: mean_of(*each) for name, each in totals.items() if not name.startswith(_LOSS)}
+        total = self.feed.identity()["data length"] if self.feed and trial else None
         with preserved(self.device) if self.of_set else nullcontext():
-            of_set = without_clashes(*self.of_set.values(trial)) if self.of_set else {}
+            of_set = without_clashes(*self.of_set.values(trial, total)) if self.of_set else {}
         of_objects = self._of_objects(have_scored) if totals or any(have_scored) else []
         placed = {name: of_set.pop(name) for name in means if name in of_set and not totals[name][1]}
         values = without_clashes(means | placed, *of_objects, of_set)

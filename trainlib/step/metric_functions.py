@@ -101,6 +101,9 @@ class MetricFunction:
         "The values for a part of a set. What a library says of the classes that it lacks is not shown."
         if is_first := self.keys is None:
             self._check_shift(scored)
+        if isinstance(self.f, _WholeSet):
+            self.keys = []
+            return {}
         try:
             with nullcontext() if self.is_per_item and not is_first else quietly():
                 values = self.values(scored)
@@ -130,15 +133,16 @@ class MetricFunction:
                 sums[key] = weighted(value, weight)
             else:
                 raise NotRecordable(
-                    f"the metric {key!r} gave {self.classes[key]} values for one batch and {value.numel()} for another. "
-                    "Make it give one for every class, or pass it in val_metrics."
+                    f"the metric {key!r} gave {self.classes[key]} values for one batch and {value.numel()} for "
+                    "another. Make it give one for every class, or pass it in val_metrics."
                 )
         return sums
 
     def of_set(self, scored: Scored) -> dict[str, Any]:
         "The values for a whole set, which is on the CPU. Those for its samples are averaged."
         try:
-            values = self.values(scored)
+            with _told(checks=isinstance(self.f, _WholeSet)):  # any other has been checked on a piece
+                values = self.values(scored)
         except RuntimeError:
             if self.on_host or self.device.type == "cpu" or isinstance(self.f, _WholeSet):
                 raise
@@ -171,7 +175,7 @@ class MetricFunction:
         return len(value) == scored.size
 
     def _check_shift(self, scored: Scored) -> None:
-        "No logits are for a causal model's first label. A function that compares it with the first has not shifted them."
+        "No logits are for a causal model's first label. A function that scores it has not shifted them."
         if self.is_ours or not scored.reading.shift or scored.reading.lead:
             return
         found = []

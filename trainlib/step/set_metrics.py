@@ -151,16 +151,16 @@ MOST_BYTES = 2**28
 def _too_large(function: MetricFunction) -> NotRecordable:
     return NotRecordable(
         f"the metric {function.name!r} is no mean over samples, so it needs the whole set's predictions, and they take "
-        f"over {MOST_BYTES >> 20} MiB. Keep less of each, as Output(loss, logits.argmax(-1)) does, or use torchmetrics. "
-        "If there is memory for them all, pass it through metrics.whole_set."
+        f"over {MOST_BYTES >> 20} MiB. Keep less of each, as Output(loss, logits.argmax(-1)) does, or use "
+        "torchmetrics. If there is memory for them all, pass it through metrics.whole_set."
     )
 
 
 class SetMetrics:
-    "One pass over a set of `total` samples, if that is known, for those `functions` that give no value per sample."
+    "One pass over a set, for those `functions` that give no value per sample."
 
-    def __init__(self, functions: list[MetricFunction], world: World, total: int | None = None):
-        self.all, self.world, self.total = functions, world, total
+    def __init__(self, functions: list[MetricFunction], world: World):
+        self.all, self.world = functions, world
         asking = [each for each in functions if isinstance(each.f, _WholeSet)]
         self.keeps_all = bool(asking)
         self.collection = Collection(f"the metric {(asking or functions)[0].name!r}", world)
@@ -184,8 +184,8 @@ class SetMetrics:
             for function in (each for each in self.functions if not self.averaged[each.name] and not self.world.many):
                 raise _too_large(function)
 
-    def values(self, trial: bool) -> list[dict[str, Any]]:
-        "Of each function, over all the processes. A `trial` has one batch."
+    def values(self, trial: bool = False, total: int | None = None) -> list[dict[str, Any]]:
+        "Of each function, over all the processes. A `trial` has one batch of `total` samples, if that is known."
         names = self.world.gather([each.name for each in self.functions])
         functions = [each for each in self.all if any(each.name in theirs for theirs in names)]
         if not functions:
@@ -196,7 +196,7 @@ class SetMetrics:
         self.collection.kept = []
         pieces = _pieces(everything)
         return [
-            self._tried(each, pieces) if trial else _value(each, pieces, everything.order)
+            self._tried(each, pieces, total) if trial else _value(each, pieces, everything.order)
             for each in functions
             if pieces
         ]
@@ -208,7 +208,7 @@ class SetMetrics:
             return _means(total_of([theirs[name] for theirs in everyones]))
         raise _too_large(function)
 
-    def _tried(self, function: MetricFunction, pieces: list[Scored]) -> dict[str, Any]:
+    def _tried(self, function: MetricFunction, pieces: list[Scored], total: int | None) -> dict[str, Any]:
         try:
             whole = _value(function, pieces)
         except ValueError as error:  # one batch may lack a class
@@ -216,7 +216,7 @@ class SetMetrics:
                 raise
             return {function.name: math.nan, f"{function.name}_": math.nan}  # or any columns under that name
         size, first = sum(piece.size for piece in pieces), pieces[0]
-        if self.keeps_all or size_of(list(map(_tensors, pieces))) * (self.total or 0) / size <= MOST_BYTES:
+        if self.keeps_all or size_of(list(map(_tensors, pieces))) * (total or 0) / size <= MOST_BYTES:
             return whole
         weights = [float(each) for each in _weights(first).values()]
         if weights[0] in weights[1:] and size > 1 and all(t.shape[:1] == (first.size,) for t in _tensors(first)):
