@@ -201,8 +201,7 @@ class Parts:
         self.schedule.attach(self.optimizers)
         self.meters = meters = Meters(task, self.settings.training_metrics(), engine.device, self.world)
         meters.monitor = self.settings.monitor
-        if self.evaluator.feeds:  # which see whether a metric averages, where a wait for the GPU does no harm
-            meters.averaging.looks = 0
+        if self.evaluator.feeds:
             meters.may_lack_preds = True  # a detector predicts in eval mode only
         for each in meters.objects:
             each.check_saves()

@@ -22,12 +22,14 @@ from ..base.setting_values import compile_keywords, uses_cuda_graphs
 from ..base.trees import map_tensors
 from ..base.weights import load_own_state, own_name, own_state
 from ..data.batches import to_device
+from ..metrics import _told
 from ..settings import Settings
 from .device import Backend, WideProbabilities, torch_flags
 from .groups import loss_parameters
 from .micro_batches import Splitter
 from .optimizers import Optimizers
 from .parallel import Replicated, Sharded, Single, T
+from .targets import LossWatch
 from ..tasks.base import Moment, Output, afterwards, choose_task, run_task, takes_state
 
 # %% ../../nbs/step/engine.ipynb #27039c26
@@ -36,7 +38,7 @@ class TaskFacts:
     wide_probabilities: bool = False  # whether autocast refuses its `BCELoss`, unless that is kept in fp32
     differentiates: bool = False  # whether it takes gradients of its own, and so cannot run without them
     has_parts: bool = False  # whether its loss has named parts, whose weights a split step counts beforehand
-    target: Any = None  # the key of the target in a dict, if the task names none
+    target: Any = None  # the key or the place of the target, if the task names none
     reading: Mapping[str, Any] | None = None  # fields of the metrics' `Reading`. None if they were not looked for.
 
 # %% ../../nbs/step/engine.ipynb #0c00e5e6
@@ -62,6 +64,7 @@ class Engine:
         self.move = backend.move
         undo.enter_context(torch_flags(self.device, settings.deterministic))
         undo.enter_context(preserved(self.device))
+        undo.enter_context(_told(checks=False, dims={}))
         kind = STRATEGIES[settings.strategy] if self.world.many else Single
         self.parallel, self.in_lockstep = kind(model, backend, self.world), kind.in_lockstep
         self.parallel.place()
@@ -119,7 +122,22 @@ class Engine:
     def infer(self, data: Any, size: int, full: bool = False) -> Output:
         "`output`, with no backward pass to follow."
         with torch.enable_grad() if self.facts.differentiates else nullcontext():
+            if self.facts.reading is None and (self.settings.all_metrics() or not self.needs_loss):
+                return self._watched(data, size)
             return self.parallel.inference(lambda: self.output(data, size, full))
+
+    def _watched(self, data: Any, size: int) -> Output:
+        "The first output that metrics or `predict` get, whose loss shows how to read it."
+        with LossWatch() as watch:
+            output = self.parallel.inference(lambda: self.output(data, size))
+        with torch.no_grad():
+            is_open = output._field is not None or output._fields
+            if (key := watch.target_field(data, output.preds) if is_open else None) is not None:
+                output.target, output._field = data[key], key
+            reading = watch.reading(output)
+        self.note(target=key, reading=reading)
+        output._reading = output._reading._replace(**reading)
+        return output
 
     def call(self, f: Callable[[nn.Module], T]) -> T:
         "`f(model)` at the run's precision, with no backward pass to follow."

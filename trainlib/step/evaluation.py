@@ -28,9 +28,9 @@ from .device import WIDER
 from .engine import Engine
 from .loss_check import TargetError, checking_loss
 from .meters import Entry, Meters
+from .metric_functions import quietly
 from .split_check import SAME_LOSS, Restating, SplitCheck
 from .sums import NotRecordable, without_clashes
-from .targets import find_reading, of_another_size
 from .trial import check_boundaries, trial
 
 # %% ../../nbs/step/evaluation.ipynb #b3cc711d
@@ -94,7 +94,7 @@ class Evaluator(Pass):
             label = f"the validation set {name!r}" if name else "the validation set"
             feed = open_feed(data, label, self.settings, self.device, self.world, False, stopping, engine.model)
             self.feeds = without_clashes(self.feeds, {str(name): feed})
-            self.meters[feed] = Meters(engine.task, self.settings.all_metrics(), self.device, self.world)
+            self.meters[feed] = Meters(engine.task, self.settings.all_metrics(), self.device, self.world, feed)
             self.meters[feed].monitor = self.settings.monitor
             self.checks[feed] = SplitCheck(engine, engine.splitter(feed.loading.bs), label)
 
@@ -108,10 +108,6 @@ class Evaluator(Pass):
         for data, size in pieces:
             with checking_loss(batch, data) if is_trial else nullcontext():
                 output = restating.output(engine.infer, data, size, full=splitter.is_full(size))
-            if find_reading(engine, batch, output, size):  # then this first piece was the trial
-                return self._measured(batch, feed, seed)
-            if (collection := self.meters[feed].collection) and collection.examples is None:
-                collection.examples = of_another_size(engine, batch, output, size)
             entries += [self.meters[feed].measure(output, size)] if size else []
         restating.by_samples(entries)
         return entries
@@ -153,9 +149,7 @@ class Evaluator(Pass):
         check = self.checks[feed]
         if not limit and check.found.inconclusive not in ("", SAME_LOSS):
             check.conclude()
-        with warnings.catch_warnings() if limit else nullcontext():
-            if limit:  # a metric may complain of what one batch lacks
-                warnings.filterwarnings("ignore", "(?!the (metric|targets|predictions) )")
+        with quietly() if limit else nullcontext():  # a metric may complain of what one batch lacks
             means = self.meters[feed].means(trial=bool(limit))
         if not limit and self.engine.precision == "fp16" and not math.isfinite(means.get("loss", 0)):
             self._warn_once(f"the loss on {feed.loading.name} is not finite, and fp16 may be the cause. {WIDER}")

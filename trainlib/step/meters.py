@@ -130,7 +130,8 @@ class Meters:
             return Entry(losses, sums, None)
         scored, feed = self._scored(output, size, weight), self.checks_on
         postponed = tuple(each for each in self.functions if each.waits and not self._is_of_set(each))
-        with _told(checks=True, all_targets=partial(all_labels, feed, output._field)) if feed else nullcontext():
+        key = -1 if output._field is None else output._field
+        with _told(checks=True, all_targets=partial(all_labels, feed, key)) if feed else nullcontext():
             sums = without_clashes(sums, *[self._sums(each, scored, each in postponed) for each in self.functions])
         self.checks_on = None
         is_needed = self.objects or postponed or (self.of_set and self.of_set.functions)

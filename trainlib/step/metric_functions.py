@@ -84,8 +84,9 @@ class MetricFunction:
                 return named_values(
                     self.name, self.f(preds, target) if self.is_ours else row_by_row(self.f, preds, target)
                 )
-        except (NotRecordable, _Unclear, torch.OutOfMemoryError) as error:
-            add_note(error, f"This came from the metric {self.name!r}.")
+        except _Unclear as error:
+            raise NotRecordable(f"the metric {self.name!r} cannot be computed: {error}") from None
+        except (NotRecordable, torch.OutOfMemoryError):
             raise
         except Exception as error:
             if target is None:
@@ -108,7 +109,7 @@ class MetricFunction:
             with nullcontext() if self.is_per_item and not is_first else quietly():
                 values = self.values(scored)
         except ValueError as error:
-            if isinstance(error, NotRecordable | _Unclear) or self.is_ours or not _may_lack_a_class(scored):
+            if isinstance(error, NotRecordable) or self.is_ours or not _may_lack_a_class(scored):
                 raise
             if self.keys and self.is_per_item:  # whose samples must all count
                 raise

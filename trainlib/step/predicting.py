@@ -9,7 +9,7 @@ __all__ = ['NO_TARGET', 'split_result', 'Predicting', 'are_sets', 'Predictions',
 import inspect
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,22 +18,22 @@ from torch import Tensor, nn
 from torch.utils.data import StackDataset
 
 from ..base.frontend import Progress
-from ..base.rng import derive, seed_all
-from ..base.trees import map_tensors
+from ..base.rng import derive, preserved, seed_all
+from ..base.trees import leaves, map_tensors
 from ..base.weights import uncompiled
 from ..data.batches import Batch, outline
 from ..data.collation import fields_taken
+from ..data.encoding import parameters_of
 from ..data.feed import Feed
 from ..data.inputs import open_feed
 from ..data.joining import Collection
-from ..data.tables import as_dataset, as_tensor, is_pandas
+from ..data.tables import as_dataset, as_tensor, as_trained, is_pandas
 from ..errors import add_note
 from ..settings import Recipe
 from .device import widened
 from .engine import Engine
 from .evaluation import Pass
 from .micro_batches import Splitter
-from .targets import find_reading, of_another_size
 from .trial import check_boundaries
 from ..tasks.base import _PREDICTIONS, _SEQUENCES, TARGET_NAMES, Output, _keywords, fields_of, takes_state
 
@@ -126,17 +126,30 @@ def are_sets(data: Any, model: nn.Module) -> bool:
 
 def _as_samples(data: Any, name: str, model: nn.Module) -> Any:
     if isinstance(data, Mapping):
-        columns: Any = {key: v if type(v) is list else as_tensor(v, name, model) for key, v in data.items()}
+        places = {parameter.name: place for place, parameter in enumerate(parameters_of(model))}
+        named = {key: as_trained(v, places[key], name, model) if key in places else v for key, v in data.items()}
+        columns: Any = {key: v if type(v) is list else as_tensor(v, name, model) for key, v in named.items()}
         return StackDataset(**columns)
     if type(data) is tuple and len(data) == 1 and hasattr(data[0], "ndim"):
         return as_dataset(data, name, model)
     is_numbers = isinstance(data, np.ndarray) and data.dtype.kind in "biufc"
-    return as_tensor(data, name, model) if is_numbers or is_pandas(data) else data
+    return as_tensor(as_trained(data, 0, name, model), name, model) if is_numbers or is_pandas(data) else data
 
 # %% ../../nbs/step/predicting.ipynb #133611bc
 class Predictions(NamedTuple):
     preds: Any
     target: Any
+
+
+def _of_another_size(engine: Engine, batch: Batch, output: Output, size: int) -> list[tuple[int, Any, Any]]:
+    "One more piece, if a second dimension has the batch's size. It shows whether that is by chance."
+    tensors = [leaf for leaf in leaves((output.preds, output.target)) if isinstance(leaf, Tensor)]
+    if size > 1 and any(each.shape[1:2] == (size,) for each in tensors):
+        with suppress(Exception), preserved(engine.device), engine.unchanged(weights=False):  # it may not take so few
+            some = batch.feed.some(batch, slice(0, 1 if size == 2 else 2))
+            output = engine.infer(engine.move(some.data), some.size)
+            return [(some.size, output.preds, None if output.target is NO_TARGET else output.target)]
+    return []
 
 
 def _outputs(
@@ -148,12 +161,10 @@ def _outputs(
     seed_all(seed, engine.device)
     for data, size in pieces:
         output = engine.infer(data, size)
-        if find_reading(engine, batch, output, size, always=True):  # then this first piece was the trial
-            return _outputs(engine, splitter, batch, seed, collection)
         if output.preds is None or (size > 1 and getattr(output.preds, "ndim", 1) == 0):
             raise ValueError("there is only a loss, and no predictions. Return (predictions, loss), or pass a task=.")
         if collection.examples is None:
-            collection.examples = of_another_size(engine, batch, output, size)
+            collection.examples = _of_another_size(engine, batch, output, size)
         preds = map_tensors(lambda t: widened(t.detach()), output.preds)
         found += [(size, preds, None if output.target is NO_TARGET else output.target)] if size else []
     return found
@@ -196,5 +207,4 @@ def predictions(engine: Engine, data: Any, name: str) -> Predictions:
     feed = open_feed(data, name, engine.settings, engine.device, engine.world, model=model, keeps_order=True)
     with closing(feed):
         collection = _collected(Pass(engine), feed, feed.identity()["data length"])
-    time_first = (engine.facts.reading or {}).get("time_first", False)
-    return Predictions(*collection.whole(time_first) or (None, None))
+    return Predictions(*collection.whole() or (None, None))

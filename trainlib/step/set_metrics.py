@@ -19,7 +19,7 @@ from ..base.distributed import World
 from ..base.trees import leaves, map_tensors
 from ..data.batches import size_of, take
 from ..data.joining import Collection, NotByRows, joined_pair, sample_dim
-from ..metrics import _Unclear, _WholeSet
+from ..metrics import _WholeSet
 from .metric_functions import MetricFunction, Scored, quietly
 from trainlib.step.sums import (
     NotRecordable,
@@ -212,7 +212,7 @@ class SetMetrics:
         try:
             whole = _value(function, pieces)
         except ValueError as error:  # one batch may lack a class
-            if isinstance(error, NotRecordable | _Unclear):
+            if isinstance(error, NotRecordable):
                 raise
             return {function.name: math.nan, f"{function.name}_": math.nan}  # or any columns under that name
         size, first = sum(piece.size for piece in pieces), pieces[0]

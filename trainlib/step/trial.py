@@ -34,7 +34,6 @@ from .loss_check import checking_loss
 from .meters import Meters
 from .micro_batches import Splitter
 from .model_cost import counted
-from .targets import find_reading
 from .tracing import all_finite
 from ..tasks.base import LossError, Output
 from ..tasks.model_probes import awake, gaps, trial_rows
@@ -73,22 +72,6 @@ def check_boundaries(engine: Engine, batch: Batch) -> None:
         warnings.warn(f"the sequences of Packed {complaint}", stacklevel=2)
 
 # %% ../../nbs/step/trial.ipynb #90df7a2b
-def _check_logits(output: Output, recipe: Recipe) -> None:
-    "Yes-or-no metrics say yes above 0, where every probability is."
-    preds, target = output.preds, output.target
-    if not isinstance(preds, Tensor) or not isinstance(target, Tensor) or preds.numel() != target.numel():
-        return
-    node: Any = preds.grad_fn
-    while node is not None and re.search("View|Squeeze|Unsqueeze|Select|Copy", node.name()):
-        node = node.next_functions[0][0]
-    for name, f in recipe.all_metrics().items() if node and node.name().startswith("Sigmoid") else ():
-        if any(f is known for known in (metrics.accuracy, metrics.dice, metrics.iou)):
-            raise LossError(
-                f"metrics[{name!r}] takes logits, but the model's predictions come from a sigmoid. "
-                f"Pass lambda preds, target: {f.__name__}(preds > 0.5, target)."
-            )
-
-
 def _checked_output(engine: Engine, splitter: Splitter, batch: Batch, summary: dict[str, Any]) -> tuple[Output, int]:
     data, size = splitter.cut(batch, engine.move)[0]
 
@@ -102,7 +85,6 @@ def _checked_output(engine: Engine, splitter: Splitter, batch: Batch, summary: d
             "the loss has no gradient, so nothing would be learnt. Compute it from the model's output with no "
             "detach(), item(), argmax or no_grad() on the way, and check that it uses a parameter that is not frozen."
         )
-    _check_logits(output, engine.settings)
     return output, size
 
 
@@ -165,10 +147,9 @@ def try_training_batch(
             see_losses(output.loss.values())
         check_boundaries(engine, batch)
         engine.note(has_parts=engine.world.any(set(output.loss) != {""})[0])
-        if find_reading(engine, batch, output, size):
-            output, size, in_eval_mode = _tried(engine, batch, {})
     given = engine.settings.training_metrics()
     meters = Meters(engine.task, given if in_eval_mode else None, engine.device)  # or else the first step tries them
+    meters.checks_on = batch.feed
     meters.add(meters.measure(output, size))
     named = Meters(engine.task, None, engine.device)
     named.add(named.measure(output, size))
