@@ -25,9 +25,10 @@ from ..data.batches import Batch
 from ..settings import whole
 from .engine import Engine
 from .groups import loss_parameters
-from .meters import Meters, without_clashes
+from .meters import Meters
 from .optimizers import Optimizers
 from .step import Stepper, StepResult, TaskWithStep, nothing
+from .sums import without_clashes
 from ..store.record import Outcome
 from ..tasks.base import LossError, Output, Task, as_output, takes_state
 
