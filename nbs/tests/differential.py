@@ -1,6 +1,6 @@
 """Random batch layouts, losses and metrics, each trained by trainlib and by a plain torch loop.
 
-The two must be equal, or trainlib must have said why not. Sizes come from a few small numbers, so that they coincide.
+The two must be equal, unless trainlib refuses before any step. Sizes come from a few small numbers, so that they coincide.
 To run many: python differential.py FIRST_SEED COUNT, or the same under `torchrun --nproc-per-node 2`.
 """
 
@@ -105,11 +105,16 @@ LOSSES = {
     "per sample": lambda s, t, rows: torch.stack([entropy(*row) for row in rows]),
     "stated": lambda s, t, rows: Output(entropy(s, t), weight=(t != -100).sum()),
     "parts": lambda s, t, rows: Output({"tokens": entropy(s, t), "size": pooled(rows).square().sum() / 8}),
-    # No weights for the pieces give these, in general.
     "two means": lambda s, t, rows: entropy(s, t) + pooled(rows).square().mean(),
+    # No weights for the pieces give these, in general.
     "with padding": lambda s, t, rows: entropy(s, t.clamp(min=0)),
     "contrastive": lambda s, t, rows: F.cross_entropy(pooled(rows) @ pooled(rows).T, torch.arange(len(rows))),
+    "root": lambda s, t, rows: entropy(s, t).sqrt(),
+    "ratio": lambda s, t, rows: 1 - pooled(rows)[:, 0].sigmoid().sum() / (pooled(rows).sigmoid().sum() + 1),
+    "a little": lambda s, t, rows: entropy(s, t) + 0.01 * (pooled(rows) - pooled(rows).mean(0)).square().mean(),
 }
+NO_MEANS = {"with padding", "contrastive", "root", "ratio", "a little"}
+BY_BATCH = {"summed", "contrastive", "root", "ratio"}  # the validation loss of the others is that of the whole set
 
 
 def real(scores, labels):
@@ -141,11 +146,9 @@ METRICS = {
     "per token": (lambda c: right, lambda s, t: right(s, t).mean()),
     "object": (lambda c: RealAccuracy(c, average="micro"), lambda s, t: right(s, t).mean()),
     "whole set": (lambda c: whole_set(recall), recall),
-    # These do not average, in general.
     "batch mean": (lambda c: lambda s, t: right(s, t).mean(), lambda s, t: right(s, t).mean()),
     "per class": (lambda c: recall, recall),
 }
-MAY_BE_TOLD = {"two means", "with padding", "contrastive", "batch mean", "per class"}
 
 
 class Stream(IterableDataset):
@@ -166,6 +169,7 @@ def draw(seed):
     d.ragged = LAYOUTS[d.layout][1] is not None and rng.random() < 0.75
     d.drops, d.streams = rng.random() < 0.25, rng.random() < 0.25
     d.sizes = rng.randint(12, 20), rng.randint(8, 14)
+    d.inside, d.sorts = rng.random() < 0.25, d.ragged and rng.random() < 0.25
     return d
 
 
@@ -195,28 +199,51 @@ def make_task(d):
     return task
 
 
+class Inside(nn.Module):
+    "A model that computes the loss itself."
+
+    def __init__(self, model, task):
+        super().__init__()
+        self.model, self.task = model, task
+
+    def forward(self, batch):
+        return self.task(self.model, batch)
+
+
+def length(sample):
+    return sample and len(next(leaf for leaf in sample if torch.is_tensor(leaf)))
+
+
 def by_hand(d, model, sets, collate):
     "The weights after two epochs of plain SGD, the validation loss, and the metric."
 
-    def batches(samples):
-        for at in range(0, len(samples), d.bs):
-            some = samples[at : at + d.bs]
-            scores, labels, rows = LAYOUTS[d.layout][2](model, (collate or default_collate)(some))
-            output = LOSSES[d.loss](scores, labels, rows)
-            output = output if isinstance(output, Output) else Output(output)
-            loss = sum(output.loss.values()) if isinstance(output.loss, dict) else output.loss.mean()
-            yield loss, output.weight or len(rows), *real(scores, labels)
+    def batches(samples, bs=d.bs):
+        for at in range(0, len(samples), bs):
+            yield LAYOUTS[d.layout][2](model, (collate or default_collate)(samples[at : at + bs]))
+
+    def loss_of(batch, name=d.loss):
+        output = LOSSES[name](*batch)
+        loss = output.loss if isinstance(output, Output) else output
+        return sum(loss.values()) if isinstance(loss, dict) else loss.mean()
+
+    def averaged(f, weight=lambda scores, labels, rows: len(rows)):
+        return sum(f(batch) * weight(*batch) for batch in val) / sum(weight(*batch) for batch in val)
 
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(2):
-        for loss, *_ in batches(sets[0]):
+        for batch in batches(sets[0]):
             optimizer.zero_grad()
-            loss.backward()
+            loss_of(batch).backward()
             optimizer.step()
     with torch.no_grad():
-        losses, weights, scores, labels = zip(*batches(sets[1]))
-    loss = sum(loss * weight for loss, weight in zip(losses, weights)) / sum(weights)
-    scores, labels = torch.cat(scores), torch.cat(labels)
+        val, (everything,) = list(batches(sets[1])), batches(sets[1], len(sets[1]))
+    if d.loss in ("parts", "a little"):
+        loss = loss_of(everything, "tokens") + averaged(lambda batch: loss_of(batch) - loss_of(batch, "tokens"))
+    elif d.loss == "with padding":
+        loss = averaged(loss_of, lambda scores, labels, rows: labels.numel())
+    else:
+        loss = averaged(loss_of) if d.loss in BY_BATCH else loss_of(everything)
+    scores, labels = map(torch.cat, zip(*(real(*batch[:2]) for batch in val)))
     if d.loss == "ignoring" and d.metric in ("accuracy", "in a lambda"):
         labels = labels.masked_fill(labels == 0, -100)
     return model.weight.detach(), loss, METRICS[d.metric][1](scores, labels).flatten()
@@ -225,7 +252,7 @@ def by_hand(d, model, sets, collate):
 def by_trainlib(d, model, sets, collate, folder):
     run = train(
         folder,
-        model,
+        Inside(model, make_task(d)) if d.inside else model,
         DataLoader(sets[0], d.bs),
         Stream(sets[1]) if d.streams else sets[1],
         lr=0.1,
@@ -237,10 +264,11 @@ def by_trainlib(d, model, sets, collate, folder):
         device="cpu",
         optimizer=lambda groups: torch.optim.SGD(groups),
         lr_schedule="constant",
-        task=make_task(d),
+        task=(lambda model, batch: model(batch)) if d.inside else make_task(d),
         metrics={"m": METRICS[d.metric][0](d.classes)},
         collate_fn=collate,
         micro_bs=d.micro_bs,
+        lengths=(lambda sample: length(sample) or 0) if d.sorts else None,
         seed=0,
         quiet=True,
     )
@@ -249,28 +277,27 @@ def by_trainlib(d, model, sets, collate, folder):
 
 
 def outcome(seed, folder):
-    'Returns "equal" or "told". A wrong value that nothing was said of, or a needless warning, fails an assertion.'
+    'Returns "equal" or "refused". A wrong value, a late or needless refusal, or a warning fails an assertion.'
     d = draw(seed)
     torch.manual_seed(seed)
     model, (sets, collate) = nn.Linear(d.features, d.classes), make_data(d)
-    expected = by_hand(d, copy.deepcopy(model), sets, collate)
+    expected, start = by_hand(d, copy.deepcopy(model), sets, collate), model.weight.detach().clone()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             got = by_trainlib(d, model, sets, collate, folder)
-        except (ValueError, RuntimeError) as error:
-            assert any("could be the target" in str(each.message) for each in caught), error
-            return "told"
+        except ValueError as error:
+            assert torch.equal(model.weight, start), f"refused after a step: {error}"
+            is_hidden = "cannot be split" in str(error) and d.inside and d.loss in NO_MEANS
+            assert is_hidden or "could be the target" in str(error) or "could have their classes" in str(error), error
+            return "refused"
     if int(os.environ.get("RANK", 0)):
         return "not the main process"
-    said = " ".join(str(each.message) for each in caught if "torchmetrics" not in each.filename)
-    same = [a.shape == b.shape and torch.allclose(a.float(), b, rtol=1e-4, atol=2e-5) for a, b in zip(got, expected)]
-    no_softmax = d.loss in ("indexed", "two means", "contrastive") and "could have their classes" in said
-    assert not said or no_softmax or MAY_BE_TOLD & {d.loss, d.metric}, said[:300]
-    assert same[0] or "splitting a batch of the training set" in said, ("weights", said[:300])
-    assert same[1] or not same[0] or "splitting a batch of the validation set" in said, ("loss", got[1], expected[1])
-    assert same[2] or not same[0] or no_softmax or "the metric" in said, ("metric", got[2], expected[2])
-    return "equal" if all(same) else "told"
+    said = [str(each.message) for each in caught if "torchmetrics" not in each.filename]
+    assert all(text.startswith("lengths= is not used") and d.loss in NO_MEANS for text in said), said
+    for what, a, b in zip(("weights", "loss", "metric"), got, expected):
+        assert a.shape == b.shape and torch.allclose(a.float(), b, rtol=1e-4, atol=2e-5), (what, (a - b).abs().max())
+    return "equal"
 
 
 @undrawn
@@ -292,4 +319,4 @@ if __name__ == "__main__":
     if not int(os.environ.get("RANK", 0)):
         shutil.rmtree(folder)
         print(*(f"{n} {what}" for what, n in counts.most_common()), sep="\n")
-        sys.exit(bool(counts.keys() - {"equal", "told"}))
+        sys.exit(bool(counts.keys() - {"equal", "refused"}))

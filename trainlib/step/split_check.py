@@ -13,7 +13,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -212,7 +212,7 @@ def weighed(terms: list[Term], rules: list[str], size: int, samples: float) -> l
     ]
 
 
-def _candidates(whole: Measured, pieces: list[Measured], part: str, k: int, is_stacked: bool) -> list[list[str]]:
+def _candidates(whole: Measured, pieces: list[Measured], part: str, k: int, is_stacked: bool) -> list[str]:
     "The rules that may fit the `k`th term of `part`."
     term = whole.terms[part][k]
     counts = [piece.terms[part][k].count or 0 for piece in pieces]
@@ -260,6 +260,7 @@ class Findings:
     way: str = APART
     rules: Rules = field(default_factory=dict)
     is_hidden: bool = False
+    is_stated: bool = False
     is_proven: bool = False
     saw_ragged: bool = False  # whether a group has had samples of several sizes
     comparisons: int = 0
@@ -329,8 +330,8 @@ class SplitCheck:
             whole = None
         if whole is None or not math.isfinite(whole.total):
             return replace(found, way=self._unproven(whole, may_stay_whole), rules={}), ""
-        found.is_hidden = whole.is_hidden
-        is_known = whole.is_hidden or set(whole.stated) == set(whole.terms) or getattr(engine.task, "is_stock", False)
+        found.is_hidden, found.is_stated = whole.is_hidden, set(whole.stated) == set(whole.terms)
+        is_known = found.is_hidden or found.is_stated or getattr(engine.task, "is_stock", False)
 
         ways: dict[str, Callable[[], list[Batch]]] = {APART: lambda: apart or _by_rows(group, at - start)}
         if apart and is_ragged and engine.parallel.norms.in_use():  # whose statistics include the padding
