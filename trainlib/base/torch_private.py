@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'foreach_copy_', 'foreach_norm', 'is_view',
            'writes_to', 'BATCH_NORMS', 'fused_adamw_', 'GLOBAL_PRE_HOOKS', 'GLOBAL_POST_HOOKS', 'PROFILER',
-           'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN', 'uncounted', 'reads_found_inf', 'Counting', 'eager',
-           'as_worker', 'no_sigchld_handler', 'taken_apart']
+           'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN', 'uncounted', 'unwatched', 'reads_found_inf',
+           'Counting', 'eager', 'as_worker', 'no_sigchld_handler', 'taken_apart']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
 import sys
@@ -51,6 +51,7 @@ CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 CPU_RNN = torch.ops.aten.mkldnn_rnn_layer
 CUDA_RNN = torch.ops.aten._cudnn_rnn
 uncounted = _disable_current_modes
+unwatched = torch._C.DisableTorchFunction
 
 
 class Counting(TorchDispatchMode):

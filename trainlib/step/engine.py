@@ -9,7 +9,7 @@ __all__ = ['STRATEGIES', 'TaskFacts', 'check_model', 'Engine', 'LossState', 'out
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,10 +20,12 @@ from ..base.distributed import World, local_rank
 from ..base.rng import preserved
 from ..base.setting_values import compile_keywords, uses_cuda_graphs
 from ..base.trees import map_tensors
-from ..base.weights import load_own_state, own_name, own_state
+from ..base.weights import load_own_state, own_name, own_state, uncompiled
 from ..data.batches import to_device
+from ..data.packing import is_packed_rows
 from ..metrics import _told
 from ..settings import Settings
+from .apart import choose_way, run_apart
 from .device import Backend, WideProbabilities, torch_flags
 from .groups import loss_parameters
 from .micro_batches import Splitter
@@ -31,6 +33,8 @@ from .optimizers import Optimizers
 from .parallel import Replicated, Sharded, Single, T
 from .targets import LossWatch
 from ..tasks.base import Moment, Output, afterwards, choose_task, run_task, takes_state
+from ..tasks.boundaries import is_flattened
+from ..tasks.hugging_face import check_router_may_split, has_router_loss, their_models, without_cache
 
 # %% ../../nbs/step/engine.ipynb #27039c26
 @dataclass(frozen=True)
@@ -72,12 +76,18 @@ class Engine:
         self.compiled: Any = None
         self.now: Callable[[], Moment] = afterwards
         self.takes_state = takes_state(self.task)
-        self.saw_packed_rows = False
+        self.way: str | None = None  # in which packed rows are run, once one has come
+        self.splits = False  # whether a batch may be run in pieces
         self.needs_loss = True  # or else predictions will do
 
     @property
     def model(self) -> nn.Module:
         return self.parallel.model
+
+    @cached_property
+    def configs(self) -> list[Any]:
+        "Those of the Hugging Face models that a task may call. The model must have been spread."
+        return [part.config for part in their_models(self.parallel.stateful())]
 
     def compile(self, undo: ExitStack) -> None:
         if not (how := self.settings.compile):
@@ -92,6 +102,8 @@ class Engine:
     def splitter(self, bs: int) -> Splitter:
         "For batches of up to `bs` samples."
         settings, sorts = self.settings, self.settings.lengths is not None
+        is_small = settings.micro_bs == "auto" or (isinstance(settings.micro_bs, int) and settings.micro_bs < bs)
+        self.splits |= bs > 1 and (is_small or sorts or self.world.many)
         return Splitter(settings.micro_bs, bs, self.world, sorts, self.backend.on_cpu)
 
     @contextmanager
@@ -101,6 +113,19 @@ class Engine:
 
     def run(self, model: Any, data: Any, size: int) -> Output:
         "The task, at whatever precision is in force."
+        with without_cache(self.configs) if self.configs else nullcontext():
+            if is_packed_rows(data) or is_flattened(data, size):
+                if self.way is None:
+                    with self.unchanged(weights=False):
+                        self.way = choose_way(self._run, uncompiled(self.parallel.original), data)
+                output = run_apart(self._run, model, data, size, self.way)
+            else:
+                output = self._run(model, data, size)
+        if self.splits and self.needs_loss and has_router_loss(self.configs, output.metrics):
+            check_router_may_split(self.model)
+        return output
+
+    def _run(self, model: Any, data: Any, size: int) -> Output:
         task = partial(self.task, state=self.now()) if self.takes_state else self.task
         return run_task(task, model, data, size, self.facts.target, self.needs_loss)
 

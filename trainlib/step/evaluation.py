@@ -31,7 +31,7 @@ from .meters import Entry, Meters
 from .metric_functions import quietly
 from .split_check import SAME_LOSS, Restating, SplitCheck
 from .sums import NotRecordable, without_clashes
-from .trial import check_boundaries, trial
+from .trial import trial
 
 # %% ../../nbs/step/evaluation.ipynb #b3cc711d
 class Pass:
@@ -120,7 +120,6 @@ class Evaluator(Pass):
         for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
             if i == 0:
                 feed.check_shared(batch, self.world)
-                check_boundaries(self.engine, batch)
             if i == 0 and limit:
                 feed.first_batch = batch_digests(batch.data, f"{self.world.size} {feed.most}")
             if not limit and meters.has_loss and check(batch) and i:

@@ -34,11 +34,10 @@ from .device import widened
 from .engine import Engine
 from .evaluation import Pass
 from .micro_batches import Splitter
-from .trial import check_boundaries
 from ..tasks.base import _PREDICTIONS, _SEQUENCES, TARGET_NAMES, Output, _keywords, fields_of, takes_state
 
 # %% ../../nbs/step/predicting.ipynb #37e3a1a8
-_FOR_GENERATION = ("past_key_values", "encoder_last_hidden_state", "cache_params", "mems")
+_FOR_GENERATION = ("past_key_values", "cache", "encoder_last_hidden_state", "cache_params", "mems")
 
 
 def _is_scalar(value: Any) -> bool:
@@ -185,7 +184,6 @@ def _collected(reading: Pass, feed: Feed, total: int | None) -> Collection:
                     add_note(error, "For data with no target, give that parameter a default, or pass a task=.")
                 add_note(error, f"This came from batch {i} of {feed.loading.name}, {outline(batch.data)}.")
                 raise
-            check_boundaries(engine, batch)
             for piece in found:
                 collection.add(i, *piece)
             if (places := feed.places(batch, i)) is not None:

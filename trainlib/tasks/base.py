@@ -27,8 +27,9 @@ from ..data.packing import is_packed_rows
 from ..data.plan import Plan
 from ..metrics import _Reading as Reading
 from ..settings import Recipe
+from .boundaries import boundary_keywords, has_boundaries, labels_within
+from .hugging_face import router_loss, scored_labels
 from .labels import explain_labels
-from .model_probes import Rows, Way, labels_reading, labels_within, scored_labels, way_for
 from .pairing import are_same_rows, as_floats, row_by_row
 
 # %% ../../nbs/tasks/base.ipynb #336619ea
@@ -137,20 +138,6 @@ def as_output(result: Any) -> Output:
     return output
 
 # %% ../../nbs/tasks/base.ipynb #655d9bc2
-def _told(model: Any, rows: Rows, way: Way) -> dict[str, Any]:
-    "Packed rows as keywords that tell `model` of their boundaries."
-    fields = fields_taken(model)
-    labels = {"labels": labels_within(rows)} if "labels" in fields.names or fields.takes_any else {}
-    return {"input_ids": rows["input_ids"], **labels, **way.keywords(model, rows["position_ids"])}
-
-
-def _predictions(model: Any, rows: Rows, way: Way) -> Any:
-    try:
-        return as_output(model(**_told(model, rows, way))).preds
-    except NoLoss as error:
-        return error.preds
-
-
 def _check_causal(model: Any, reading: Reading) -> None:
     if reading.dim is not None and not reading.shift:
         raise LossError(
@@ -160,9 +147,11 @@ def _check_causal(model: Any, reading: Reading) -> None:
 
 
 def _keywords(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
-    if is_packed_rows(batch):
-        return _told(model, batch, way_for(model, batch["input_ids"], _predictions))
-    return fields_taken(model).keywords(batch)
+    fields = fields_taken(model)
+    if not has_boundaries(batch):
+        return fields.keywords(batch)
+    labels = {"labels": labels_within(batch)} if "labels" in fields.names or fields.takes_any else {}
+    return {"input_ids": batch["input_ids"], **labels, **boundary_keywords(model, batch["position_ids"])}
 
 
 def model_loss(model: Any, batch: Any) -> Output:
@@ -174,9 +163,10 @@ def model_loss(model: Any, batch: Any) -> Output:
     keywords = _keywords(model, batch)
     output = as_output(result := model(**keywords))
     if output is not result:
-        output.weight = scored_labels(model, keywords, result)
-        output._reading = labels_reading(model, batch.get("labels"), result)
-        if is_packed_rows(batch):
+        output.weight, output._reading = scored_labels(model, keywords, result)
+        if (balance := router_loss(model, result)) is not None:  # which the model has added to its loss
+            output.metrics = {"router_loss": balance.detach()}
+        if has_boundaries(batch):
             _check_causal(model, output._reading)
             output.target = keywords.get("labels")
     return output

@@ -10,7 +10,7 @@ import inspect
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,13 +20,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.docstrings import completed
+from ..base.restoring import in_mode
+from ..base.rng import preserved
+from ..base.torch_private import uncounted
 from ..base.trees import leaves
 from ..base.weights import is_sharded, uncompiled
 from ..data.batches import outline, take
-from ..data.packing import is_packed_rows
+from ..data.collation import fields_taken
+from ..data.packing import SCORED
 from ..settings import amount
 from .base import LossError, Output, Reading
-from .model_probes import Rows, Way, labels_within, tried, way_for
+from .boundaries import OFFSETS, WAY, Unpacked, boundary_keywords, has_boundaries, labels_within
+from .hugging_face import learnt_prompt, router_loss
 
 # %% ../../nbs/tasks/tokens.ipynb #b396c84a
 class Tokens(NamedTuple):
@@ -35,7 +40,7 @@ class Tokens(NamedTuple):
     ids: Tensor  # (batch, time), or (batch, time, feature)
     mask: Tensor | None
     more: tuple[Any, ...] = ()
-    positions: Tensor | None = None  # within each sequence, if the rows are packed
+    named: Mapping[str, Any] = {}  # a dict's other fields
 
 
 @lru_cache(maxsize=64)
@@ -47,17 +52,12 @@ def _mask_parameter(forward: Any) -> tuple[str, float] | None:
     return None
 
 
-def _packed_logits(model: Any, rows: Rows, way: Way) -> Any:
-    return logits_in(model(rows["input_ids"].clamp(min=0), **way.keywords(model, rows["position_ids"])))
-
-
 def forward(model: Any, tokens: Tokens, **options: Any) -> Any:
     "`model` on `tokens`. A negative id, which can only be padding, reaches it as 0."
-    if tokens.positions is not None:
-        rows = {"input_ids": tokens.ids, "position_ids": tokens.positions}
-        return _packed_logits(model, rows, way_for(model, tokens.ids, _packed_logits))
     args, method = [tokens.ids.clamp(min=0), *tokens.more], getattr(type(uncompiled(model)), "forward", None)
-    if inspect.isfunction(method) and (wanted := _mask_parameter(method)):
+    options |= tokens.named
+    is_told = tokens.mask is None and not options.keys().isdisjoint(["position_ids", "mask", "attention_mask"])
+    if inspect.isfunction(method) and (wanted := _mask_parameter(method)) and not is_told:
         mask = tokens.ids.new_ones(tokens.ids.shape[:2], dtype=torch.bool) if tokens.mask is None else tokens.mask
         if wanted[1] < len(args):
             args.insert(int(wanted[1]), mask)
@@ -81,9 +81,36 @@ def _tried_time_first(model: Any, inputs: Tokens) -> bool:
         if any(map(is_sharded, model.parameters())):  # the other processes might not take part in a trial
             raise LossError("the logits could be batch-first or time-first. Give the task time_first=False or True.")
         row = take(inputs, len(inputs.ids), slice(1))
-        logits = logits_in(tried(model, lambda plain: forward(plain, row), row.ids.device))
-        _time_first[model] = len(leaves(logits)[0]) > 1
+        with in_mode(model, False), torch.no_grad(), preserved(row.ids.device), uncounted():
+            _time_first[model] = len(leaves(logits_in(forward(model, row)))[0]) > 1
     return _time_first[model]
+
+
+_NOT_INPUTS = ("labels", *SCORED, *OFFSETS[1:])
+_BY_TOKEN = ("position_ids", "token_type_ids", "mm_token_type_ids", "seq_idx")
+
+
+def _changed(tokens: Tokens, f: Callable[[Tensor], Tensor]) -> Tokens:
+    "With `f` applied to all that has a value for each token."
+    named = {name: f(field) if name in _BY_TOKEN else field for name, field in tokens.named.items()}
+    return Tokens(f(tokens.ids), None if tokens.mask is None else f(tokens.mask), tokens.more, named)
+
+
+def _left_padding(inputs: Tokens) -> Tensor | None:
+    "How far to turn each row. None if the rows stay."
+    if inputs.mask is None or (inputs.mask.is_cpu and inputs.mask[:, 0].all()):
+        return None
+    rows, time = inputs.mask.shape
+    others = leaves([inputs.more, [field for name, field in inputs.named.items() if name not in _BY_TOKEN]])
+    if any(isinstance(leaf, Tensor) and leaf.shape[:2] in ((rows, time), (rows, time + 1)) for leaf in others):
+        return None
+    return (inputs.mask.cumsum(1) == 0).sum(1, keepdim=True)
+
+
+def _turned(values: Tensor, by: Tensor) -> Tensor:
+    rows, time = (torch.arange(size, device=by.device) for size in values.shape[:2])
+    places = (time + by) % len(time) + rows[:, None] * len(time)
+    return values.flatten(0, 1).index_select(0, places.flatten()).view(values.shape)
 
 
 class TokenTask:
@@ -98,25 +125,45 @@ class TokenTask:
             raise ValueError(f"label_smoothing must be below 1, not {label_smoothing!r}.")
 
     def _tokens(self, batch: Any) -> Tokens:
-        items = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+        items, named = tuple(batch) if isinstance(batch, tuple | list) else (batch,), {}
+        if isinstance(batch, Mapping):
+            named = {name: field for name, field in batch.items() if field is not None}
+            items = named.pop("input_ids", None), named.pop("attention_mask", None)
         ids, mask = (*items, None, None)[:2]
         if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.ndim != len(self._shape) or ids.shape[1] < 2:
             raise LossError(
-                "a batch must be tokens or (tokens, mask, more...), with integer tokens of shape "
-                f"({', '.join(self._shape)}) and a time of at least 2, but it is {outline(batch)}."
+                'a batch must be tokens or (tokens, mask, more...) or a dict with "input_ids", with integer tokens of '
+                f"shape ({', '.join(self._shape)}) and a time of at least 2, but it is {outline(batch)}."
             )
         if mask is not None and (not isinstance(mask, Tensor) or mask.shape != ids.shape[:2]):
             raise LossError(
                 f"the second item of a batch must be a mask of shape {tuple(ids.shape[:2])}, true on real tokens, but "
                 f"the batch is {outline(batch)}. Put conditioning after the mask."
             )
-        return Tokens(ids.long(), mask, items[2:])
+        if getattr(named.get("labels", ids), "shape", None) != ids.shape:
+            raise LossError(f'"labels" must have the shape of "input_ids", but the batch is {outline(batch)}.')
+        return Tokens(ids.long(), mask, items[2:], named)
 
-    def _inputs(self, tokens: Tokens) -> Tokens:
-        return Tokens(tokens.ids[:, :-1], None if tokens.mask is None else tokens.mask[:, :-1], tokens.more)
+    def _inputs(self, model: Any, tokens: Tokens) -> Tokens:
+        if tokens.named:
+            fields = fields_taken(model)
+            given = {name: field for name, field in fields.keywords(tokens.named).items() if name not in _NOT_INPUTS}
+            takes_any = fields.takes_any and not fields.is_hugging_face
+            tokens = tokens._replace(named={name: given[name] for name in given if takes_any or name in fields.names})
+        return _changed(tokens, lambda field: field[:, :-1])
+
+    def _run(self, model: Any, inputs: Tokens) -> tuple[Any, Callable[[Any], Tensor]]:
+        "What the model returns, and a function that lays any logits in that out as the inputs are."
+        if (by := _left_padding(inputs)) is None:
+            return forward(model, inputs), lambda logits: self._batch_first(logits, model, inputs)
+        turned: Any = _changed(inputs, lambda field: _turned(field, by))
+        turned.mask[:, 0] = 1  # or the attention of a row without inputs could be NaN
+        return forward(model, turned), lambda logits: _turned(self._batch_first(logits, model, turned), -by)
 
     def _batch_first(self, logits: Any, model: Any, inputs: Tokens) -> Tensor:
         rows, time = inputs.ids.shape[:2]
+        if learnt_prompt(model):
+            return logits[:, -time:]
         layouts = {False: (rows, time), True: (time, rows)}
         layouts = {first: shape for first, shape in layouts.items() if self.time_first in (None, first)}
         fits = [first for first, shape in layouts.items() if isinstance(logits, Tensor) and logits.shape[:-1] == shape]
@@ -125,6 +172,8 @@ class TokenTask:
             raise LossError(f"the model returned {outline(logits)}. It must return logits of {' or '.join(wanted)}.")
         if len(fits) > 1 and rows > 1:
             fits = [_tried_time_first(uncompiled(model), inputs)]
+        elif len(fits) == 1 and self.time_first is None and isinstance(model, torch.nn.Module):
+            _time_first[uncompiled(model)] = fits[0]
         return logits.transpose(0, 1) if fits[0] else logits
 
     def _losses(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -148,9 +197,17 @@ def _row_means(losses: Tensor, target: Tensor) -> Tensor:
     return losses.sum(1) / (target != IGNORED).sum(1).clamp(min=1)
 
 
+def _labels(tokens: Tokens) -> Tensor:
+    labels = tokens.named.get("labels", tokens.ids).long()
+    for name in tokens.named.keys() & SCORED:
+        labels = labels.masked_fill(tokens.named[name] == 0, IGNORED)
+    return labels
+
+
 def _targets(ids: Tensor, mask: Tensor | None, pad: int | None) -> Tensor:
+    "A row's first real token is no target, since only padding comes before it."
     target = ids[:, 1:] if pad is None else ids[:, 1:].masked_fill(ids[:, 1:] == pad, IGNORED)
-    return target if mask is None else target.masked_fill(mask[:, 1:] == 0, IGNORED)
+    return target if mask is None else target.masked_fill((mask[:, 1:] == 0) | (mask.cumsum(1)[:, :-1] == 0), IGNORED)
 
 
 def _id(name: str, value: Any) -> int | None:
@@ -193,8 +250,9 @@ time_first
 Notes
 -----
 In a batch of `(tokens, mask, *more)`, the mask is true on real tokens and `more` is conditioning. A
-parameter of `forward` named `mask` or `attention_mask` gets the mask. Logits come alone, first in a
-tuple, or as a `logits` field or key. `metrics` get them batch-first, with targets that are -100
+parameter of `forward` named `mask` or `attention_mask` gets the mask. Padding may be on either side.
+A dict has `input_ids`, and perhaps `attention_mask` and unshifted `labels`. Logits come alone, first
+in a tuple, or as a `logits` field or key. `metrics` get them batch-first, with targets that are -100
 where they do not count.
 """
 
@@ -203,7 +261,8 @@ where they do not count.
 class NextToken(TokenTask):
     """A task that predicts each next token, and records `loss`, `acc`, `top5` and `perplexity`.
 
-    A batch is `tokens` or `(tokens, mask, *more)`, and `model(tokens[:, :-1], *more)` returns logits.
+    A batch is `tokens`, `(tokens, mask, *more)` or a dict, and `model(tokens[:, :-1], *more)` returns
+    logits. The `aux_loss` of a mixture of experts is added to the loss, and recorded as `router_loss`.
 
     Parameters
     ----------
@@ -232,17 +291,22 @@ class NextToken(TokenTask):
         tokens = super()._tokens(batch)
         return tokens._replace(mask=tokens.ids != self.pad) if tokens.mask is None and self.pad is not None else tokens
 
-    def _predict(self, model: Any, batch: Any) -> tuple[Tensor, Tensor]:
-        if is_packed_rows(batch):
-            inputs = Tokens(batch["input_ids"][:, :-1], None, positions=batch["position_ids"][:, :-1])
-            target = _targets(labels_within(batch), None, self.pad)
-        else:
-            inputs = self._inputs(tokens := self._tokens(batch))
-            target = _targets(tokens.ids, tokens.mask, self.pad)
-        return self._batch_first(logits_in(forward(model, inputs)), model, inputs), target
+    def _predict(self, model: Any, batch: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+        "The logits, their targets and any router loss."
+        if not has_boundaries(batch):
+            inputs = self._inputs(model, tokens := self._tokens(batch))
+            target = _targets(_labels(tokens), tokens.mask, self.pad)
+            result, laid_out = self._run(model, inputs)
+            return laid_out(logits_in(result)), target, router_loss(model, result)
+        unpacked = Unpacked(batch) if WAY.get() is None else None  # outside the engine, nothing has been compared
+        rows = unpacked.rows if unpacked else batch
+        inputs = Tokens(rows["input_ids"][:, :-1], None, named=boundary_keywords(model, rows["position_ids"][:, :-1]))
+        result, laid_out = self._run(model, inputs)
+        logits, target = laid_out(logits_in(result)), _targets(labels_within(batch), None, self.pad)
+        return unpacked.packed(logits) if unpacked else logits, target, router_loss(model, result)
 
     def __call__(self, model: Any, batch: Any) -> Output:
-        logits, target = self._predict(model, batch)
+        logits, target, balance = self._predict(model, batch)
         (losses, plain), real = self._losses(logits, target), target != IGNORED
         loss, count = _mean(losses, real)
         with torch.no_grad():
@@ -252,6 +316,8 @@ class NextToken(TokenTask):
             for name, ids in self.groups.items():
                 inside = _among(target, ids, logits)
                 metrics |= {f"{name}_loss": _mean(losses, inside), f"{name}_acc": _mean(right, inside)}
+        if balance is not None:
+            loss, metrics["router_loss"] = loss + balance, (balance.detach(), count)
         output = Output(loss, logits, target, count, metrics)
         output._reading = Reading(dim=2)
         return output
@@ -260,7 +326,7 @@ class NextToken(TokenTask):
         return {"perplexity": math.inf if means["_nll"] > 700 else math.exp(means["_nll"])}
 
     def sample_losses(self, model: Any, batch: Any) -> Tensor:
-        logits, target = self._predict(model, batch)
+        logits, target, _ = self._predict(model, batch)
         return _row_means(self._losses(logits, target)[0], target)
 
 # %% ../../nbs/tasks/tokens.ipynb #4ce4982e
@@ -325,7 +391,7 @@ class CompoundTokens(TokenTask):
         return tokens
 
     def _targets(self, tokens: Tokens) -> dict[str, Tensor]:
-        columns = zip(self.features, tokens.ids.unbind(2))
+        columns = zip(self.features, _labels(tokens).unbind(2))
         return {name: _targets(ids, tokens.mask, self.pad.get(name)) for name, ids in columns}
 
     def _by_feature(self, logits: Any) -> dict[str, Any]:
@@ -334,9 +400,10 @@ class CompoundTokens(TokenTask):
         return {name: logits[name] for name in self.features}
 
     def _predict(self, model: Any, batch: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        inputs = self._inputs(tokens := self._tokens(batch))
-        logits = self._by_feature(logits_in(forward(model, inputs)))
-        return {name: self._batch_first(each, model, inputs) for name, each in logits.items()}, self._targets(tokens)
+        result, laid_out = self._run(model, self._inputs(model, tokens := self._tokens(batch)))
+        return {name: laid_out(each) for name, each in self._by_feature(logits_in(result)).items()}, self._targets(
+            tokens
+        )
 
     def __call__(self, model: Any, batch: Any) -> Output:
         logits, targets = self._predict(model, batch)
