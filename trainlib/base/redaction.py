@@ -55,7 +55,7 @@ def _secrets_in(value: Any, name: str = "", inherited: bool = False) -> Iterator
             yield from _secrets_in(item, name, inherited)
     elif isinstance(value, str):
         if is_secret(name, value) or (inherited and not _PLAIN.fullmatch(value)):
-            yield from (value.strip(), quote(value, safe=""), repr(value)[1:-1])
+            yield from (*map(str.strip, value.splitlines()), quote(value, safe=""), repr(value)[1:-1])
         elif password := re.match(r"[\w:+]+://[^/:@]*:(?!\d+/)(.+)@", value):
             yield from (password[1], unquote(password[1]))
 

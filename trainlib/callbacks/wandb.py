@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.docstrings import completed
+from ..base.redaction import redacted
 from ..base.urls import local_path
 from .tracking import TRACKER_ARGUMENTS, StepReport, Tracker, description, final_status, require
 from ..store.exhibits import Item
@@ -28,6 +29,7 @@ def _page(items: list[Item]) -> str:
 # %% ../../nbs/callbacks/wandb.ipynb #007a65f2
 _EXIT_CODES = {"failed": 1, "stopped": 255}  # 255 is W&B's code for Ctrl-C
 _OWN = ("id", "resume", "resume_from", "fork_from", "reinit")
+_next_steps: dict[str, int] = {}  # by the id of a trial's run, which W&B forgets when it is offline
 
 
 @completed(TRACKER_ARGUMENTS)
@@ -66,14 +68,29 @@ class WandB(Tracker):
         name = os.environ.get("WANDB_NAME") or f"{record.path.parent.name}/{record.path.name}"
         folder = os.environ.get("WANDB_DIR", record.path)
         options: dict[str, Any] = {"name": name, "notes": record.info.note or None, "dir": folder, **self.options}
-        options.setdefault("settings", {"quiet": True})  # the run has a table of its own
-        options["config"] = description(record) | dict(options.get("config") or {})
-        self._run = wandb.init(id=identifier, resume="allow", reinit="create_new", **options)
-        self._run.summary["status"] = "running"
-        return "WandB (disabled)" if self._run.disabled else f"WandB {self._run.project or ''}".strip()
+        if isinstance(settings := options.get("settings") or {}, dict):  # the run has a table of its own
+            options["settings"] = {"quiet": True, "console": os.environ.get("WANDB_CONSOLE", "off"), **settings}
+        options["config"] = description(record) | redacted(dict(options.get("config") or {}))
+        run: Any = wandb.run
+        self._is_users = run is not None and bool(run.sweep_id)
+        if self._is_users:
+            run.config.setdefaults(options["config"])
+        else:
+            run = wandb.init(id=identifier, resume="allow", reinit="create_new", **options)
+        self._run = run
+        run.summary["status"] = "running"
+        self._trial = run.id if run.id != identifier and not run.disabled else ""
+        return "WandB (disabled)" if run.disabled else " ".join(filter(None, ["WandB", run.project, self._trial]))
+
+    def _next_step(self) -> int:
+        return max(self._run.step, _next_steps.get(self._trial, 0))
 
     def _continue(self, sent: int, valid: int) -> int:
-        return sent if self._run.disabled or self._run.offline else self._run.step - 1
+        if not self._trial:
+            return sent if self._run.disabled or self._run.offline else self._run.step - 1
+        last = self._next_step() - 1
+        self._offset = max(last - sent, 0)
+        return min(sent, last)
 
     def _send(self, step: int, report: StepReport) -> None:
         import wandb
@@ -87,6 +104,10 @@ class WandB(Tracker):
                     values[f"{key} {kind}"] = [wrap(str(item.path), caption=item.caption or None) for item in items]
             if items := [item for item in exhibit.items if item.kind not in media]:
                 values[f"{key} text"] = wandb.Html(_page(items), inject=False)
+        if self._trial:
+            values["step"] = step
+            step = max(step + self._offset, self._next_step())  # the user may log too
+            _next_steps[self._trial] = step + 1
         self._run.log(values, step=step, commit=True)
 
     def _close(self, record: Record) -> None:
@@ -94,7 +115,8 @@ class WandB(Tracker):
         with undo:
             if run is not None:
                 status, info = final_status(record), record.info
-                undo.callback(run.finish, exit_code=_EXIT_CODES.get(status, 0))
+                if not self._is_users:
+                    undo.callback(run.finish, exit_code=_EXIT_CODES.get(status, 0))
                 summary: dict[str, Any] = {"status": status, "error": info.error, "rollbacks": info.rollbacks}
                 if best := info.best:
                     summary |= {f"best_{best.monitor}": best.value, "best_step": best.step}

@@ -27,7 +27,7 @@ from ..base.distributed import is_alive, warn_if_alone
 from ..base.files import lack_of_room, write_text
 from ..base.trees import leaves
 from ..errors import RunError
-from .rank import Launch
+from .rank import Launch, process_ids
 from .serializing import pack
 from ..loop.call import Call, draw_seed
 from ..loop.callback import Callback, Callbacks
@@ -108,10 +108,7 @@ import json, os, sys
 exchange, rank, mode, paths = sys.argv[1:]
 pid = os.fork() if mode == "detach" else os.getpid()
 if pid:
-    name = os.path.join(exchange, "pid-" + rank)
-    with open(name + ".new", "w") as file:
-        file.write(str(pid))
-    os.rename(name + ".new", name)
+    open(os.path.join(exchange, f"pid-{rank}-{pid}"), "w").close()
     if mode == "detach":
         os._exit(0)
 sys.path[:] = json.loads(paths)
@@ -133,7 +130,7 @@ def _launch_of(call: Call) -> Launch:
 def _start(
     call: Call, launch: Launch, exchange: Path, output: Path, stdin: IO[bytes], mapped: list[int]
 ) -> list[subprocess.Popen[bytes]]:
-    (exchange / "launch").write_bytes(pickle.dumps(launch))
+    (exchange / "launch").write_bytes(pickle.dumps(replace(launch, output=output.absolute())))
     _, lock = launch.claimed or (None, None)
     mode, paths = "attach" if launch.parent else "detach", json.dumps([str(path) for path in sys.path])
     env = {**os.environ, "MPLBACKEND": "agg", **_urls(call)}
@@ -239,7 +236,7 @@ class _Foreground:
             _raise_their_error(self.exchange)
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
         advice = " The run continues with resume=True." if self.path else ""
-        printed = self.output.path.read_text(errors="replace")
+        printed = Printed(self.output.path).text(has_ended=True)
         raise RunError(f"process {self.culprit} {how}.{advice}\n{printed[-2000:]}")
 
 
@@ -286,8 +283,7 @@ def background(call: Call) -> Path:
             on_error.callback(_ask_to_end, process.pid)
             process.wait()
         if launch.claimed:
-            with suppress(FileNotFoundError):  # it may have ended already
-                lock.release(heir=int((exchange / "pid-0").read_text()))
+            lock.release(heir=process_ids(exchange).get(0))  # it may have ended already
         else:
             _await_start(exchange, path)
         on_error.pop_all()
@@ -301,7 +297,7 @@ def _ask_to_end(group: int) -> None:
 
 
 def _await_start(exchange: Path, path: Path) -> None:
-    pid = int((exchange / "pid-0").read_text())
+    pid = process_ids(exchange)[0]
     while is_alive(pid) and not (exchange / "ready").exists():
         time.sleep(POLL_SECONDS / 2)
     if not (exchange / "ready").exists():

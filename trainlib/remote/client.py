@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..base import files
 from ..base.downloads import Stopped, retried
+from ..base.redaction import redacted
 from ..base.urls import cache_folder, links, scrubbed, shown
 from ..errors import RunError, StoreError
 
@@ -34,25 +35,9 @@ def folder_for(url: str) -> Path:
     return cache_folder().absolute().joinpath("runs", f"{scheme}-{digest}", *parts)
 
 # %% ../../nbs/remote/client.ipynb #0f1811bc
-_SECRET = re.compile("secret|token|passw|key|credential|connection_string", re.IGNORECASE)
-
-
-def _secrets(settings: Any) -> Iterator[str]:
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from _secrets(value)
-        elif isinstance(value, str) and len(value) > 7 and _SECRET.search(str(name)):
-            yield value
-
-
 def safe_message(error: BaseException, url: str) -> str:
     "What `error` says, on one line and without credentials."
-    from fsspec.config import conf
-
-    text = str(error)
-    for secret in sorted({*_secrets(os.environ), *_secrets(conf)}, key=len, reverse=True):
-        text = text.replace(secret, "...")
-    text = re.sub(r"(?<!\.)\.$", "", " ".join(scrubbed(text, url).split())[:300])
+    text = re.sub(r"(?<!\.)\.$", "", " ".join(redacted(scrubbed(str(error), url)).split())[:300])
     return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 # %% ../../nbs/remote/client.ipynb #f6ca5222

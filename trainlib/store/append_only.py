@@ -9,102 +9,120 @@ __all__ = ['Tail', 'Printed', 'read_rows', 'Table']
 import codecs
 import csv
 import io
+import json
 import math
 import os
 import re
-import warnings
+from contextlib import suppress
 from pathlib import Path
 
 from ..base.files import explained, write_text
+from ..base.redaction import redacted
+from ..errors import RunError
 
 # %% ../../nbs/store/append_only.ipynb #4417496e
+def _is_json_object(line: bytes) -> bool:
+    with suppress(ValueError):
+        return isinstance(json.loads(line), dict)
+    return False
+
+
 class Tail:
     "A file that is appended to and followed."
 
     def __init__(self, path: Path):
         self.path, self.offset = path, 0
 
-    def append(self, data: bytes) -> None:
-        with explained(self.path), open(self.path, "ab") as file:
-            file.write(data)
-        self.offset += len(data)
+    def append(self, lines: bytes) -> None:
+        "They begin on a line of their own, however the file ends."
+        with explained(self.path), open(self.path, "a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            file.write(lines if file.read(1) in b"\n" else b"\n" + lines)
+            self.offset = file.tell()
 
     def end_at_line(self) -> None:
         "Cut off what follows the lines that were read: part of one, which a kill has left."
         if self.path.exists() and self.path.stat().st_size > self.offset:
             os.truncate(self.path, self.offset)
 
-    def read(self) -> bytes:
-        "What is new, in whole lines."
+    def read(self, has_ended: bool = False) -> bytes:
+        "What is new, in whole lines. Once the writer `has_ended`, that is all of it."
         try:
             with open(self.path, "rb") as file:
                 file.seek(self.offset)
                 data = file.read()
         except FileNotFoundError:
             return b""
-        data = data[: data.rfind(b"\n") + 1]
+        if not has_ended and not _is_json_object(data[(end := data.rfind(b"\n") + 1) :]):
+            data = data[:end]
         self.offset += len(data)
         return data
 
+    def lines(self) -> list[bytes]:
+        "The new lines that are not blank."
+        return list(filter(bytes.strip, self.read().splitlines()))
 
+# %% ../../nbs/store/append_only.ipynb #27e87127
 class Printed(Tail):
     "What launched processes print."
 
-    def text(self) -> str:
+    def text(self, has_ended: bool = False) -> str:
         # DDP advises against a setting that is not the user's to change.
-        lines = self.read().decode(errors="replace").splitlines(keepends=True)
-        return "".join(line for line in lines if "find_unused_parameters=True was specified" not in line)
+        lines = self.read(has_ended).decode(errors="replace").splitlines(keepends=True)
+        return redacted("".join(line for line in lines if "find_unused_parameters=True was specified" not in line))
 
-# %% ../../nbs/store/append_only.ipynb #27e87127
-_COUNTS = ("step", "samples", "epoch")
+    def redact(self) -> None:
+        "In place and at the same length, since the processes go on appending."
+        start, data = self.offset, self.read(has_ended=True)
+        self.offset = start + max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        safe = redacted(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        if safe != data:
+            with open(self.path, "r+b") as file:
+                file.seek(start)
+                file.write(b"\n".join(new.ljust(len(old)) for new, old in zip(safe.split(b"\n"), data.split(b"\n"))))
 
-
-def _is_own_form(data: bytes) -> bool:
-    "Whether a table begins as trainlib writes one."
-    return re.match(rb"step(,[^\r\n]*)?(\n|\Z)", data) is not None
-
-
-def _cells(data: bytes) -> list[list[str]]:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = re.sub(r"\Asep=.\s+", "", data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
-    found = re.search(r"[,;\t]", text)
-    return list(csv.reader(io.StringIO(text, newline=""), delimiter=found[0] if found else ","))
+# %% ../../nbs/store/append_only.ipynb #8a348ebd
+_FORMULA = r"(?=[=+\-@\t\r'])"
 
 
-def _has_decimal_commas(columns: list[str], lines: list[list[str]]) -> bool:
-    "The counts cannot tell: 8,000 may be either."
-    cells = [cell for line in lines for name, cell in zip(columns, line) if name not in _COUNTS]
-    return sum(cell.rfind(",") > cell.rfind(".") for cell in cells) > sum(c.rfind(".") > c.rfind(",") for c in cells)
+def _header(columns: list[str]) -> bytes:
+    # The writer quotes only those line ends that it would write itself.
+    csv.writer(text := io.StringIO(), lineterminator="\r\n").writerow(re.sub(f"^{_FORMULA}", "'", c) for c in columns)
+    return f"{text.getvalue()[:-2]}\n".encode(errors="backslashreplace") if columns else b""
+
+# %% ../../nbs/store/append_only.ipynb #f09421ae
+def _number(name: str, cell: str) -> float:
+    try:
+        value = float(cell)
+    except ValueError:
+        raise ValueError(f"{name} = {cell!r} is not a number") from None
+    is_count = cell.isdecimal() or (name in ("step", "samples", "epoch") and value.is_integer())
+    return int(value) if is_count else value
 
 
-def _number(cell: str, decimal_comma: bool, is_count: bool) -> float:
-    cell = re.sub(r"[\s'.]" if decimal_comma else r"[\s',]", "", cell).replace(",", ".")
-    if cell.isdecimal():
-        return int(cell)
-    value = float(cell[:-1]) / 100 if cell.endswith("%") else float(cell)
-    return int(value) if is_count and value.is_integer() else value
-
-# %% ../../nbs/store/append_only.ipynb #5f06c0d3
-def read_rows(data: bytes, path: Path | None) -> tuple[list[str], list[dict[str, float]]]:
-    "The columns and the rows of the table in `data`, which is from `path`."
-    columns, *lines = _cells(data) or [[]]
-    rows, unread = [], [] if "step" in columns or not columns else ["the column step"]
-    commas = _has_decimal_commas(columns, lines)
+def read_rows(data: bytes, saved_step: float = math.inf) -> tuple[list[str], list[dict[str, float]]]:
+    "The columns of the table in `data`, and its rows in the order of their steps."
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if not (text := re.sub(r"\Asep=.\s+", "", data.decode("utf-16" if is_wide else "utf-8-sig"))):
+        return [], []
+    separator = re.search(r"[,;\t]", text)
+    header, *lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator[0] if separator else ",")
+    if "step" not in header:
+        raise ValueError("it has no column step")
+    at = header.index("step")
+    if lines and not text.endswith(("\n", "\r")):
+        last = lines[-1]
+        if len(last) < len(header) or (last[at].isdecimal() and int(last[at]) > saved_step):
+            lines.pop()
+    columns = [re.sub(f"^'{_FORMULA}|^Unnamed: \\d+$", "", name) for name in header]
+    comma = "," if any("." in cell for cells in lines for cell in cells) else "."
+    rows = []
     for cells in lines:
-        row: dict[str, float] = {}
-        faults = []
-        for name, cell in zip(columns, cells):
-            try:
-                row |= {name: _number(cell, commas, name in _COUNTS)} if name and cell else {}
-            except ValueError:
-                row[name] = math.nan
-                faults.append(f"{name} = {cell!r}")
-        if isinstance(row.get("step"), int):
-            rows.append(row)
-            unread += faults
-    if unread:
-        warnings.warn(f"{path} has been edited, and {unread[0]} cannot be read. Undo the edit.", stacklevel=2)
-    return [name for name in columns if name], sorted(rows, key=lambda row: row["step"])
+        if any(cells[len(columns) :]):
+            raise ValueError("a row has more cells than there are columns")
+        if re.search(r"\d", "".join(cells[at : at + 1])):
+            rows.append({c: _number(c, cell.replace(",", comma)) for c, cell in zip(columns, cells) if c and cell})
+    return list(filter(None, columns)), sorted(rows, key=lambda row: row["step"])
 
 # %% ../../nbs/store/append_only.ipynb #0d3ae685
 class Table:
@@ -130,28 +148,34 @@ class Table:
         if anew or self.written < len(self.rows):
             anew = anew or not all(path.exists() and path.stat().st_size == self.size for path in self.paths)
             writer = csv.DictWriter(text := io.StringIO(), columns, restval="", lineterminator="\n")
-            if anew and columns:
-                writer.writeheader()
             writer.writerows(self.rows[0 if anew else self.written :])
-            data = text.getvalue().encode(errors="backslashreplace")
+            data = (_header(columns) if anew else b"") + text.getvalue().encode()
             for path in self.paths:
                 if anew:
-                    write_text(path, text.getvalue())
+                    write_text(path, data.decode())
                 else:
                     Tail(path).append(data)
             self.size = len(data) + (0 if anew else self.size)
         self.columns, self.written, self.amended = columns, len(self.rows), False
 
-    def refresh(self, anew: bool = False, growing: bool = True) -> None:
-        "Read what has changed. If the file is `growing`, or was cut short, a last line without an end is left out."
-        path = next((path for path in self.paths if path.exists()), None)
-        data = path.read_bytes() if path else b""
-        if _is_own_form(data) and (growing or path != self.paths[-1]):
-            data = data[: data.rfind(b"\n") + 1]
+    def refresh(self, anew: bool = False, saved_step: float = math.inf) -> None:
+        "Read what has changed."
+        paths, header = [path for path in self.paths if path.exists()], _header(self.columns)
+        data = paths[0].read_bytes() if paths else b""
+        if (
+            paths and not data.endswith(b"\n") and (other := paths[-1].read_bytes()).startswith(data)
+        ):  # it was cut short
+            data = other
         if not anew and data == self.seen:
             return
-        if not anew and _is_own_form(data) and self.seen.endswith(b"\n") and data.startswith(self.seen):
-            self.rows += read_rows(data[: data.index(b"\n") + 1] + data[len(self.seen) :], path)[1]
-        else:
-            self.columns, self.rows = read_rows(data, path)
+        try:
+            if not anew and self.seen.endswith(b"\n") and self.seen.startswith(header) and data.startswith(self.seen):
+                self.rows += read_rows(header + data[len(self.seen) :], saved_step)[1]
+            else:
+                self.columns, self.rows = read_rows(data, saved_step)
+        except (ValueError, csv.Error) as error:
+            raise RunError(
+                f"{paths[0]} has been edited, and cannot be read: {error}. Save it in UTF-8 with plain numbers, "
+                "or move it away to go on without its rows."
+            ) from None
         self.seen, self.written = data, len(self.rows)

@@ -102,7 +102,7 @@ class Changes(list[Change]):
             self.become([])
             self.tail.offset, self.inode = 0, inode
         try:
-            for line in filter(bytes.strip, self.tail.read().splitlines()):
+            for line in self.tail.lines():
                 self._take(Change(**json.loads(line)))
         except (ValueError, TypeError) as error:
             raise RunError(f"{self.tail.path} is damaged ({error}). Mend that line, or put a copy back.") from error

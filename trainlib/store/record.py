@@ -25,6 +25,7 @@ import torch
 from ..base.clock import PHASES, Clock
 from ..base.distributed import World
 from ..base.files import explained, rename, write_text
+from ..base.redaction import redacted
 from .append_only import Table, Tail
 from .change_log import Changes
 from .folder import folder_at
@@ -208,7 +209,8 @@ class Drawn:
             kind = b"q" if np.count_nonzero(samples >> 32) else b"i"
             data = samples.astype(_TYPES[kind]).tobytes()
         else:
-            kind, data = b"k", "\0".join(samples).encode(errors="backslashreplace")
+            keys = (redacted(key) if "://" in key else key for key in samples)
+            kind, data = b"k", "\0".join(keys).encode(errors="backslashreplace")
         if data:
             self.waiting.append(_HEAD.pack(step, kind, len(data)) + data)
 
@@ -294,9 +296,9 @@ class Record:
         self.info = info
         self._steps.refresh()
         for table in (self.history, self.usage, self.rates):
-            table.refresh(anew=rewound, growing=info.status in ("running", "failed"))
+            table.refresh(rewound, math.inf if info.saved_step is None else info.saved_step)
         self.changes.refresh(anew=rewound)
-        text = self._log.read().decode(errors="replace")
+        text = self._log.read(has_ended=info.status != "running").decode(errors="replace")
         self.notices += [notice.replace("\n    ", "\n") for notice in _NOTICE.findall(text)]
 
     def add_step(self, samples: int, loss: float, norm: float, factor: float, seconds: float, outcome: int) -> None:
@@ -304,7 +306,7 @@ class Record:
 
     def log(self, text: str, notice: bool = False) -> None:
         "Add a line to `log.txt`. Views show a `notice`."
-        text = printable(text)
+        text = printable(redacted(text))
         if notice:
             self.notices.append(text)
         if self.writes:

@@ -10,7 +10,6 @@ __all__ = ['ROOM', 'MOST_RESULTS', 'MOST_PANELS', 'MOST_NAMED', 'STAR', 'named',
 import math
 import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,7 +25,6 @@ from ..run import Run
 from ..settings import whole
 from ..store.folder import folder_at
 from ..store.record import Record, printable
-from ..store.run_info import read_info
 from .differences import ForkPoint, differences, fork_points
 from trainlib.views.formatting import (
     duration,
@@ -47,38 +45,36 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% ../../nbs/tools/comparison.ipynb #572a59b9
-def _is_readable(path: Path) -> bool:
-    try:
-        read_info(path)
-    except (RunError, OSError) as error:
-        warnings.warn(f"{shown(path)} is left out: {error}", stacklevel=2)
-        return False
-    return True
-
-
-def _runs(given: Any) -> Iterator[Run]:
+def _runs(given: Any, unread: list[str]) -> Iterator[Run]:
     if isinstance(given, Run):
         yield given
     elif isinstance(given, str | os.PathLike):
         path = Path(os.path.normpath(localized(given, "a run").absolute()))
         folder = folder_at(path)
-        paths = [path] if folder.find_run() == path else list(filter(_is_readable, folder.runs_below()))
-        if not paths:
-            raise FileNotFoundError(f"there is no run in {shown(path)}, or below. Pass a run's checkpoint_path.")
-        yield from map(Run, paths)
+        found = [Run(path)] if folder.find_run() == path else []
+        for each in () if found else folder.runs_below():
+            try:
+                found.append(Run(each))
+            except (RunError, OSError) as error:
+                if (each / "steps.bin").exists():
+                    unread.append(f"{shown(each)} is left out: {error}")
+        if not found:
+            text = f"there is no run in {shown(path)}, or below. Pass a run's checkpoint_path."
+            raise FileNotFoundError("\n".join([text, *unread]))
+        yield from found
     elif isinstance(given, Iterable) and not isinstance(given, bytes | Mapping):
         for each in given:
-            yield from _runs(each)
+            yield from _runs(each, unread)
     else:
         raise TypeError(f"compare takes runs, folders, lists of those or one dict of named runs, not {given!r}.")
 
 
-def named(given: tuple[Any, ...]) -> dict[str, Run]:
-    "The runs that the arguments of `compare` stand for, each once."
+def named(given: tuple[Any, ...], unread: list[str]) -> dict[str, Run]:
+    "The runs that the arguments of `compare` stand for, each once. `unread` gets a line for each that is left out."
     if len(given) == 1 and isinstance(given[0], Mapping):
         return {str(name): run if isinstance(run, Run) else Run(run) for name, run in given[0].items()}
     distinct: dict[Path, Run] = {}
-    for run in _runs(given):
+    for run in _runs(given, unread):
         distinct.setdefault(run.path.resolve(), run)
     parts = {run: Path(os.path.normpath(run.path)).parts for run in distinct.values()}
     if any(folder_at(run.path).is_remote for run in parts):  # by their URLs, and not by the local copies
@@ -141,8 +137,10 @@ def _cut(text: str, most: int) -> str:
 def shortened(texts: list[str], most: int) -> list[str]:
     "Each of about `most` characters or fewer."
     cut = {text: text if len(text) <= most else _cut(text, most) for text in texts}
-    alike = {short: [text for text in cut if cut[text] == short] for short in cut.values()}
-    return [cut[text] + f" #{alike[cut[text]].index(text) + 1}" * (len(alike[cut[text]]) > 1) for text in texts]
+    alike, numbers = Counter[str](), {}
+    for text, short in cut.items():
+        numbers[text] = alike[short] = alike[short] + 1
+    return [cut[text] + f" #{numbers[text]}" * (alike[cut[text]] > 1) for text in texts]
 
 # %% ../../nbs/tools/comparison.ipynb #dce749f7
 ROOM = 76  # characters, which is what JupyterLab has in a window of 800 px
@@ -228,8 +226,10 @@ def _ends_in_nan(record: Record) -> bool:
 class Comparison:
     "What `compare` returns. It shows itself as a figure and a table, and has `best`, `table` and `plot()`."
 
-    def __init__(self, runs: dict[str, Run], every: dict[str, Record], columns: Sequence[str], top: int | None):
-        self._runs, self._every = runs, every
+    def __init__(
+        self, runs: dict[str, Run], every: dict[str, Record], columns: Sequence[str], top: int | None, unread: list[str]
+    ):
+        self._runs, self._every, self._unread = runs, every, unread
         self._monitor, self._ranked = ranking(every)
         self._best = self._ranked[0] if self._ranked else None
         self._order = list(dict.fromkeys([*self._ranked, *every]))[:top]
@@ -248,7 +248,8 @@ class Comparison:
             "best_step": [info.best and info.best.step for info in infos],
             "seconds": [float(sum(info.seconds.values())) for info in infos],
         }
-        self._results = {name: [row.get(name, math.nan) for row in scores] for each in scores for name in each}
+        names = dict.fromkeys(name for row in scores for name in row)
+        self._results = {name: [row.get(name, math.nan) for row in scores] for name in names}
         self._settings = {name: [values[run] for run in records] for name, values in self._differences.items()}
         self._created = list(map(created, records.values()))
 
@@ -320,17 +321,18 @@ class Comparison:
 
     def _winner(self) -> list[str]:
         if self._best is None:
-            return []
+            return [*self._unread]
         value, count = number(results(self._every[self._best])[self._monitor]), plural(len(self._every), "run")
         lines = [f"{STAR} {self._best} is the best of {count}, with {self._monitor} {value}."]
-        infos = {name: record.info for name, record in self._every.items() if name in self._ranked}
+        ranked = set(self._ranked)
+        infos = {name: record.info for name, record in self._every.items() if name in ranked}
         if unranked := [name for name in self._every if name not in infos]:
             lines.append(f"Not ranked, for lack of a {self._monitor}: {listed(unranked)}.")
         if others := [name for name, info in infos.items() if info.monitor != self._monitor]:
             lines.append(f"Ranked at the validation that was best by another monitor: {listed(others)}.")
         if len({info.summary.get("validation_samples") for info in infos.values()} - {None}) > 1:
             lines.append("The validation sets differ in size, so the scores may not be comparable.")
-        return [" ".join(lines)]
+        return [" ".join(lines), *self._unread]
 
     def _notes(self) -> list[str]:
         notes = [point.sentence(name) for name, point in self._fork_points.items()]
@@ -401,11 +403,12 @@ def compare(
     >>> compare("runs", since="7d").best.load(model, "best")
     """
     top, earliest = None if top is None else whole("top", top), None if since is None else moment(since)
-    if not (found := named(runs)):
+    unread: list[str] = []
+    if not (found := named(runs, unread)):
         raise ValueError("there is nothing to compare. Pass runs, or the checkpoint_path that holds them.")
     records = {name: Record(run.path) for name, run in found.items()}
     recent = {name: record for name, record in records.items() if not earliest or created(record) >= earliest}
     if not recent:
         newest = max(map(created, records.values()))
         raise ValueError(f"since={since!r} leaves no run to compare: the newest is of {newest:%Y-%m-%d %H:%M}.")
-    return Comparison(found, recent, [columns] if isinstance(columns, str) else list(columns or ()), top)
+    return Comparison(found, recent, [columns] if isinstance(columns, str) else list(columns or ()), top, unread)

@@ -6,16 +6,16 @@
 __all__ = ['FEWEST_EQUAL', 'differences', 'ForkPoint', 'fork_points']
 
 # %% ../../nbs/tools/differences.ipynb #4dfaedb2
-from collections import Counter
-from collections.abc import Callable, Iterable
-from itertools import combinations
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..base.setting_values import flat
 from ..store.change_log import Change
-from ..store.lineage import shared_steps
+from ..store.lineage import lineage, shared_steps
 from ..store.record import Record
 from ..store.run_info import Group, RunInfo
 from ..views.status import in_force
@@ -94,23 +94,26 @@ _CAUSES = {
 }
 
 
-def _differ(a: dict[str, Any], b: dict[str, Any], name: str) -> bool:
-    return name in a and name in b and a[name] != b[name] and repr(a[name]) != repr(b[name])  # a NaN is a NaN
-
-
 def _tells_apart(rows: list[dict[str, Any]], name: str, names: list[str]) -> bool:
-    causes: Iterable[str] = ("optimizer",) if name.startswith("optimizer.") else _CAUSES.get(name, ())
+    "Whether two runs differ in `name`, and in none of its causes."
+    rows = [row for row in rows if name in row]
+    causes = [cause for cause in _CAUSES.get(name, ()) if all(cause in row for row in rows)]
     if name == "optimizer.function":
         causes = [each for each in names if each.startswith("optimizer") and each != name]
-    distinct = {repr([(each, row[each]) for each in (name, *causes) if each in row]): row for row in rows}
-    pairs = combinations(distinct.values(), 2)
-    return any(_differ(a, b, name) and not any(_differ(a, b, cause) for cause in causes) for a, b in pairs)
+    elif name.startswith("optimizer."):
+        causes = ["optimizer"]
+    firsts: dict[str, Any] = {}
+    for row in rows:
+        first = firsts.setdefault(json.dumps([row.get(cause) for cause in causes], sort_keys=True), row[name])
+        if first != row[name] and repr(first) != repr(row[name]):  # a NaN is a NaN
+            return True
+    return False
 
 
-def _uncommon(tables: list[dict[str, Any]]) -> list[str]:
+def _uncommon(tables: list[dict[str, Any]]) -> set[str]:
     "The keys whose values are not the same in all."
-    keys = dict.fromkeys(key for table in tables for key in table)
-    return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
+    counts = Counter((key, repr(value)) for table in tables for key, value in table.items())
+    return {key for (key, _), count in counts.items() if count < len(tables)}
 
 
 def _spell_out(rows: list[dict[str, Any]]) -> None:
@@ -121,9 +124,9 @@ def _spell_out(rows: list[dict[str, Any]]) -> None:
     names = _uncommon([row["shapes"] for row in rows if "shapes" in row])
     for row in rows:
         if "layers" in row:
-            row["layers"] = ", ".join(f"{n} {brief[kind]}" for kind in kinds if (n := row["layers"][kind])) or None
+            row["layers"] = ", ".join(f"{n} {brief[k]}" for k, n in row["layers"].items() if k in kinds) or None
         if "shapes" in row:
-            row["shapes"] = ", ".join(f"{name} {row['shapes'][name]}" for name in names if name in row["shapes"])
+            row["shapes"] = ", ".join(f"{name} {shape}" for name, shape in row["shapes"].items() if name in names)
 
 
 def differences(records: dict[str, Record]) -> dict[str, dict[str, Any]]:
@@ -155,14 +158,18 @@ def _equal_steps(a: Record, b: Record) -> int:
     return len(same) if same.all() else int(same.argmin())
 
 
+def _gist(change: Change) -> tuple[int, str, str]:
+    return change.step, change.name, str(change.value)
+
+
 def _own_changes(a: Record, b: Record) -> list[Change]:
     "Those that `a` has come to, and that `b` does not have."
+    theirs = set(map(_gist, b.changes))
+    return [each for each in a.changes if each.step <= a.step and _gist(each) not in theirs]
 
-    def told(change: Change) -> tuple[Any, ...]:
-        return change.step, change.name, str(change.value)
 
-    theirs = set(map(told, b.changes))
-    return [each for each in a.changes if each.step <= a.step and told(each) not in theirs]
+def _shared(a: Record, b: Record) -> int:
+    return min([_equal_steps(a, b), *(change.step for change in _own_changes(a, b) + _own_changes(b, a))])
 
 
 def _other_objects(a: Record, b: Record) -> list[str]:
@@ -177,11 +184,10 @@ FEWEST_EQUAL = 3  # steps, for runs that are not related. With one seed, even ot
 
 def _fork_point(record: Record, other: Record, name: str) -> ForkPoint | None:
     "How `record` parts from the `other`, which is called `name`. None if they share no past."
-    equal, is_related = _equal_steps(record, other), shared_steps(record.info, other.info) is not None
-    if not is_related and (equal < FEWEST_EQUAL or not (record.changes or other.changes)):
+    is_steered = bool(record.changes or other.changes) and _equal_steps(record, other) >= FEWEST_EQUAL
+    if not is_steered and shared_steps(record.info, other.info) is None:
         return None
-    ours, theirs = _own_changes(record, other), _own_changes(other, record)
-    step = min([equal, *(change.step for change in ours + theirs)])
+    ours, theirs, step = _own_changes(record, other), _own_changes(other, record), _shared(record, other)
     found = [str(change) for change in ours if change.step == step]
     found += [f"in {name}, {change}" for change in theirs if change.step == step]
     if not found and step < min(record.step, other.step):
@@ -190,11 +196,36 @@ def _fork_point(record: Record, other: Record, name: str) -> ForkPoint | None:
         found = vague or _other_objects(record, other) or ["the losses differ, with no recorded change"]
     return ForkPoint(name, step, "; ".join(found))
 
+# %% ../../nbs/tools/differences.ipynb #8ff228a4
+class _Tree:
+    def __init__(self, records: dict[str, Record]):
+        self.records = records
+        self.branches: dict[Any, str] = {}  # the root is that of None
+
+    def descend(self, name: str, stays: bool = True) -> list[str]:
+        "The runs on the way of the run `name`, which becomes a new branch at its end if it `stays`."
+        record, way = self.records[name], []
+        place: Any = None
+        while (other := self.branches.get(place)) is not None:
+            way.append(other)
+            step = _shared(record, self.records[other])
+            next_loss = record.steps()["loss"][step : step + 1].tobytes()
+            place = other, step, frozenset(map(_gist, record.changes.at(step))), next_loss
+        if stays:
+            self.branches[place] = name
+        return way
+
 
 def fork_points(records: dict[str, Record]) -> dict[str, ForkPoint]:
     "Each run's fork point from the older one that it shares most with. The oldest of a family has none."
     names, found = sorted(records, key=lambda name: len(records[name].info.ancestors)), {}
-    for i, name in enumerate(names):
-        if some := list(filter(None, (_fork_point(records[name], records[other], other) for other in names[:i]))):
+    ages, trees = {name: i for i, name in enumerate(names)}, defaultdict[Any, _Tree](lambda: _Tree(records))
+    for name in names:
+        record = records[name]
+        start, is_steered = record.steps()["loss"][:FEWEST_EQUAL].tobytes(), bool(record.changes)
+        others = trees["family", lineage(record.info)[0]["id"]].descend(name)
+        others += trees["alike", start].descend(name) + trees["steered", start].descend(name, stays=is_steered)
+        points = (_fork_point(record, records[other], other) for other in sorted(set(others), key=ages.__getitem__))
+        if some := list(filter(None, points)):
             found[name] = max(some, key=lambda each: each.step)
     return {name: found[name] for name in records if name in found}
