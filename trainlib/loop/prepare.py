@@ -30,6 +30,7 @@ from ..data.readers import Reading
 from ..data.streams import KeptFeed
 from ..data.tables import encoding_for
 from ..errors import Failure, ShardError, never
+from .monitor import direction
 from ..remote.remote_folder import obtained
 from ..settings import LEFT_OUT, Settings
 from ..step.cases import own_losses
@@ -102,6 +103,7 @@ class Parts:
             known = self.old.encoding if resumes else encoding_at(weights) if weights else encoding_of(self.user_model)
             self._remember(encoding_for(data, known, goes_on=resumes))
             self._open_data(undo, data, val, stopping)
+            self._choose_direction()
             self._make_plan(length or Length())
             self._prepare_model(undo, weights, resumes)
         if not resumes:
@@ -129,6 +131,10 @@ class Parts:
                 raise ValueError(
                     f"the metric {min(idle)!r} is for validation, but val is None. Pass a set, or leave it out."
                 )
+
+    def _choose_direction(self) -> None:
+        more = self.old.settings.get("maximize", direction(self.settings, self.evaluator.feeds))
+        self.settings = self.engine.settings = self.settings.with_values({"maximize": more})
 
     def _make_plan(self, length: Length) -> None:
         def make(epochs: int, steps: int | None) -> Plan:
@@ -201,8 +207,7 @@ class Parts:
         self.schedule.attach(self.optimizers)
         self.meters = meters = Meters(task, self.settings.training_metrics(), engine.device, self.world)
         meters.monitor = self.settings.monitor
-        if self.evaluator.feeds:  # which see whether a metric averages, where a wait for the GPU does no harm
-            meters.averaging.looks = 0
+        if self.evaluator.feeds:
             meters.may_lack_preds = True  # a detector predicts in eval mode only
         for each in meters.objects:
             each.check_saves()
