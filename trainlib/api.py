@@ -23,6 +23,7 @@ from .base.distributed import local_rank
 from .base.docstrings import completed
 from .base.files import shown
 from .base.frontend import in_notebook, with_short_tracebacks
+from .base.redaction import remember
 from .data.curriculum import Curriculum
 from .data.inputs import with_loader
 from .data.step_samples import sources_of
@@ -33,7 +34,7 @@ from .loop.callback import Callback
 from .loop.halting import halting
 from .loop.steering import checked
 from .loop.trainer import fit
-from .remote.remote_folder import localized, without_credentials
+from .remote.remote_folder import localized
 from .run import Run
 from .settings import Execution, Settings, whole
 from .step.engine import Engine, check_model
@@ -205,7 +206,7 @@ def _checked_call(arguments: dict[str, Any]) -> Call:
     for name in (name for name in ("init_from", "resume") if isinstance(rest[name], str | PurePath)):
         rest[name] = localized(rest[name], name)
     root, settings = localized(root, "checkpoint_path").absolute(), with_loader(Settings(**rest), data)
-    settings = replace(settings, note=without_credentials(settings.note), config=without_credentials(settings.config))
+    remember(settings.config)
     was_trained = settings.init_from is None and is_as_left(model)
     return Call(root, model, data, val, settings, defaults=in_use.get(), was_trained=was_trained)
 

@@ -74,7 +74,7 @@ def follow(
         while True:
             more = going()
             record.refresh()
-            print(output.text(), end="")
+            print(output.text(has_ended=not more), end="")
             update()
             if not more:
                 return

@@ -170,7 +170,7 @@ def read_gradients(run: Path) -> list[dict[str, Any]]:
     if not folder_at(run).fetch(FILE).exists():
         raise RunError(f"{files.shown(run)} has no record of gradients. That comes from callbacks=[GradientHealth()].")
     rows = []
-    for epoch in map(json.loads, Tail(run / FILE).read().splitlines()):
+    for epoch in map(json.loads, Tail(run / FILE).lines()):
         files.check_format(run / FILE, epoch["format"], FORMAT)
         for i, name in enumerate(epoch["parameter"]):
             row = {"epoch": epoch["epoch"], "parameter": name, "steps": epoch["steps"], "norm": epoch["norm"][i]}
@@ -261,9 +261,9 @@ class GradientHealth(Callback):
         line = epoch_line(state.epoch, self._names, self._epoch)
         if state.is_main:
             with files.explained(state.path / FILE), open(state.path / FILE, "ab") as file:
-                self._offset = min(self._offset, file.tell())
-                file.truncate(self._offset)
-                file.write(line)
+                file.truncate(min(self._offset, file.tell()))
+            (tail := Tail(state.path / FILE)).append(line)
+            self._offset = tail.offset - len(line)
         if epoch_ends:
             self._offset, self._epoch = self._offset + len(line), 0 * self._epoch
 

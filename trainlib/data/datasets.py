@@ -16,6 +16,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from ..base.attributes import part
+from ..base.redaction import redacted
 from ..base.rng import derive, preserved, seed_all
 from .samplers import Order
 from ..errors import SampleError, add_note
@@ -42,7 +43,7 @@ class OrderedDataset(Dataset):
                     if not error.skip:
                         raise
                     skipped += 1
-                    first = first or str(error)
+                    first = first or redacted(str(error))
                     continue
                 yield sample
         finally:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
 from ..base.distributed import World
+from ..base.redaction import redacted
 from ..base.rng import SEEDERS, derive, preserved, seed_all
 from .batches import Batch, Cut
 from .changes import Changes, Version, as_of
@@ -55,7 +56,7 @@ class Loading:
         "Only from the first process, and not after a stop, whose signal may have killed a pipe."
         if (self.name, topic or text) not in self.said and not self.stopping() and self.rank == 0:
             self.said.add((self.name, topic or text))
-            warnings.warn(text, stacklevel=2)
+            warnings.warn(redacted(text), stacklevel=2)
 
     def collator(self) -> Collator:
         return Collator(self.collate_fn, self.name, self.fields, self.lengths or len, self.keeps_order)

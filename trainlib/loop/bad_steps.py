@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base.files import shown
+from ..base.redaction import redacted
 from ..data.batches import Batch
 from ..errors import Failure, Interrupted, PeerError, add_note
 from .checkpoints import Checkpoints
@@ -57,8 +58,8 @@ class BadSteps:
                 add_note(error, f"trainlib gave up after {IN_A_ROW} errors in a row.")
             add_note(error, f"It was step {step}" + (f", which is saved in {shown(path)}." if path else "."))
             raise failure
-        what = next(filter(None, self.world.gather(f"{type(error).__name__}: {error}"[:300] if own else None)))
-        self._report("error", f"Skipped step {step}: {what}")
+        what = next(filter(None, self.world.gather(redacted(f"{type(error).__name__}: {error}") if own else None)))
+        self._report("error", f"Skipped step {step}: {what[:300]}")
         error.__traceback__ = failure.__traceback__ = None  # the batch refers to them, and they to the batch
 
     def notice(self, result: StepResult, outcome: Outcome) -> None:

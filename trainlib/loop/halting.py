@@ -15,9 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..base.files import shown
+from ..base.redaction import redacted
 from .call import Call
 from .signals import stopped_run
-from ..remote.remote_folder import without_credentials
 from ..store.folder import is_run, snapshot_files
 from ..store.run_info import read_info
 
@@ -48,7 +48,7 @@ def _line_to_run(call: Call, folder: str) -> str:
         with suppress(SyntaxError, ValueError):  # the file has been edited since
             line = resuming_line(source, frame.f_lineno, function, folder, bool(call.settings.resume))
     outline = "run.resume()" if function == "resume" else f"{function}(..., resume={folder!r})"
-    return without_credentials(line) or outline
+    return line if line and redacted(line) == line else outline
 
 
 def _message(call: Call, run: Path) -> str:

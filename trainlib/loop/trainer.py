@@ -17,6 +17,7 @@ from torch import nn
 
 from ..base import files
 from ..base.distributed import joined, local_rank
+from ..base.redaction import redacted
 from ..data.batches import Batch
 from ..data.fingerprints import Fingerprints
 from ..data.plan import Plan
@@ -421,7 +422,7 @@ class Trainer:
         record, info, step = self.record, self.record.info, self.progress.step
         info.status = status
         info.best = self.snapshots.best
-        info.error = f"{type(self.error).__name__}: {self.error}" if status == "failed" else None
+        info.error = redacted(f"{type(self.error).__name__}: {self.error}") if status == "failed" else None
         info.paused = step >= (self.settings.stop_at or info.total_steps + 1)
         out_of_time = status == "stopped" and self.stop.out_of_time and not info.paused
         info.paused_after = self.settings.max_time if out_of_time else None

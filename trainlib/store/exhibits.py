@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 from ..base import files
+from ..base.redaction import redacted
 from .append_only import Tail
 from .folder import folder_at
 
@@ -109,9 +110,9 @@ def encoded(value: Any) -> tuple[str, bytes, int]:
     "The suffix and the content of the file for `value`, and the length of its prompt."
     match value:
         case str():
-            return ".txt", value.encode(errors="replace"), 0
+            return ".txt", redacted(value).encode(errors="replace"), 0
         case (str(prompt), str(rest)):
-            return ".txt", (prompt + rest).encode(errors="replace"), len(prompt)
+            return ".txt", redacted(prompt + rest).encode(errors="replace"), len(redacted(prompt))
         case (str(name), bytes() | bytearray() as data):
             return _suffix(name), bytes(data), 0
         case (waveform, int() | float() | np.integer() as rate) if hasattr(waveform, "shape"):
@@ -141,7 +142,7 @@ def captioned(items: Any, caption: str = "") -> Iterator[tuple[str, Any]]:
 
 def write_exhibit(run: Path, title: str, step: int, items: Any) -> None:
     "Store `items` in the folder `run`. A step that is done again replaces its files."
-    contents = [(caption, *encoded(value)) for caption, value in captioned(items)]
+    contents = [(redacted(caption), *encoded(value)) for caption, value in captioned(items)]
     name = re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")[:40]
     if not name or name != title:  # so that two titles never share a folder
         name += f"_{zlib.crc32(title.encode(errors='replace')):08x}"
@@ -157,7 +158,7 @@ def write_exhibit(run: Path, title: str, step: int, items: Any) -> None:
 
 def _add_to_index(run: Path, title: str, step: int, listed: list[dict[str, Any]]) -> None:
     line = json.dumps({"format": FORMAT, "title": title, "step": step, "items": listed})
-    Tail(run / INDEX).append(f"\n{line}\n".encode())  # a killed process may have left half a line
+    Tail(run / INDEX).append(f"{line}\n".encode())
 
 # %% ../../nbs/store/exhibits.ipynb #96270b29
 _FILE = re.compile(r"[\w-]+/[\d-]+\.\w+")
@@ -173,7 +174,7 @@ class Exhibits:
     def refresh(self) -> list[Exhibit]:
         "Read what has been added, and return it."
         new = []
-        for line in self.tail.read().splitlines():
+        for line in self.tail.lines():
             with suppress(ValueError, KeyError, TypeError):
                 new.append(exhibit := self._parsed(json.loads(line)))
                 earlier = self.by_title.setdefault(exhibit.title, [])

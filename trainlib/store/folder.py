@@ -23,6 +23,7 @@ from pathlib import Path
 
 from ..base import files
 from ..base.distributed import World, is_alive
+from ..base.redaction import redacted
 from ..errors import RunError, StoreError, never
 from . import links
 
@@ -245,7 +246,7 @@ def folder_at(path: Path) -> RunFolder:
 def write_error(run: Path, error: BaseException) -> None:
     "Keep the traceback of the first process to fail."
     with suppress(OSError), files.explained(run), open(run / ERROR_FILE, "x", errors="backslashreplace") as file:
-        file.writelines(traceback.format_exception(error))
+        file.write(redacted("".join(traceback.format_exception(error))))
 
 
 def remove_partials(run: Path) -> None:

@@ -77,10 +77,12 @@ def _seconds_at(record: Record, step: int) -> dict[str, float]:
 def _copy_gradients(record: Record, run: Path, step: int) -> None:
     "Those of the epochs that had ended. `GradientHealth` has the one in progress in its state."
     sizes, samples = record.info.epoch_sizes, record.at(step).samples if 0 < step <= record.step else 0
-    if lines := Tail(folder_at(record.path).fetch("gradients.jsonl")).read().splitlines(keepends=True):
+    if lines := Tail(folder_at(record.path).fetch("gradients.jsonl")).lines():
         rounds, rest = divmod(samples, sum(sizes))
         ended = rounds * len(sizes) + sum(end <= rest for end in accumulate(sizes))
-        Tail(run / "gradients.jsonl").append(b"".join(line for line in lines if json.loads(line)["epoch"] < ended))
+        Tail(run / "gradients.jsonl").append(
+            b"".join(b"%s\n" % each for each in lines if json.loads(each)["epoch"] < ended)
+        )
 
 
 def _copy_cases(source: Path, run: Path, step: int) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..base.files import check_format
+from ..base.redaction import redacted
 from ..errors import RunError
 from .upgrade import upgraded_identity, upgraded_info
 from .weight_files import read_label
@@ -98,6 +99,11 @@ class RunInfo:
         "Whether the monitor is a score of the weights. The training loss, where it stands in for one, is not."
         was_chosen = bool(self.sets) and self.monitor == self.settings.get("monitor")
         return was_chosen or self.monitor in self.recorded or self.monitor.startswith("val_")
+
+    def __post_init__(self) -> None:
+        self.note, self.error, config = redacted([self.note, self.error, self.settings.get("config")])
+        if config:
+            self.settings = self.settings | {"config": config}
 
     def identity_for(self, now: dict[str, Any]) -> dict[str, Any]:
         "What a call whose identity is `now` must match, to go on from this run."

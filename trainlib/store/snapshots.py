@@ -10,7 +10,6 @@ __all__ = ['PAST_BYTES', 'MOST_PAST', 'MOST_BUNDLES', 'past_room', 'thinned', 'p
 import dataclasses
 import io
 import math
-import os
 import pickle
 import uuid
 import warnings
@@ -25,6 +24,7 @@ import torch.distributed as dist
 
 from ..base import files
 from ..base.distributed import World, retire
+from ..base.redaction import redacted
 from ..base.trees import is_stored_whole, leaves, map_leaves, plain_kind
 from ..base.weights import is_sharded
 from ..errors import RunError
@@ -143,7 +143,7 @@ def prune_snapshots(run: Path, working: list[int], keep: int | None) -> None:
             files.remove(path)
         elif at in past and path.parent.name == "state":
             (run / "past").mkdir(exist_ok=True)
-            os.replace(path, run / "past" / path.name)
+            files.rename(path, run / "past" / path.name)
     for at, folder in shards:
         if at not in working and at not in past:
             files.remove(folder)
@@ -310,7 +310,7 @@ class Snapshots:
         if self.record.writes:
             for at, path in snapshot_files(self.run, "past"):
                 if at == step:
-                    os.replace(path, self.folder / path.name)  # first, so that there is always one to resume from
+                    files.rename(path, self.folder / path.name)  # first, so that there is always one to resume from
             for at, path in all_snapshots(self.run):
                 if at > step:
                     files.remove(path)
@@ -334,7 +334,9 @@ def write_bundle(run: Path, bundle: dict[str, Any], rank: int = 0) -> Path:
     path.parent.mkdir(exist_ok=True)
     as_fields = dataclasses.is_dataclass
     batch = map_leaves(lambda leaf: vars(leaf) if as_fields(leaf) else leaf, bundle["batch"], as_fields)
-    files.save(Stage()({**bundle, "batch": batch}, unknown=repr), path)
+    texts = {"batch": batch, "keys": bundle.get("keys"), "traceback": bundle.get("traceback")}
+    texts = map_leaves(lambda leaf: redacted(leaf) if isinstance(leaf, str) else leaf, texts)
+    files.save(Stage()(bundle | texts, unknown=lambda value: redacted(repr(value))), path)
     for old in sorted(set(path.parent.glob("step-*.pt")) - {path})[MOST_BUNDLES - 1 :]:
         files.remove(old)
     return path
