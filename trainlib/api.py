@@ -363,7 +363,7 @@ def predict(
     seed: int = 0,
     quiet: bool = False,
 ) -> Predictions | dict[str, Predictions]:
-    """A model's `preds` and the `target`, or None, in the data's order and on the CPU.
+    """A model's `preds` and the `target`, or None, with row i for sample i, on the CPU.
 
     The loss and validation
     -----------------------
@@ -387,10 +387,12 @@ def predict(
     -----
     `preds` has the form of the model's output. Rows of different widths come as a list, each with its
     batch's padding. The target is a dict's `labels`, or a batch's last item if `forward` has no place
-    for it or there is a `loss_fn`.
+    for it, calls it a target, or there is a `loss_fn`. No optional parameter gets it, but a Hugging
+    Face model's `labels`. A DataFrame's columns go by the names that the model was trained on.
 
-    With `lengths`, mask the padding: there is no loss here to check that by. Under a `batch_sampler`,
-    a sample that it leaves out has no row, and one that it repeats has two.
+    A sampler's order and repeats have no effect. A sample that is bad, or that a `collate_fn` or a
+    sampler of a subset leaves out, has NaN in its row, or -100 among whole numbers, or None in a list.
+    `lengths` and `micro_bs` do not change the rows.
     """
     settings = Settings(**{name: value for name, value in locals().items() if name not in ("model", "data", "metrics")})
     check_model(model)

@@ -9,6 +9,7 @@ __all__ = ['Fields', 'fields_taken', 'Collator', 'padding_facts']
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Any
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from ..base.rng import preserved
-from ..base.trees import leaves
+from ..base.trees import leaves, map_leaves, map_tensors
 from ..base.weights import uncompiled
 from .batches import Batch, ByLength, Cut, Pieces, checksum, is_column
 from ..errors import add_note
@@ -138,7 +139,26 @@ def _rows(data: Any) -> int | None:
     lengths = {array.size(0) if isinstance(array, Tensor) else len(array) for array in arrays}
     return lengths.pop() if len(lengths) == 1 else None
 
-# %% ../../nbs/data/collation.ipynb #7514751c
+# %% ../../nbs/data/collation.ipynb #246f699f
+def _dim_of_samples(fields: tuple[Any, ...], sizes: list[int]) -> int | None:
+    shapes = [(len(field),) if is_column(field) else tuple(getattr(field, "shape", ())) for field in fields]
+    return next((dim for dim in (0, 1) if all(s[dim : dim + 1] == (n,) for s, n in zip(shapes, sizes))), None)
+
+
+def _cut_like(whole: Any, pieces: Pieces) -> Pieces | None:
+    fields = [[field for field in leaves(each, is_column) if field is not None] for each in (whole, *pieces.parts)]
+    dims = [_dim_of_samples(each, [sum(pieces.sizes), *pieces.sizes]) for each in zip(*fields)]
+    if None in dims or len(set(map(len, fields))) > 1:
+        return None
+
+    def piece(rows: slice) -> Any:
+        cut = (field[:, rows] if dim else field[rows] for field, dim in zip(fields[0], dims))
+        own = map_leaves(lambda field: None if field is None else next(cut), whole, is_column)
+        return map_tensors(Tensor.contiguous, own)
+
+    return Pieces([piece(slice(*span)) for span in pairwise([0, *accumulate(pieces.sizes)])], pieces.sizes)
+
+# %% ../../nbs/data/collation.ipynb #0932eae2
 class Collator:
     "Makes batches of the samples of the set `name`."
 
@@ -151,6 +171,8 @@ class Collator:
         keeps_order: bool = False,
     ):
         self.lengths = lengths
+        self.keeps_order = keeps_order  # whether its rows must be told by sample, as for `predict`
+        self.pads_alike = keeps_order  # until a batch cannot be cut by rows
         self.order_checks = 8 * keeps_order  # the pairs of samples that are still to be tried both ways round
         self.fields = fields or Fields()
         self.collate_fn, self.name = collate_fn, name
@@ -165,6 +187,7 @@ class Collator:
             if isinstance(most, ByLength):
                 raise ValueError(f"lengths= needs samples to sort, but the __getitems__ of {self.name} makes batches.")
             return Batch(self.collate_fn(samples), size, indices)
+        indices = np.arange(size) if indices is None and self.keeps_order else indices
         for a, b in islice(pairwise(samples), self.order_checks):
             self.order_checks -= 1
             _check_keeps_order(self._collated, a, b, self.name)
@@ -174,9 +197,16 @@ class Collator:
             samples, indices = [samples[i] for i in order], None if indices is None else indices[order]
         else:
             order, cuts = None, [*range(0, size, most or size), size]
+        whole = None
+        if self.pads_alike and order is None and len(cuts) > 2:
+            with suppress(Exception):  # which the pieces raise again, if it matters
+                whole = self._collated(samples)
         parts = self._parts(samples, cuts)
         kept = [self._kept(some, data) for some, data in parts]
         pieces = Pieces([data for (_, data), k in zip(parts, kept) if any(k)], [sum(k) for k in kept if any(k)])
+        if whole is not None and pieces.parts:
+            alike = _cut_like(whole, pieces)
+            pieces, self.pads_alike = alike or pieces, alike is not None
         data = pieces if len(pieces.parts) > 1 else next(iter(pieces.parts), None)
         indices = None if indices is None else indices[np.concatenate(kept)]
         order = None if order is None else order[np.concatenate(kept)]

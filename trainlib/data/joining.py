@@ -45,14 +45,27 @@ class NotByRows(ValueError):
     "Some part of the predictions cannot be told apart by sample."
 
 
+def _with_blank(rows: Any) -> Any:
+    "`rows`, and one more that stands for none."
+    if isinstance(rows, list):
+        return [*rows, None]
+    if isinstance(rows, np.ndarray):
+        return _with_blank(torch.from_numpy(rows)).numpy() if rows.dtype.kind in "biufc" else [*rows, None]
+    rows = rows if rows.dtype.is_signed else rows.long()
+    blank = torch.nan if rows.is_floating_point() or rows.is_complex() else -100
+    return torch.cat([rows, rows.new_full((1, *rows.shape[1:]), blank)])
+
+
 def _in_order(rows: Any, order: list[int] | None) -> Any:
+    "A -1 in `order` is a sample that has no row."
     if order is None:
         return rows
-    if len(rows) != len(order):
+    if len(rows) != (count := len(order) - order.count(-1)):
         raise NotByRows(
-            f"a part of the results has {len(rows):,} rows for {len(order):,} samples, so they cannot be put back in "
-            "the data's order. Return a row for each sample, or do without lengths=, Buckets or a batch_sampler."
+            f"a part of the results has {len(rows):,} rows for {count:,} samples, so they cannot be put back in "
+            "the data's order. Return a row for each sample, or do without Buckets, a sampler or skipped samples."
         )
+    rows = rows if count == len(order) else _with_blank(rows)
     return [rows[i] for i in order] if isinstance(rows, list) else rows[order]
 
 
