@@ -116,7 +116,7 @@ def is_packed_rows(batch: Any) -> bool:
 # %% ../../nbs/data/packing.ipynb #1819a9c0
 def _is_input(name: str, value: Any) -> bool:
     "Whether a field that a row has no place for could matter to the model or the loss."
-    if name in (*_READ, *SCORED, *_NEEDLESS) or not (isinstance(value, list) or getattr(value, "ndim", 0)):
+    if name in (*_READ, *SCORED, *_NEEDLESS) or not (isinstance(value, list) or getattr(value, "ndim", 0) > 0):
         return False
     is_numeric = all(isinstance(leaf, int | float | np.number | np.ndarray | Tensor) for leaf in leaves(value))
     return is_numeric and len(value) > 0 and (name != "token_type_ids" or bool(_array(value).any()))

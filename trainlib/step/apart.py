@@ -86,8 +86,8 @@ def _noise(model: nn.Module, dtype: torch.dtype | None) -> dict[str, Tensor]:
             state[name] = tensor.to(kind, copy=True)
             continue
         if (key := (tensor.shape, kind, tensor.device)) not in drawn:
-            generator = torch.Generator(tensor.device).manual_seed(len(drawn))
-            even = torch.rand(tensor.shape, generator=generator, dtype=kind, device=tensor.device)
+            generator = torch.Generator().manual_seed(len(drawn))
+            even = torch.rand(tensor.shape, generator=generator, dtype=kind, device="cpu").to(tensor.device)
             drawn[key] = even.sub_(0.5).mul_(3 / (tensor.shape[-1] or 1) ** 0.5) if tensor.ndim > 1 else even
         state[name] = drawn[key]
     return state

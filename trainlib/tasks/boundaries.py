@@ -27,10 +27,11 @@ OFFSETS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_len
 
 
 def is_flattened(batch: Any, size: int) -> bool:
-    if size < 2 or not isinstance(batch, Mapping) or "position_ids" not in batch or "input_ids" not in batch:
+    if size < 2 or not isinstance(batch, Mapping) or "position_ids" not in batch:
         return False
-    shapes = {getattr(batch[name], "shape", ()) for name in ("input_ids", "position_ids", "labels") if name in batch}
-    return batch.get("attention_mask") is None and [shape[:-1] for shape in shapes] == [(1,)]
+    names = {name for name, field in batch.items() if field is not None} - set(OFFSETS)
+    shapes = [getattr(batch[name], "shape", ())[:-1] for name in names]
+    return names - {"labels"} == {"input_ids", "position_ids"} and set(shapes) == {(1,)}
 
 
 def _starts(positions: Tensor) -> Tensor:
@@ -102,8 +103,8 @@ class Unpacked:
             return field[row[:, None], columns] if field.shape[:2] == positions.shape else field[row]
 
         self.rows = {name: map_tensors(moved, field) for name, field in packed.items() if name not in OFFSETS}
-        fills = {"input_ids": 0, "position_ids": steps - lengths, "labels": -100, "attention_mask": False, SEQUENCE: -1}
-        for name, fill in fills.items():
+        fills: dict[str, Any] = {"input_ids": 0, "labels": -100, "attention_mask": False, SEQUENCE: -1}
+        for name, fill in (fills | {"position_ids": steps - lengths}).items():
             if getattr(self.rows.get(name), "shape", None) == self.shape:
                 self.rows[name] = torch.where(is_padding, fill, self.rows[name])
 
