@@ -27,7 +27,7 @@ from ..data.packing import is_packed_rows
 from ..data.plan import Plan
 from ..metrics import _Reading as Reading
 from ..settings import Recipe
-from .boundaries import boundary_keywords, has_boundaries, labels_within
+from .boundaries import OFFSETS, boundary_keywords, has_boundaries, labels_within
 from .hugging_face import router_loss, scored_labels
 from .labels import explain_labels
 from .pairing import are_same_rows, as_floats, row_by_row
@@ -151,7 +151,8 @@ def _keywords(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     if not has_boundaries(batch):
         return fields.keywords(batch)
     labels = {"labels": labels_within(batch)} if "labels" in fields.names or fields.takes_any else {}
-    return {"input_ids": batch["input_ids"], **labels, **boundary_keywords(model, batch["position_ids"])}
+    given = {name: batch[name] for name in ("input_ids", *OFFSETS) if name in batch}
+    return fields.keywords(given) | labels | boundary_keywords(model, batch["position_ids"])
 
 
 def model_loss(model: Any, batch: Any) -> Output:
@@ -164,7 +165,7 @@ def model_loss(model: Any, batch: Any) -> Output:
     output = as_output(result := model(**keywords))
     if output is not result:
         output.weight, output._reading = scored_labels(model, keywords, result)
-        if (balance := router_loss(model, result)) is not None:  # which the model has added to its loss
+        if hasattr(result, "router_logits") and (balance := router_loss(model, result)) is not None:  # in its loss
             output.metrics = {"router_loss": balance.detach()}
         if has_boundaries(batch):
             _check_causal(model, output._reading)

@@ -98,6 +98,13 @@ def test_task(name, micro_bs):
     assert 0 < abs(half.history.val_loss.iloc[-1] - full.history.val_loss.iloc[-1]) < 0.1
 
 
+@pytest.mark.parametrize("side", ["packed", "left"])
+def test_padding_is_not_seen(side):
+    ids, mask = sequences().tensors
+    data = Packed(speeches(60), 9) if side == "packed" else TensorDataset(ids.flip(1), mask.flip(1))
+    as_on_cpu(lambda **more: fit(None, Lm(), data, data, task=NextToken(), lr=0.005, micro_bs=2, **more))
+
+
 @pytest.mark.parametrize("name", ["tokens", "kept", "blend"])
 def test_own_batches(name):
     def call(**more):
