@@ -157,6 +157,11 @@ class PhasesStepper(Stepper):
             result.wait()
         return result
 
+    def choose_way(self, batch: Batch) -> None:
+        for each in self.phases:
+            with each.alone():
+                each.stepper.choose_way(replace(batch))
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "phases": [each.stepper.own_state() | {"latest": each.loss} for each in self.phases]

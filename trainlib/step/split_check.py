@@ -166,8 +166,8 @@ def _load(world: World, batch: Batch, start: int, stop: int) -> Batch:
     return pickle.loads(world.gather(dumps(some))[owner]) if world.many else some
 
 
-def _places(world: World, batch: Batch, n: int, is_ragged: bool) -> tuple[int, int, int]:
-    "Where a group of `n` samples starts, is cut and stops."
+def _places(world: World, batch: Batch, n: int, is_ragged: bool) -> tuple[int, int, int] | None:
+    "Where a group of `n` samples starts, is cut and stops. None if no choice is better than another."
     places, sizes = list[int](), list[int]()
 
     def telling(n: int) -> Iterator[tuple[int, int, int]]:
@@ -183,7 +183,7 @@ def _places(world: World, batch: Batch, n: int, is_ragged: bool) -> tuple[int, i
             if found := next(telling(n), None):
                 return found
             pair = next(telling(len(places)), None) or pair or next(telling(2), None)
-    return pair or (0, max(1, (n - 1) // 2), n)
+    return pair
 
 
 def _by_rows(whole: Batch, at: int) -> list[Batch]:
@@ -196,7 +196,7 @@ COUNT, SAMPLES, SUM = "count", "samples", "sum"
 Rules = dict[str, list[str]]  # by part of the loss
 
 
-class OtherTerms(Exception):
+class OtherTerms(LossError):
     "The loss of a piece does not have the terms that the rules are for."
 
 
@@ -205,7 +205,10 @@ def weighed(terms: list[Term], rules: list[str], size: int, samples: float) -> l
     if rules == [COUNT] and len(terms) == 1 and terms[0].count is None:  # what a guard returns for no label
         return [(terms[0].value, 0.0)]
     if len(terms) != len(rules) or any(rule == COUNT and term.count is None for term, rule in zip(terms, rules)):
-        raise OtherTerms
+        raise OtherTerms(
+            "a step cannot be split, since its loss has other terms from piece to piece. "
+            "Name them, as in Output({'fit': ..., 'extra': ...}), or compute the loss outside the model."
+        )
     return [
         (term.value * (samples / size) if rule == SUM else term.value, term.count if rule == COUNT else size)
         for term, rule in zip(terms, rules)
@@ -244,11 +247,13 @@ def _fitting(whole: Measured, pieces: list[Measured], tolerance: float, is_stack
                     break
             else:
                 return None
+            if part in whole.stated:
+                continue
             rules.setdefault(part, []).append(rule)
             own = [float(piece.terms[part][k].value) for piece in having]
             differ = not math.isclose(min(own), max(own), rel_tol=min(10 * tolerance, 1e-3))
             is_known = term.count is not None or rule == SUM
-            proves &= part in whole.stated or (differ and is_known and term.count != 0)
+            proves &= differ and is_known and term.count != 0
     return rules, proves
 
 # %% ../../nbs/step/split_check.ipynb #b19ce046
@@ -274,11 +279,10 @@ _MOVE_IT_OUT = (
 
 
 class SplitCheck:
-    "Sets the way of `splitter` for each batch that it is shown. If `may_stay_whole`, it refuses nothing."
+    "Sets the way of `splitter` for each batch that it is shown. If it `validates`, it refuses nothing."
 
-    def __init__(self, engine: Engine, splitter: Splitter, name: str, may_stay_whole: bool = False):
-        self.engine, self.world, self.splitter, self.name = engine, engine.world, splitter, name
-        self.may_stay_whole = may_stay_whole
+    def __init__(self, engine: Engine, splitter: Splitter, validates: bool = False):
+        self.engine, self.world, self.splitter, self.validates = engine, engine.world, splitter, validates
         self.found = Findings()
         self.last: Any = None  # the origin of the last batch that was compared
 
@@ -286,23 +290,24 @@ class SplitCheck:
         "Every process must call it."
         found, splitter = self.found, self.splitter
         must_split = self.world.many or batch.of > splitter.size
-        if must_split and found.way == WHOLE and not self.may_stay_whole:
+        if must_split and found.way == WHOLE and not self.validates:
             found = self.found = Findings()
         splitter.way = found.way
-        if batch.feed is None or batch.of < 2 or not (must_split or splitter.is_sorting) or batch.origin is self.last:
+        is_split = batch.feed is not None and batch.of > 1 and (must_split or splitter.may_sort)
+        if not is_split or batch.origin is self.last or found.comparisons >= MOST_COMPARISONS:
             return
-        is_open = not found.is_proven and found.comparisons < MOST_COMPARISONS
-        is_ragged = (is_open or (found.way == APART and not found.saw_ragged)) and self._is_ragged(batch)
-        if is_open or is_ragged:
+        if found.is_proven and (found.way != APART or found.saw_ragged):
+            return
+        if (is_ragged := self._is_ragged(batch)) or not found.is_proven:
             self.last = batch.origin
             found, refusal = self.world.from_main(self._compare(batch, is_ragged, must_split))
             if refusal:
                 raise LossError(refusal)
             self.found, splitter.way = found, found.way
-            if splitter.sorts and found.way != APART and found.is_proven and self.world.is_main:
+            if splitter.sorts and found.way != APART and found.is_proven and self.world.is_main and not self.validates:
                 warnings.warn(
-                    f"lengths= is not used for {self.name}, since sorted pieces would not give the same loss in one "
-                    "pass. That needs a mean or a sum, masked padding, and a collate_fn that draws nothing at random.",
+                    "lengths= is not used, since sorted pieces would not give the step's loss in one pass. That takes "
+                    "a mean or a sum, masked padding, no BatchNorm, and a collate_fn that draws nothing at random.",
                     stacklevel=2,
                 )
 
@@ -319,11 +324,13 @@ class SplitCheck:
         "What is found, or else a refusal."
         engine, world, old = self.engine, self.world, self.found
         n = min(max(4, min(self.splitter.size, 8) // 2 * 2), batch.of)
-        start, at, stop = _places(world, batch, n, is_ragged)
+        places = _places(world, batch, n, is_ragged)
+        start, at, stop = places or (0, max(1, (n - 1) // 2), n)
+        saw_ragged = old.saw_ragged or (is_ragged and places is not None)
         group = _load(world, batch, start, stop)
         apart = [] if group.stacked else [_load(world, batch, start, at), _load(world, batch, at, stop)]
-        probe, may_stay_whole = Prober(engine), self.may_stay_whole or not must_split
-        found = replace(old, saw_ragged=old.saw_ragged or is_ragged, comparisons=old.comparisons + 1, is_proven=False)
+        probe, may_stay_whole = Prober(engine), self.validates or not must_split
+        found = replace(old, saw_ragged=saw_ragged, comparisons=old.comparisons + 1, is_proven=False)
         try:
             whole = probe.whole(group) if group.size > 1 else None
         except Exception:  # a step will report it, unless the task cannot take so few samples, or so many
@@ -336,7 +343,12 @@ class SplitCheck:
         ways: dict[str, Callable[[], list[Batch]]] = {APART: lambda: apart or _by_rows(group, at - start)}
         if apart and is_ragged and engine.parallel.norms.in_use():  # whose statistics include the padding
             del ways[APART]
-        if apart and is_known and must_split and rows_of(group.data) == group.size:
+        if (
+            apart
+            and is_known
+            and must_split
+            and all(rows_of(some.data) == some.size for some in (group, *apart) if some.size)
+        ):
             ways[ROWS] = lambda: _by_rows(group, 2)
         for way, cut in ways.items():
             with suppress(Exception):  # a layout that cannot be cut so, or a task that cannot take so few
@@ -381,17 +393,15 @@ class SplitCheck:
         where = "inside the model" if whole.is_hidden else "from a model that mixes its samples"
         return f"{group.size} samples have a loss of {whole.total:.6g} {where}, but of {loss:.6g} in two pieces"
 
-    def surprised(self, batch: Batch) -> None:
-        "A piece of `batch` had other terms than the rules are for, or it could not be cut by rows."
+    def reconsiders(self, batch: Batch) -> bool:
+        "After `OtherTerms`: whether there is another way to try."
         if batch.origin is not self.last:
             self.found = replace(self.found, is_proven=False, comparisons=0)
-        elif not self.found.is_hidden:
-            self.found = Findings(SPREAD, is_proven=True)
+        elif self.found.is_hidden:
+            return False
         else:
-            raise LossError(
-                "a step cannot be split, since the loss inside the model has other terms from piece to piece. "
-                "Return them as a dict, in Output(loss={...}). Or: " + _MOVE_IT_OUT
-            )
+            self.found = Findings(SPREAD, is_proven=True)
+        return True
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.found)

@@ -32,10 +32,11 @@ from .engine import Engine, LossState, outside_the_model
 from .masters import WideSums, narrow_ones
 from .meters import Entry, Meters
 from .optimizers import Optimizers
-from .split_check import Restating, SplitCheck
+from .split_check import OtherTerms, SplitCheck
 from .tracing import operations
+from .weighing import Weighing
 from ..store.record import Outcome
-from ..tasks.base import LossError, Output, part_weights
+from ..tasks.base import TERM, LossError, Output, part_weights
 
 # %% ../../nbs/step/step.ipynb #8d917a9d
 def _share(part: Any, whole: Any) -> Any:
@@ -60,6 +61,12 @@ def silenced(loss: Tensor, but: Sequence[Tensor] = ()) -> Tensor:
     return loss
 
 # %% ../../nbs/step/step.ipynb #b6308e59
+def _are_parts(weights: Mapping[str, Any]) -> bool:
+    "Whether the loss has named parts, or several terms."
+    names = [name for name in weights if name]
+    return len(names) > 1 or not all(name.startswith(TERM) for name in names)
+
+
 class WeightedLoss:
     "After `begin`, give it each piece's `Output` in turn, and call `backward` on what it returns."
 
@@ -86,17 +93,17 @@ class WeightedLoss:
         return has_parts and self.pieces > 1 and self.totals is None
 
     @torch.no_grad()
-    def find_totals(self, pieces: list[tuple[Any, int]], restating: Restating) -> None:
-        weigh = None if restating.rules else getattr(self.engine.task, "weights", None)
+    def find_totals(self, pieces: list[tuple[Any, int]], weighing: Weighing) -> None:
+        weigh = None if weighing.watches else getattr(self.engine.task, "weights", None)
         own = Counter[str]()
         with self.parallel.sharing_errors():
             for data, size in pieces:
                 if isinstance(given := weigh(data) if callable(weigh) else None, Mapping):
                     own.update(self._counts(part_weights(given, given, size)))
                 else:
-                    own.update(self._counts(restating.output(self.engine.infer, data, size).weight))
+                    own.update(self._counts(weighing.output(self.engine.infer, data, size).weight))
         totals = Counter(self.parallel.summed(own))
-        self.has_parts = self.has_parts or set(totals) != {""}  # the trial's may be those of eval mode alone
+        self.has_parts = self.has_parts or _are_parts(totals)  # the trial's may be those of eval mode alone
         self.totals = totals if self.has_parts else None
 
     def add(self, output: Output) -> Tensor:
@@ -127,7 +134,7 @@ class WeightedLoss:
         return {k: w.double() if stays and isinstance(w, Tensor) else float(w) for k, w in weights.items()}
 
     def _count(self, weights: Mapping[str, Any]) -> None:
-        if self.pieces > 1 and set(weights) != {""}:
+        if self.pieces > 1 and _are_parts(weights):
             self.has_parts = True
         self.counted.update(weights)
         before, self.weight = self.weight, self.weight + sum(weights.values())
@@ -224,7 +231,7 @@ class Stepper:
         if self.adaloras and engine.in_lockstep:
             raise ValueError('AdaLoRA cannot be sharded, since it compares whole adapters. Pass strategy="ddp".')
         self.splitter = engine.splitter(largest_step)
-        self.check = SplitCheck(engine, self.splitter, "the training set")
+        self.check = SplitCheck(engine, self.splitter)
         self.loss = WeightedLoss(engine, self.params)
         self.loss_state = LossState(engine)
         self.buffers = Buffers(self.parallel.stateful())
@@ -253,7 +260,7 @@ class Stepper:
         self.buffers.save()
         while True:
             try:
-                if self.splitter.leaves_whole(batch) and not self.check.found.rules:
+                if self.splitter.leaves_whole(batch):
                     self.backward_whole(batch, step)
                 else:
                     self.backward_in_pieces(batch, step)
@@ -263,7 +270,7 @@ class Stepper:
                 self.clear()
                 if not isinstance(error, Exception):
                     raise
-                if not self._tries_again(error):
+                if not self._tries_again(error, batch):
                     if isinstance(error, Failure):
                         raise
                     raise Failure(error, shared=not self.world.many) from None
@@ -363,21 +370,27 @@ class Stepper:
         elif factor < 1:
             foreach_mul_(grads, factor)
 
+    def choose_way(self, batch: Batch) -> None:
+        "Find how to split steps, or refuse to, before the first is taken."
+        self.check(batch)
+
     def backward_in_pieces(self, batch: Batch, step: int) -> None:
         self.clear()
         self.check(batch)
         pieces = self._pieces(batch)
-        restating = Restating(self.world, self.check.rules, batch.size)
+        seed = self.seed(step)
+        weighing = Weighing(self.engine, self.check)
+        weighing.begin(batch, len(pieces), seed)
         self.loss.begin(len(pieces))
         if self.loss.lacks_totals:
-            seed_all(self.seed(step), self.backend.device)
-            self.loss.find_totals(self._pieces(batch), restating)
+            seed_all(seed, self.backend.device)
+            self.loss.find_totals(self._pieces(batch), weighing)
             self.buffers.restore()
-        seed_all(self.seed(step), self.backend.device)
+        seed_all(seed, self.backend.device)
         for i, (data, size) in enumerate(pieces):
             with self.parallel.accumulating(last=i == len(pieces) - 1):
                 with self.clock.named("forward"):
-                    loss = self.parallel.wrapped(self._forward)(data, size, restating)
+                    loss = self.parallel.wrapped(self._forward)(data, size, weighing)
                 self.backward(loss)
             if len(pieces) > 1:
                 self.loss.sums.take(self.narrow)
@@ -389,24 +402,31 @@ class Stepper:
         self.loss.sums.give_back()
         self.parallel.after_backward(self.params)
         self.loss.check_totals()
-        restating.by_samples(self.measured)
+        weighing.as_one_step(self.measured, self.loss.counted, batch.size)
 
     def _pieces(self, batch: Batch) -> list[tuple[Any, int]]:
         may_run_twice = self.engine.settings.micro_bs is not None or self.splitter.is_sorting
         return self.splitter.evened(self.splitter.cut(batch, self.backend.move, copy=may_run_twice))
 
-    def _forward(self, data: Any, size: int, restating: Restating) -> Tensor:
+    def _forward(self, data: Any, size: int, weighing: Weighing) -> Tensor:
         with self.parallel.sharing_errors():
-            output = restating.output(self.engine.output, data, size, full=self.splitter.is_full(size))
-            if size:
+            output = weighing.output(self.engine.output, data, size)
+            if size and weighing.records:
                 self.measured.append(self.meters.measure(output, size))
         return self.loss.add(output)
 
-    def _tries_again(self, error: Exception) -> bool:
+    def _tries_again(self, error: Exception, batch: Batch) -> bool:
         "After a lack of memory, or a new fact about the task. Processes that all know of `error` decide together."
         if not isinstance(error, Failure):
-            return self.engine.adapts_to(error) or self.splitter.halves_for(error)
-        return error.shared and self.world.any(self.engine.adapts_to(error.error))[0]
+            has_other_terms = isinstance(error, OtherTerms) and not self.world.many
+            adapts = self.engine.adapts_to(error) or self.splitter.halves_for(error)
+        elif error.shared:
+            has_other_terms, adapts = self.world.any(
+                isinstance(error.error, OtherTerms), self.engine.adapts_to(error.error)
+            )
+        else:
+            return False
+        return adapts or (has_other_terms and self.check.reconsiders(batch))
 
     def _total_loss(self) -> Tensor:
         "The sum of the processes' parts of the loss."
@@ -431,7 +451,8 @@ class Stepper:
         return self._total_loss()
 
     def seed(self, step: int) -> int:
-        return derive(self.engine.settings.seed or 0, self.name, step, self.world.rank)
+        rank = 0 if self.splitter.gives_all else self.world.rank  # one batch has one set of draws
+        return derive(self.engine.settings.seed or 0, self.name, step, rank)
 
     def clear(self) -> None:
         self.measured = []
@@ -472,10 +493,10 @@ class Stepper:
     def own_state(self) -> dict[str, Any]:
         "What each phase of a step has for itself."
         found_size = self.splitter.size if self.splitter.auto else None
-        return {"scaler": self.scaler.state_dict(), "micro_bs": found_size, "split": self.check.state_dict()}
+        return {"scaler": self.scaler.state_dict(), "micro_bs": found_size, "way": self.check.state_dict()}
 
     def load_own_state(self, state: dict[str, Any]) -> None:
-        self.check.load_state_dict(state["split"])
+        self.check.load_state_dict(state["way"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         if state["micro_bs"] and self.splitter.auto:
