@@ -34,10 +34,9 @@ from ..data.streams import rows_of
 from ..data.workers import dumps
 from .counts import Term
 from .engine import Engine, forgetting
-from .micro_batches import APART, ROWS, WHOLE, Splitter
+from .micro_batches import APART, ROWS, SPREAD, WHOLE, Splitter
 from .spreading import Spreading
 from ..tasks.base import LossError, Output, afterwards
-from ..views.forecast import SPREAD
 
 # %% ../../nbs/step/split_check.ipynb #382f340e
 _NOISE = {torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_, Tensor.uniform_}

@@ -16,10 +16,10 @@ from ..data.batches import Batch
 from .counts import Term
 from .engine import Engine
 from .meters import Entry
+from .micro_batches import SPREAD
 from .split_check import COUNT, SAMPLES, SUM, OtherTerms, SplitCheck, weighed
 from .spreading import Spreading
 from ..tasks.base import TERM, Output
-from ..views.forecast import SPREAD
 
 # %% ../../nbs/step/weighing.ipynb #267d9956
 class Weighing:
