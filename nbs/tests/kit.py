@@ -73,6 +73,8 @@ class Stream(IterableDataset):
 class Net(nn.Module):
     "Returns (predictions, loss). A `noisy` one has BatchNorm and dropout."
 
+    stats_per_piece = True
+
     def __init__(self, noisy=True, seed=0):
         super().__init__()
         with torch.random.fork_rng():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from kit import At, fit, quickly, raises, same, same_run, silent
+from kit import At, fit, quickly, raises, same, same_run, warns
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from trainlib import Output, Phases
 from trainlib.errors import PeerError
 
-SGD = dict(optimizer=torch.optim.SGD, lr=0.05, lr_schedule="constant", warmup_steps=0, weight_decay=0, epochs=1)
+SGD = dict(optimizer=torch.optim.SGD, lr=0.05, lr_schedule="constant", warmup_steps=0, weight_decay=0, epochs=1, bs=16)
 
 
 def batches(*sizes):
@@ -122,7 +122,7 @@ def check(model, data, task=plain, twin=None, atol=1e-5, validates=False, **more
     "`twin` is the same model for one process."
     right, losses = by_hand(twin or model, data, task)
     kinds = [type(module) for module in model.modules()]
-    with silent():
+    with warns("^(?!`torch.jit)", times=0):  # torch.compile warns of that
         run = go(model, data, data if validates else None, task, **more)
     same(model, right, atol)
     torch.testing.assert_close(run.losses.loss.tolist(), losses, atol=atol, rtol=0)
@@ -165,7 +165,7 @@ def check_errors(rank):
     with raises(ZeroDivisionError if last else PeerError):
         go(model, data, callbacks=[At(1, lambda state: arm(state, model[2]))])
     with raises(ValueError, "different BatchNorms.*stats_per_piece"):
-        go(net(), data, callbacks=[At(1, lambda state: last and state.model.__setitem__(1, nn.Identity()))])
+        go(net(), data, callbacks=[At(1, lambda state: last and state.model[1][1].eval())])
 
 
 class ByHand(nn.BatchNorm2d):

@@ -87,6 +87,10 @@ class World:
         "The sums of `numbers` over the processes."
         return numbers
 
+    def sum(self, term: torch.Tensor) -> torch.Tensor:
+        "The sum of every process's `term`, on the run's device and with a gradient."
+        return term
+
     def gather(self, value: Any) -> list[Any]:
         "Every process's `value`, by rank."
         return [value]
@@ -113,8 +117,9 @@ ALARM_TIMEOUT = timedelta(seconds=10)
 class Processes(World):
     many = True
 
-    def __init__(self, control: Any):
+    def __init__(self, control: Any, sums: Any):
         self.control = control
+        self.sums = sums  # not DDP's group, whose exchanges come sooner in a process that leaves a parameter unused
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.is_main = self.rank == 0
 
@@ -125,6 +130,9 @@ class Processes(World):
         tensor = torch.tensor(numbers, dtype=torch.float64)
         dist.all_reduce(tensor, group=self.control)
         return tensor.tolist()
+
+    def sum(self, term: torch.Tensor) -> torch.Tensor:
+        return sum_over_processes(term, self.sums)
 
     def gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
@@ -161,21 +169,22 @@ class Processes(World):
 # %% ../../nbs/base/distributed.ipynb #f6097d54
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, term: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(total := term.clone(memory_format=torch.contiguous_format))
+    def forward(ctx: Any, term: torch.Tensor, group: Any) -> torch.Tensor:
+        ctx.group = group
+        dist.all_reduce(total := term.clone(memory_format=torch.contiguous_format), group=group)
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return _Sum.apply(gradient)
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _Sum.apply(gradient, ctx.group), None
 
 
-def sum_over_processes(term: torch.Tensor) -> torch.Tensor:
+def sum_over_processes(term: torch.Tensor, group: Any = None) -> torch.Tensor:
     "The sum of every process's `term`, which is on the run's device. It can be differentiated, also twice."
-    return _Sum.apply(term)
+    return _Sum.apply(term, group)
 
 # %% ../../nbs/base/distributed.ipynb #7785ac3c
-_retired: deque[Any] = deque(maxlen=4)
+_retired: deque[Any] = deque(maxlen=8)
 
 
 def retire(group: Any) -> None:
@@ -232,10 +241,11 @@ def _make_group(device: torch.device, call: Any) -> None:
 
 @contextmanager
 def _controlled() -> Iterator[World]:
-    control = dist.new_group(backend="gloo")
+    control, sums = dist.new_group(backend="gloo"), dist.new_group()
     try:
-        yield Processes(control)
+        yield Processes(control, sums)
     finally:
+        retire(sums)
         retire(control)
 
 

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'foreach_copy_', 'foreach_norm', 'is_view',
-           'writes_to', 'BATCH_NORMS', 'fused_adamw_', 'GLOBAL_PRE_HOOKS', 'GLOBAL_POST_HOOKS', 'PROFILER',
-           'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN', 'uncounted', 'reads_found_inf', 'Counting', 'eager',
-           'as_worker', 'no_sigchld_handler', 'taken_apart']
+           'writes_to', 'BATCH_NORMS', 'INSTANCE_NORMS', 'next_node_number', 'fused_adamw_', 'GLOBAL_PRE_HOOKS',
+           'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN', 'uncounted',
+           'running_node_number', 'DataParallel', 'reads_found_inf', 'Counting', 'eager', 'as_worker',
+           'no_sigchld_handler', 'taken_apart']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
 import sys
@@ -31,6 +32,19 @@ foreach_norm = torch._foreach_norm
 is_view = torch.Tensor._is_view
 writes_to = attrgetter("_version")
 BATCH_NORMS = torch.nn.modules.batchnorm._BatchNorm  # the base class of them all
+INSTANCE_NORMS = torch.nn.modules.instancenorm._InstanceNorm
+next_node_number = torch.autograd._get_sequence_nr
+
+
+def running_node_number() -> int | None:
+    "In a backward pass, the number of the node that is running. Nodes are numbered as they are made."
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+class DataParallel(torch.nn.parallel.DistributedDataParallel):
+    def _passing_sync_batchnorm_handle(self, module: Any) -> None:
+        "torch's refuses a `SyncBatchNorm` on CPUs, where trainlib makes the exchange itself."
 
 # %% ../../nbs/base/torch_private.ipynb #9e088589
 fused_adamw_ = torch._fused_adamw_

@@ -137,6 +137,9 @@ class Parts:
                 self.loaded = init_from(model, path)
         engine.parallel.spread()
         self.modes.begin(engine.model)
+        engine.parallel.norms.per_piece = self.old.stats_per_piece
+        if not resumes and not recipe.callbacks:  # which may change the modes. Each step checks too.
+            engine.parallel.norms.check(engine.splitter(self.plan.largest_step))
         trained = recipe if self.old.trains_loss else replace(recipe, loss_fn=None, task=None)
         self.groups = plan_groups(model, trained, self.old.identity.get("lr_scale and decay of"))
         self.of_loss = loss_parameters(model, trained)

@@ -79,7 +79,10 @@ class Engine:
     def compile(self, undo: ExitStack) -> None:
         if not (how := self.settings.compile):
             return
-        self.compiled = torch.compile(self.model, **compile_keywords(how))
+        keywords, norms = compile_keywords(how), self.parallel.norms
+        if self.world.many and norms.names:  # an exchange of statistics breaks the graph
+            keywords.pop("fullgraph", None)
+        self.compiled = torch.compile(self.model, **keywords)
         if self.cuda and uses_cuda_graphs(how):  # each replay overwrites the last one's outputs and gradients
             copied = partial(map_tensors, Tensor.clone)
             undo.enter_context(self.compiled.register_forward_hook(lambda module, inputs, output: copied(output)))

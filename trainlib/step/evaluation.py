@@ -105,7 +105,7 @@ class Evaluator(Pass):
         restating = Restating(self.world, self.checks[feed].rules, batch.size)
         seed_all(seed, self.device)
         for data, size in pieces:
-            with checking_loss(batch, data) if is_trial else nullcontext():
+            with checking_loss(batch, data) if is_trial else nullcontext(), engine.parallel.norms.piece(size):
                 output = restating.output(engine.infer, data, size, full=splitter.is_full(size))
             if find_reading(engine, batch, output, size):  # then this first piece was the trial
                 return self._measured(batch, feed, seed)
@@ -130,7 +130,9 @@ class Evaluator(Pass):
                 return False
             seed = derive(feed.loading.seed, "batch", i, self.world.rank)
             try:
-                for entry in self.engine.fitting(check.splitter, self._measured, batch, feed, seed, bool(limit)):
+                with self.engine.parallel.norms.sharing(check.splitter):
+                    entries = self.engine.fitting(check.splitter, self._measured, batch, feed, seed, bool(limit))
+                for entry in entries:
                     meters.add(entry, i)
                     self.has_parts |= any(entry.losses)  # a plain loss has the empty name
                 if meters.collection and (places := feed.places(batch, i)) is not None:
@@ -147,6 +149,7 @@ class Evaluator(Pass):
     def score(self, feed: Feed, limit: int | None = None) -> dict[str, float]:
         "The loss and the metrics of one set, or of its first `limit` batches as a trial."
         with self.mode():
+            self.engine.parallel.norms.check(self.checks[feed].splitter)
             while not self._read(feed, limit):
                 pass
         check = self.checks[feed]

@@ -46,6 +46,7 @@ class Splitter:
         self.cuts_samples = True  # before a `collate_fn` has them, or else its batch
         self.sorts, self.on_cpu = sorts, on_cpu  # by length, if it cuts samples
         self.wants_sorting = sorts
+        self.keeps_whole = False  # for a BatchNorm, which pieces by length would change
         self.is_idle = micro_bs is None and not sorts and not world.many
         self.allowed: dict[int, tuple[bool, bool]] = {}
         self.share = -(-bs // world.size)
@@ -60,7 +61,7 @@ class Splitter:
 
     @property
     def is_sorting(self) -> bool:
-        return self.sorts and self.cuts_samples and self.share > 1
+        return self.sorts and not self.keeps_whole and self.cuts_samples and self.share > 1
 
     @property
     def most(self) -> Cut:

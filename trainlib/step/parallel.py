@@ -10,8 +10,7 @@ __all__ = ['T', 'Single', 'Host', 'Several', 'hides_parameters', 'Replicated', '
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -21,10 +20,11 @@ from torch import Tensor, nn
 
 from ..base.distributed import World
 from ..base.restoring import Buffers, borrowed
-from ..base.torch_private import is_view
+from ..base.torch_private import DataParallel, is_view
 from ..base.trees import map_leaves
 from ..base.weights import is_sharded, load_own_state, own_state
 from ..errors import Failure, PeerError
+from .batch_norms import Norms
 from .device import HALF_DTYPES, Backend
 from .groups import loss_parameters
 from .masters import narrow_ones
@@ -42,6 +42,14 @@ class Single:
     def __init__(self, model: nn.Module, backend: Backend, world: World):
         self.original = self.model = model
         self.backend, self.world = backend, world
+        self.find_norms()
+
+    def find_norms(self) -> None:
+        self.norms = Norms(self.model, list(self.backend.settings.loss_modules().values()), self.world, self.meet)
+
+    def meet(self, place: int, count: int) -> int:
+        "The sum of `count` over the processes, which must all be at `place` in their forward pass."
+        return count
 
     def stateful(self) -> nn.Module:
         "The model together with the loss, if that is a module."
@@ -137,20 +145,37 @@ class Several(Single):
             p.grad.copy_(mean)
 
     def wrapped(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda *args: self.host(lambda: forward(*args))
+        return lambda *args: self.hosted(lambda: self.norms.tied(forward(*args)))
+
+    def hosted(self, forward: Callable[[], Tensor]) -> Tensor:
+        return self.host(forward)
 
     def summed(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
-        unknown = any(name not in self.parts for name in weights)
-        news, *sums = self.world.add([float(unknown), *(weights.get(name, 0.0) for name in self.parts)])
-        if not news:
-            return dict(zip(self.parts, sums))
-        everyone, total = self.world.gather(weights), Counter[str]()
-        if "failed" in everyone:
-            raise Failure(PeerError(f"process {everyone.index('failed')} raised an exception."), shared=True)
-        for each in everyone:
-            total.update(each)
-        self.parts += [name for name in total if name not in self.parts]
-        return total
+        return self.exchange(weights)[0]
+
+    def meet(self, place: int, count: int) -> int:
+        return self.exchange({}, place, count)[1]
+
+    def exchange(self, weights: Mapping[str, Any] | None, place: int = 0, count: int = 0) -> tuple[Any, int]:
+        "The sums of `weights` and of `count`. No `weights` tell of an exception, and end the forward pass of all."
+        has_news = weights is None or any(name not in self.parts for name in weights)
+        own = [has_news, place, place**2, count, *((weights or {}).get(name, 0.0) for name in self.parts)]
+        news, places, squares, counts, *sums = self.world.add(own)
+        total: Any = dict(zip(self.parts, sums))
+        if news:
+            everyone, total = self.world.gather(weights), Counter[str]()
+            if None in everyone:
+                raise Failure(PeerError(f"process {everyone.index(None)} raised an exception."), shared=True)
+            for each in everyone:
+                total.update(each)
+            self.parts += [name for name in total if name not in self.parts]
+        if places**2 != squares * self.world.size:  # as it is when all are equal
+            error = ValueError(
+                "the processes call different BatchNorms in this step, so they cannot share the statistics. Call each "
+                "in every process, if need be on no rows, or accept each process's own with stats_per_piece = True."
+            )
+            raise Failure(error, shared=True)
+        return total, int(counts)
 
     def share_buffers(self) -> None:
         for buffer in self.model.buffers():
@@ -168,18 +193,16 @@ class Replicated(Several):
     def connect(self) -> None:
         super().connect()
         # Looking for unused parameters also keeps DDP's buckets fixed, and with them the order of its sums.
-        self.host = nn.parallel.DistributedDataParallel(Host(self.model), find_unused_parameters=True)
+        self.host = DataParallel(Host(self.model), find_unused_parameters=True)
         if narrow_ones(self.model.parameters()):
             self.averages_late = True
 
-    def wrapped(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        if self.averages_late is None:
-            return partial(self._first_pass, forward)
-        return forward if self.averages_late else super().wrapped(forward)
+    def hosted(self, forward: Callable[[], Tensor]) -> Tensor:
+        if self.averages_late is not None:
+            return forward() if self.averages_late else self.host(forward)
 
-    def _first_pass(self, forward: Callable[..., Tensor], *args: Any) -> Tensor:
         def looked_at() -> Tensor:
-            loss = forward(*args)
+            loss = forward()
             (self.averages_late,) = self.world.any(hides_parameters(loss))
             if self.averages_late:
                 until_returned.enter_context(self.host.no_sync())
@@ -196,10 +219,12 @@ class Replicated(Several):
     def sharing_errors(self) -> Iterator[None]:
         try:
             yield
+        except Failure:  # which the others know of
+            raise
         except Exception as error:
             try:
-                self.world.add([1.0] + [0.0] * len(self.parts))  # in place of this process's `summed`
-                self.world.gather("failed")
+                with suppress(Failure):
+                    self.exchange(None)
             except RuntimeError:  # the others are gone
                 raise Failure(error, shared=False) from None
             raise Failure(error, shared=True) from None
@@ -300,6 +325,7 @@ class Sharded(Several):
         check_can_shard(self.backend.device)
         self.model = copy.deepcopy(self.original)
         self.host = Host(self.model)
+        self.find_norms()
         self.mesh = dist.device_mesh.init_device_mesh(self.backend.device.type, (self.world.size,))
         _take_first_weights(self.model, self.backend.device)
         _shard(self.host, self.mesh, HALF_DTYPES.get(self.backend.precision))

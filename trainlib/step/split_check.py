@@ -26,9 +26,8 @@ from torch.overrides import TorchFunctionMode
 from ..base.distributed import World
 from ..base.restoring import in_mode
 from ..base.rng import preserved, seed_all
-from ..base.torch_private import BATCH_NORMS, eager
+from ..base.torch_private import eager
 from ..base.trees import leaves, map_tensors
-from ..base.weights import own_name
 from ..data.batches import Batch, size_of, take, to_device
 from ..data.samplers import share
 from ..data.workers import dumps
@@ -190,8 +189,7 @@ class Prober:
             stack.enter_context(eager())
             stack.callback(setattr, engine, "now", engine.now)
             engine.now = afterwards  # when no part of the loss is still weighted by 0
-            for module in engine.model.modules():
-                module.training &= not isinstance(module, BATCH_NORMS)
+            stack.enter_context(engine.parallel.norms.held())
             yield
 
 # %% ../../nbs/step/split_check.ipynb #dbe3a518
@@ -390,8 +388,6 @@ class SplitCheck:
         if found.done or batch.feed is None or not (self.must_split or self.splitter.is_sorting):
             return False
         before = self._way()
-        if not found.batches:
-            self._mention_batch_norm()
         if self.must_split or found.may_sort:
             self._look_at(batch)
         self.load_state_dict(self.world.from_main(self.state_dict()))
@@ -488,20 +484,6 @@ class SplitCheck:
         if not found.done and not found.groups and found.inconclusive:
             self._warn(f"could not be checked, because {found.inconclusive}. {_STATE_IT}")
         found.done = True
-
-    def _mention_batch_norm(self) -> None:
-        shared = nn.SyncBatchNorm if self.splitter.size == self.splitter.share else ()
-        for name, module in self.engine.model.named_modules():
-            if not isinstance(module, BATCH_NORMS) or not module.training:
-                continue
-            cause = f"the BatchNorm {own_name(name)} takes its statistics from each piece alone"
-            if self.splitter.is_sorting:
-                self._stop_sorting(cause)
-            if self.must_split and not isinstance(module, shared):
-                return self._warn(
-                    f"changes the result: {cause}. "
-                    "GroupNorm, LayerNorm and a BatchNorm in eval mode do not depend on the split."
-                )
 
     def _stop_sorting(self, cause: str) -> None:
         self.found.may_sort = self.splitter.sorts = False

@@ -53,7 +53,9 @@ def _term(loss: Tensor, own: Any, whole: Any) -> Tensor:
 def silenced(loss: Tensor, but: Sequence[Tensor] = ()) -> Tensor:
     "`loss`, whose backward pass now gives gradients of zero. Operations that also lead to `but` are left alone."
     shared: set[Any] = set()
-    for other in but:
+    # What lies behind a sum over the processes, as BatchNorm's, gets the others' gradient. A checkpoint may hide one.
+    sums = [node for node in operations(loss, set()) if node.name() in ("_SumBackward", "CheckpointFunctionBackward")]
+    for other in [*but, *sums]:
         list(operations(other, shared))
     for node in operations(loss, shared):
         node.register_hook(lambda grads, _: tuple(g if g is None else torch.zeros_like(g) for g in grads))
@@ -94,7 +96,8 @@ class WeightedLoss:
                 if isinstance(given := weigh(data) if callable(weigh) else None, Mapping):
                     own.update(self._counts(part_weights(given, given, size)))
                 else:
-                    own.update(self._counts(restating.output(self.engine.infer, data, size).weight))
+                    with self.parallel.norms.piece(size):
+                        own.update(self._counts(restating.output(self.engine.infer, data, size).weight))
         totals = Counter(self.parallel.summed(own))
         self.has_parts = self.has_parts or set(totals) != {""}  # the trial's may be those of eval mode alone
         self.totals = totals if self.has_parts else None
@@ -256,7 +259,8 @@ class Stepper:
                 if self.splitter.leaves_whole(batch) and not self.check.found.rules:
                     self.backward_whole(batch, step)
                 else:
-                    self.backward_in_pieces(batch, step)
+                    with self.parallel.norms.sharing(self.splitter):
+                        self.backward_in_pieces(batch, step)
                 return self.buffers.note_constants()
             except BaseException as error:
                 self.buffers.restore()
@@ -396,7 +400,7 @@ class Stepper:
         return self.splitter.evened(self.splitter.cut(batch, self.backend.move, copy=may_run_twice))
 
     def _forward(self, data: Any, size: int, restating: Restating) -> Tensor:
-        with self.parallel.sharing_errors():
+        with self.parallel.sharing_errors(), self.parallel.norms.piece(size):
             output = restating.output(self.engine.output, data, size, full=self.splitter.is_full(size))
             if size:
                 self.measured.append(self.meters.measure(output, size))

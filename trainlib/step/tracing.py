@@ -18,9 +18,9 @@ from ..base.trees import leaves
 from ..base.weights import own_name
 
 # %% ../../nbs/step/tracing.ipynb #7033746f
-def operations(tensor: Tensor, seen: set[Any]) -> Iterator[Any]:
-    "The operations behind `tensor` that are not in `seen`, which they are added to."
-    todo: list[Any] = [tensor.grad_fn]
+def operations(tensor: Any, seen: set[Any]) -> Iterator[Any]:
+    "The operations behind a tensor, or from an operation on, that are not in `seen`, which they are added to."
+    todo: list[Any] = [tensor.grad_fn if isinstance(tensor, Tensor) else tensor]
     while todo:
         node = todo.pop()
         if node is not None and node not in seen and not hasattr(node, "variable"):

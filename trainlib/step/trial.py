@@ -20,7 +20,6 @@ from torch import Tensor
 from .. import metrics
 from ..base.restoring import in_mode
 from ..base.rng import preserved, seed_all
-from ..base.torch_private import BATCH_NORMS
 from ..base.trees import leaves, map_tensors
 from ..base.weights import is_sharded
 from ..data.batches import Batch, Pieces, outline, take
@@ -135,7 +134,8 @@ def _tried(engine: Engine, batch: Batch, summary: dict[str, Any]) -> tuple[Outpu
     def attempt(training: bool | None) -> tuple[Output, int]:
         seed_all(engine.settings.seed or 0, engine.device)  # lazy layers draw their weights here
         with trial(engine), in_mode(engine.model, training), _forgetting() if training is False else nullcontext():
-            return engine.fitting(splitter, _checked_output, engine, splitter, batch, summary)
+            with engine.parallel.norms.held() if engine.world.many else nullcontext():
+                return engine.fitting(splitter, _checked_output, engine, splitter, batch, summary)
 
     with suppress(Exception):
         return *attempt(False), True
@@ -220,16 +220,17 @@ def choose_monitor(monitor: str, train: list[str] | None, val: list[str], may_re
 # %% ../../nbs/step/trial.ipynb #abaf038e
 def try_single_sample(engine: Engine, batch: Batch, plan: Plan) -> None:
     "If some step will give a training BatchNorm one sample, find out now whether it takes that."
-    processes = engine.world.size
-    micro = engine.splitter(plan.largest_step).size
-    shares = {len(range(n)[share(n, rank, processes)]) for n in plan.step_sizes for rank in range(processes)}
-    norms = [m for m in engine.model.modules() if isinstance(m, BATCH_NORMS) and m.training]
-    if not norms or engine.in_lockstep or not any(micro == 1 or n < 2 or n % micro == 1 for n in shares):
+    norms, processes, is_lone = engine.parallel.norms, engine.world.size, 1 in plan.step_sizes
+    if any(map(norms.is_marked, norms.in_use())):
+        micro = engine.splitter(plan.largest_step).size
+        shares = {len(range(n)[share(n, rank, processes)]) for n in plan.step_sizes for rank in range(processes)}
+        is_lone = any(micro == 1 or n < 2 or n % micro == 1 for n in shares)
+    if not is_lone or not norms.in_use():
         return
     try:
-        with trial(engine), torch.no_grad():
+        with trial(engine):
             one = take(batch.data, batch.size, slice(1)) if batch.stacked else batch.feed.some(batch, slice(0, 1)).data
-            engine.output(map_tensors(Tensor.clone, engine.move(one)), 1)
+            engine.infer(map_tensors(Tensor.clone, engine.move(one)), 1)
     except Exception as error:
         if "more than 1 value per channel" in str(error):
             remedy = "Choose the steps' sizes" if batch.feed.is_uneven else "Pass drop_last=True, or choose bs"

@@ -69,7 +69,9 @@ def upgraded_info(stored: dict[str, Any], run: Path) -> dict[str, Any]:
         stored = _info_of_version_1(stored, run)
     if stored["format"] < 3:
         left_out = {name: value for name, value in _DEFAULTS.items() if stored.get("settings", {}).get(name) == value}
-        stored = _filled({"rules": stored["format"], "left_out": left_out} | stored, _LACKING_IN_INFO)
+        was_split = bool(stored.get("settings", {}).get("micro_bs")) or stored.get("processes", 1) > 1
+        lacking = {"rules": stored["format"], "left_out": left_out, "stats_per_piece": was_split}
+        stored = _filled(lacking | stored, _LACKING_IN_INFO)
     return stored
 
 # %% ../../nbs/store/upgrade.ipynb #797f06eb
