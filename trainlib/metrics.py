@@ -7,8 +7,9 @@ __all__ = ['accuracy', 'top_k_accuracy', 'mae', 'mse', 'dice', 'iou', 'whole_set
 
 # %% ../nbs/metrics.ipynb #4fd5c19a
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .base.docstrings import completed
+from .base.trees import leaves
 
 # %% ../nbs/metrics.ipynb #961dcd4a
 class _Reading(NamedTuple):
@@ -23,73 +25,129 @@ class _Reading(NamedTuple):
     shift: int = 0  # how many places the labels are ahead
     lead: int = 0  # how many places a model has put before them, for a learnt prompt
     ignored: int = -100  # the label that the loss leaves out
-    time_first: bool = False  # whether the samples are along dimension 1
-    checked: bool = False  # whether a batch's values have been looked at, which on a GPU costs a wait
-    unused: bool = False  # a saved model may hold a tensor whose note has seven fields
+    time_first: bool = False  # a snapshot or a saved tensor may have seven fields, and this among them
+    probabilities: bool | None = None  # or else logits. None is unknown.
+    unused: bool = False
 
 
-def _reading(tensor: Tensor) -> _Reading:
-    return getattr(tensor, "_reading", _NOTHING)
+class _Context(NamedTuple):
+    preds: Any = None
+    target: Any = None
+    reading: _Reading = _Reading()  # of those two
+    checks: bool = (
+        True  # whether to look at values. A run does so on its first batches, since a GPU must be waited for.
+    )
+    all_targets: Callable[[], Tensor | None] = lambda: None  # of the set, if they are at hand
+    dims: dict[tuple[int, int], set[int]] | None = None  # in a run: where scores of a rank had so many classes
 
 
-_NOTHING = _Reading()
+_context: ContextVar[_Context] = ContextVar("context")
+_NO_RUN = _Context()
 
 
-def _aligned(preds: Tensor, target: Tensor, dim: int | None) -> tuple[Tensor, int | None]:
-    "The labels that the predictions are for, and the dimension of the classes if it is known."
-    dim, reading = _reading(preds).dim if dim is None else dim % preds.ndim, _reading(target)
+@contextmanager
+def _told(**known: Any) -> Iterator[None]:
+    "The metrics that are called in the block know these fields of `_Context`."
+    before = _context.get(_NO_RUN)
+    _context.set(before._replace(**known))
+    try:
+        yield
+    finally:
+        _context.set(before)
+
+
+def _aligned(preds: Tensor, target: Tensor, dim: int | None) -> tuple[Tensor, Tensor, int | None]:
+    "The predictions, the labels that they are for, and the dimension of the classes if it is known."
+    context = _context.get(_NO_RUN)
+    reading = context.reading if target is context.target else _NO_RUN.reading
+    dim = context.reading.dim if dim is None and preds is context.preds else dim
+    target = target if target.ndim else target[None]
+    if (
+        len(target) == 1 and preds.ndim <= target.ndim and preds.shape[:1] != (1,)
+    ):  # a squeeze() took a lone sample's row
+        preds = preds[None]
+    dim = None if dim is None else dim % preds.ndim
     if reading.ignored != -100 and not target.is_floating_point():
         target = target.long().masked_fill(target == reading.ignored, -100)
     if reading.shift:  # the last predictions are of nothing
-        return F.pad(target, (reading.lead - reading.shift, reading.shift), value=-100), dim
-    if dim is not None and preds.shape == target.shape:  # one-hot, smoothed or mixed
-        return target.float().argmax(dim).masked_fill(~target.any(dim), -100), dim
-    return target, dim
+        target = F.pad(target, (reading.lead - reading.shift, reading.shift), value=-100)
+    elif dim is not None and preds.shape == target.shape:  # one-hot, smoothed or mixed
+        target = target.float().argmax(dim).masked_fill(~(target > 0).any(dim), -100)
+    elif preds.ndim == target.ndim > 1 and preds.numel() != target.numel():  # labels in a column
+        target = target.squeeze(dim or (1 if target.shape[1] == 1 else -1))
+    return preds, target, dim
+
+# %% ../nbs/metrics.ipynb #37086cf9
+class _Unclear(ValueError):
+    "The predictions and targets cannot be scored as they are, in any batch."
 
 
-def _check_yes_or_no(preds: Tensor, target: Tensor) -> None:
-    if _reading(target).checked:
-        return
+def _is_one_hot(target: Tensor) -> bool:
+    sums = [target.sum(dim, dtype=torch.float32) for dim in {1, target.ndim - 1} if target.shape[dim] > 1]
+    return any(bool(((each - 1).abs() < 1e-2).all()) for each in sums)
+
+
+def _check_yes_or_no(preds: Tensor, target: Tensor, may_be_probabilities: bool, context: _Context) -> None:
     values = target.float()
     if (((values < 0) | (values > 1)) & (values != -100) & (values != 255)).any():
-        text = "yes-or-no targets are 0 and 1, but these have other values. Pass predicted labels as integers."
-        warnings.warn(f"the predictions are scored as yes or no: {text}", stacklevel=3)
-    rows = values.transpose(1, -1).flatten(0, -2) if values.ndim > 1 else values[:, None]
-    if preds.is_floating_point() and len(rows) >= 8 and rows.shape[1] > 1 and ((rows.sum(1) - 1).abs() < 1e-3).all():
-        warnings.warn(
-            "the targets look one-hot, but each column is scored as a yes or no of its own. For one class in a row, "
-            "pass partial(accuracy, dim=1), or likewise for dice and iou. For several, pass preds > 0.",
-            stacklevel=3,
+        raise _Unclear("yes-or-no targets are 0 and 1, but these have other values. Pass predicted labels as integers.")
+    if not preds.is_floating_point():
+        return
+    if target.ndim > 1 and _is_one_hot(target):
+        others = context.all_targets()
+        if others is None or others.shape[1:] != target.shape[1:] or _is_one_hot(others):
+            raise _Unclear(
+                "the targets are one-hot, and the loss does not say whether a row has one class or may have several. "
+                "For one, pass dim=, as in partial(accuracy, dim=1). For several, pass the logits as preds > 0."
+            )
+    highest = 0.5 if context.dims is None else 1  # up to which it matters. A run has more batches to come.
+    if may_be_probabilities and ((preds >= 0) & (preds <= 1)).all() and ((preds > 0) & (preds < highest)).any():
+        raise _Unclear(
+            "the predictions are all from 0 to 1, so they may be probabilities or logits. "
+            "Pass lambda preds, target: accuracy(preds > 0.5, target), or preds > 0 for logits."
         )
+
+
+def _says_yes(preds: Tensor, target: Tensor) -> Tensor:
+    "Whether each prediction is a yes, in the shape of `target`."
+    context, matched = _context.get(_NO_RUN), _matched(preds, target)
+    is_told = any(preds is each or preds._base is each for each in leaves(context.preds) if each is not None)
+    probabilities = context.reading.probabilities if is_told else None
+    if context.checks:
+        _check_yes_or_no(matched, target, probabilities is None, context)
+    return matched > (0.5 if probabilities else 0)
 
 # %% ../nbs/metrics.ipynb #c9e13f5a
 def _per_sample(values: Tensor) -> Tensor:
-    return values.float().reshape(len(values), -1).mean(1)
+    return values.float().reshape(values.shape[:1].numel(), -1).mean(1)
 
 
 def _matched(preds: Tensor, target: Tensor) -> Tensor:
     "`preds` in the shape of `target`, from which it may differ by dimensions of size 1."
     if preds.squeeze().shape != target.squeeze().shape:
-        raise ValueError(f"predictions of shape {tuple(preds.shape)} do not fit targets of {tuple(target.shape)}.")
+        raise _Unclear(f"predictions of shape {tuple(preds.shape)} do not fit targets of {tuple(target.shape)}.")
     return preds.reshape(target.shape)
 
 
 def _class_dim(preds: Tensor, target: Tensor, dim: int | None) -> int:
-    "`dim` if it is known. Otherwise 1, as in torch's losses, or the last."
-    dims = sorted({1, preds.ndim - 1}) if dim is None else [dim]
-    fitting = [each for each in dims if preds.shape[:each] + preds.shape[each + 1 :] == target.shape]
+    "`dim` if it is known. Otherwise whichever of 1 and the last fits, or did in the run's earlier batches."
+    dims = {1, preds.ndim - 1} if dim is None else {dim}
+    fitting = {each for each in dims if preds.shape[:each] + preds.shape[each + 1 :] == target.shape}
     if not fitting:
-        raise ValueError(
+        raise _Unclear(
             f"scores of shape {tuple(preds.shape)} do not fit labels of shape {tuple(target.shape)}. "
             "Resize or cut one of them in a lambda around the metric, as the loss does."
         )
+    if (earlier := _context.get(_NO_RUN).dims) is not None:
+        seen = earlier.setdefault((preds.ndim, preds.shape[min(fitting)]), set())
+        seen |= fitting if len(fitting) == 1 else set()
+        fitting = fitting & seen or fitting
     if len(fitting) > 1:
-        warnings.warn(
-            "the scores could have their classes in dimension 1 or in the last, and 1 is taken. "
-            "Say which, as in partial(accuracy, dim=-1).",
-            stacklevel=3,
+        raise _Unclear(
+            f"scores of shape {tuple(preds.shape)} could have their classes in dimension 1 or in the last. "
+            "Say which with dim=, as in partial(accuracy, dim=-1)."
         )
-    return fitting[0]
+    return min(fitting)
 
 
 def _share_right(right: Tensor, labels: Tensor, classes: float = math.inf) -> Tensor:
@@ -107,7 +165,7 @@ Parameters
 target
     Labels, or one-hot rows. A label that is no class, such as -100 or 255, is left out.
 dim
-    The dimension of the classes. None learns it from a run's loss, or else from the shapes.
+    The dimension of the classes. None takes the one that a run's loss shows, or else the one that fits.
 """
 _ERROR_ARGUMENTS = """
 Parameters
@@ -126,23 +184,19 @@ def accuracy(preds: Tensor, target: Tensor, *, dim: int | None = None) -> Tensor
     Parameters
     ----------
     preds
-        Class scores, predicted labels, or a logit per yes-or-no target. For probabilities, pass `preds
-        > 0.5`.
+        Class scores, predicted labels, or a logit per yes-or-no target. A run also takes probabilities
+        from a sigmoid or for `BCELoss`; pass any others as `preds > 0.5`.
 
     Examples
     --------
     >>> accuracy(torch.eye(2), torch.tensor([0, 0]))
     tensor([1., 0.])
     """
-    target, dim = _aligned(preds, target, dim)
+    preds, target, dim = _aligned(preds, target, dim)
     if preds.numel() == target.numel():
-        preds = _matched(preds, target)
         if not preds.is_floating_point() and preds.dtype != torch.bool:
-            return _share_right(preds == target, target)
-        _check_yes_or_no(preds, target)
-        return _share_right((preds > 0) == (target > 0.5), target)
-    if target.ndim == preds.ndim:
-        target = target.squeeze(1 if dim is None else dim)
+            return _share_right(_matched(preds, target) == target, target)
+        return _share_right(_says_yes(preds, target) == (target > 0.5), target)
     dim = _class_dim(preds, target, dim)
     return _share_right(preds.argmax(dim) == target, target, preds.shape[dim])
 
@@ -163,7 +217,7 @@ def top_k_accuracy(preds: Tensor, target: Tensor, k: int = 5, *, dim: int | None
     >>> top_k_accuracy(torch.eye(2), torch.tensor([0, 0]), k=2)
     tensor([1., 1.])
     """
-    target, dim = _aligned(preds, target, dim)
+    preds, target, dim = _aligned(preds, target, dim)
     dim = _class_dim(preds, target, dim)
     best = preds.topk(min(k, preds.shape[dim]), dim).indices
     return _share_right((best == target.unsqueeze(dim)).any(dim), target, preds.shape[dim])
@@ -195,16 +249,13 @@ def mse(preds: Tensor, target: Tensor) -> Tensor:
 # %% ../nbs/metrics.ipynb #fd0c2152
 def _overlap(preds: Tensor, target: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
     "For each sample and class: the pixels in both masks, and the sum of the two masks' sizes."
+    preds, target, dim = _aligned(preds, target, dim)
     n = len(target)
-    target, dim = _aligned(preds, target, dim)
     if preds.numel() == target.numel():
         if not preds.is_floating_point() and preds.dtype != torch.bool and preds.max() > 1:
-            raise ValueError("masks of several classes need a score per class as predictions, not labels.")
-        _check_yes_or_no(preds, target)
-        found, true = (_matched(preds, target) > 0).reshape(n, 1, -1), (target > 0.5).reshape(n, 1, -1)
+            raise _Unclear("masks of several classes need a score per class as predictions, not labels.")
+        found, true = _says_yes(preds, target).reshape(n, 1, -1), (target > 0.5).reshape(n, 1, -1)
         return (found & true).sum(2), found.sum(2) + true.sum(2)
-    if target.ndim == preds.ndim:
-        target = target.squeeze(1 if dim is None else dim)
     dim = _class_dim(preds, target, dim)
     classes, true = preds.shape[dim], target.reshape(n, -1).long()
     known = (true >= 0) & (true < classes)
@@ -219,7 +270,7 @@ def _overlap(preds: Tensor, target: Tensor, dim: int | None) -> tuple[Tensor, Te
 def _mean_ratio(part: Tensor, whole: Tensor, preds: Tensor) -> Tensor:
     present = (whole > 0).sum(1)
     scores = torch.where(present > 0, (part / whole.clamp(min=1)).sum(1) / present, 1.0)
-    return scores.masked_fill(preds.reshape(len(preds), -1).isnan().any(1), torch.nan)
+    return scores.masked_fill(preds.reshape(len(scores), -1).isnan().any(1), torch.nan)
 
 
 _MASK_ARGUMENTS = """

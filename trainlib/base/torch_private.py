@@ -6,7 +6,7 @@
 __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'foreach_copy_', 'foreach_norm', 'is_view',
            'writes_to', 'BATCH_NORMS', 'INSTANCE_NORMS', 'next_node_number', 'fused_adamw_', 'GLOBAL_PRE_HOOKS',
            'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN', 'uncounted',
-           'running_node_number', 'DataParallel', 'reads_found_inf', 'Counting', 'eager', 'as_worker',
+           'unwatched', 'running_node_number', 'DataParallel', 'reads_found_inf', 'Counting', 'eager', 'as_worker',
            'no_sigchld_handler', 'taken_apart']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
@@ -65,6 +65,7 @@ CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 CPU_RNN = torch.ops.aten.mkldnn_rnn_layer
 CUDA_RNN = torch.ops.aten._cudnn_rnn
 uncounted = _disable_current_modes
+unwatched = torch._C.DisableTorchFunction
 
 
 class Counting(TorchDispatchMode):

@@ -9,7 +9,7 @@ __all__ = ['STRATEGIES', 'TaskFacts', 'check_model', 'Engine', 'LossState', 'out
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,15 +20,21 @@ from ..base.distributed import World, local_rank
 from ..base.rng import preserved
 from ..base.setting_values import compile_keywords, uses_cuda_graphs
 from ..base.trees import map_tensors
-from ..base.weights import load_own_state, own_name, own_state
+from ..base.weights import load_own_state, own_name, own_state, uncompiled
 from ..data.batches import to_device
+from ..data.packing import is_packed_rows
+from ..metrics import _told
 from ..settings import Settings
+from .apart import choose_way, run_apart
 from .device import Backend, WideProbabilities, torch_flags
 from .groups import loss_parameters
 from .micro_batches import Splitter
 from .optimizers import Optimizers
 from .parallel import Replicated, Sharded, Single, T
+from .targets import LossWatch
 from ..tasks.base import Moment, Output, afterwards, choose_task, run_task, takes_state
+from ..tasks.boundaries import is_flattened
+from ..tasks.hugging_face import check_router_may_split, has_router_loss, their_models, without_cache
 
 # %% ../../nbs/step/engine.ipynb #27039c26
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class TaskFacts:
     wide_probabilities: bool = False  # whether autocast refuses its `BCELoss`, unless that is kept in fp32
     differentiates: bool = False  # whether it takes gradients of its own, and so cannot run without them
     has_parts: bool = False  # whether its loss has named parts, whose weights a split step counts beforehand
-    target: Any = None  # the key of the target in a dict, if the task names none
+    target: Any = None  # the key or the place of the target, if the task names none
     reading: Mapping[str, Any] | None = None  # fields of the metrics' `Reading`. None if they were not looked for.
 
 # %% ../../nbs/step/engine.ipynb #0c00e5e6
@@ -62,6 +68,7 @@ class Engine:
         self.move = backend.move
         undo.enter_context(torch_flags(self.device, settings.deterministic))
         undo.enter_context(preserved(self.device))
+        undo.enter_context(_told(checks=False, dims={}))
         kind = STRATEGIES[settings.strategy] if self.world.many else Single
         self.parallel, self.in_lockstep = kind(model, backend, self.world), kind.in_lockstep
         self.parallel.place()
@@ -69,12 +76,18 @@ class Engine:
         self.compiled: Any = None
         self.now: Callable[[], Moment] = afterwards
         self.takes_state = takes_state(self.task)
-        self.saw_packed_rows = False
+        self.way: str | None = None  # in which packed rows are run, once one has come
+        self.splits = False  # whether a batch may be run in pieces
         self.needs_loss = True  # or else predictions will do
 
     @property
     def model(self) -> nn.Module:
         return self.parallel.model
+
+    @cached_property
+    def configs(self) -> list[Any]:
+        "Those of the Hugging Face models that a task may call. The model must have been spread."
+        return [part.config for part in their_models(self.parallel.stateful())]
 
     def compile(self, undo: ExitStack) -> None:
         if not (how := self.settings.compile):
@@ -92,6 +105,8 @@ class Engine:
     def splitter(self, bs: int) -> Splitter:
         "For batches of up to `bs` samples."
         settings, sorts = self.settings, self.settings.lengths is not None
+        is_small = settings.micro_bs == "auto" or (isinstance(settings.micro_bs, int) and settings.micro_bs < bs)
+        self.splits |= bs > 1 and (is_small or sorts or self.world.many)
         return Splitter(settings.micro_bs, bs, self.world, sorts, self.backend.on_cpu)
 
     @contextmanager
@@ -101,6 +116,19 @@ class Engine:
 
     def run(self, model: Any, data: Any, size: int) -> Output:
         "The task, at whatever precision is in force."
+        with without_cache(self.configs) if self.configs else nullcontext():
+            if is_packed_rows(data) or is_flattened(data, size):
+                if self.way is None:
+                    with self.unchanged(weights=False):
+                        self.way = choose_way(self._run, uncompiled(self.parallel.original), data)
+                output = run_apart(self._run, model, data, size, self.way)
+            else:
+                output = self._run(model, data, size)
+        if self.splits and self.needs_loss and has_router_loss(self.configs, output.metrics):
+            check_router_may_split(self.model)
+        return output
+
+    def _run(self, model: Any, data: Any, size: int) -> Output:
         task = partial(self.task, state=self.now()) if self.takes_state else self.task
         return run_task(task, model, data, size, self.facts.target, self.needs_loss)
 
@@ -122,7 +150,22 @@ class Engine:
     def infer(self, data: Any, size: int, full: bool = False) -> Output:
         "`output`, with no backward pass to follow."
         with torch.enable_grad() if self.facts.differentiates else nullcontext():
+            if self.facts.reading is None and (self.settings.all_metrics() or not self.needs_loss):
+                return self._watched(data, size)
             return self.parallel.inference(lambda: self.output(data, size, full))
+
+    def _watched(self, data: Any, size: int) -> Output:
+        "The first output that metrics or `predict` get, whose loss shows how to read it."
+        with LossWatch() as watch:
+            output = self.parallel.inference(lambda: self.output(data, size))
+        with torch.no_grad():
+            is_open = output._field is not None or output._fields
+            if (key := watch.target_field(data, output.preds) if is_open else None) is not None:
+                output.target, output._field = data[key], key
+            reading = watch.reading(output)
+        self.note(target=key, reading=reading)
+        output._reading = output._reading._replace(**reading)
+        return output
 
     def call(self, f: Callable[[nn.Module], T]) -> T:
         "`f(model)` at the run's precision, with no backward pass to follow."
