@@ -102,9 +102,9 @@ class RunInfo:
         return was_chosen or self.monitor in self.recorded or self.monitor.startswith("val_")
 
     def __post_init__(self) -> None:
-        self.note, self.error, config = redacted([self.note, self.error, self.settings.get("config")])
-        if config:
-            self.settings = self.settings | {"config": config}
+        users = {name: value for name, value in self.settings.items() if name in ("config", "note")}
+        self.note, self.error, users = redacted([self.note, self.error, users])
+        self.settings = self.settings | users
 
     def identity_for(self, now: dict[str, Any]) -> dict[str, Any]:
         "What a call whose identity is `now` must match, to go on from this run."
