@@ -33,20 +33,22 @@ from ..tasks.tokens import CompoundTokens, NextToken, Tokens, TokenTask
 
 # %% ../../nbs/callbacks/generate.ipynb #90d70174
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_LABELS = re.compile(r"label|target|^[1-9]")  # by its key, or any later item of a tuple
 
 
 def _scored(row: Any, ids: Tensor) -> Tensor:
     "Which of the `ids` of a batch of one the loss counts."
     fields = dict(row) if isinstance(row, Mapping) else dict(enumerate(leaves(row)))
-    scored = torch.ones(ids.shape[1], dtype=torch.bool)
+    scored, tokens = torch.ones(ids.shape[1], dtype=torch.bool), ids[0].reshape(ids.shape[1], -1)
     for name, field in fields.items():
-        if not isinstance(field, Tensor) or field.shape != ids.shape or ids.ndim != 2 or torch.equal(field, ids):
+        if not isinstance(field, Tensor):
             continue
-        if name in _LOSS_MASKS:
+        if name in _LOSS_MASKS and field.shape == ids.shape[:2]:
             scored &= field[0] != 0
-        elif not field.is_floating_point() and (isinstance(name, int) or re.search("label|target", str(name))):
-            labels, counts = field[0], field[0] >= 0
-            is_shifted = (labels != ids[0])[counts].any() and (labels[:-1] == ids[0, 1:])[counts[:-1]].all()
+        elif field.shape == ids.shape and not field.is_floating_point() and _LABELS.search(str(name)):
+            labels = field.reshape(tokens.shape)
+            counts = (labels >= 0).any(1)
+            is_shifted = (labels != tokens)[counts].any() and (labels[:-1] == tokens[1:])[counts[:-1]].all()
             scored &= torch.cat([counts[:1], counts[:-1]]) if is_shifted else counts
     return scored
 

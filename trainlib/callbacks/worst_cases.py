@@ -21,11 +21,11 @@ from ..base.trees import leaves, map_leaves
 from ..data.batches import is_column
 from ..errors import RunError, add_note
 from ..loop.callback import Callback
-from ..loop.monitor import more_is_better
 from ..loop.state import State
 from ..settings import one_of, whole
 from ..step.cases import Case
 from ..step.meters import Meters
+from ..step.monitor import more_is_better
 from ..store.folder import folder_at
 from ..tasks.base import Output
 from ..views.formatting import number
