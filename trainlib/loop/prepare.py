@@ -30,7 +30,6 @@ from ..data.readers import Reading
 from ..data.streams import KeptFeed
 from ..data.tables import encoding_for
 from ..errors import Failure, ShardError, never
-from .monitor import direction
 from ..remote.remote_folder import obtained
 from ..settings import LEFT_OUT, Settings
 from ..step.cases import own_losses
@@ -40,6 +39,7 @@ from ..step.groups import freezing, loss_parameters, plan_groups
 from ..step.meters import Meters
 from ..step.missing_values import check_tables
 from ..step.modes import Modes
+from ..step.monitor import direction
 from ..step.muon import muon_groups
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.schedules import schedule_for

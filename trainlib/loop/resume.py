@@ -36,13 +36,13 @@ from trainlib.loop.identity import (
     warn_of_another_model,
     warn_of_changes,
 )
-from .monitor import choose_monitor
 from .prepare import Length, Parts
 from .repeating import going_on, waiting_run_notice
 from .signals import Interrupts
 from .steering import check_skip, mixes_decay
 from ..step.groups import loss_parameters
 from ..step.model_cost import sizes
+from ..step.monitor import choose_monitor
 from ..store.change_log import Changes, requests
 from ..store.folder import ERROR_FILE, STOP_FILE, Lock, folder_at, remove_partials, snapshot_files
 from ..store.lineage import copy_past
