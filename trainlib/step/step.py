@@ -54,7 +54,9 @@ def _term(loss: Tensor, own: Any, whole: Any) -> Tensor:
 def silenced(loss: Tensor, but: Sequence[Tensor] = ()) -> Tensor:
     "`loss`, whose backward pass now gives gradients of zero. Operations that also lead to `but` are left alone."
     shared: set[Any] = set()
-    for other in but:
+    # What lies behind a sum over the processes, as BatchNorm's, gets the others' gradient. A checkpoint may hide one.
+    sums = [node for node in operations(loss, set()) if node.name() in ("_SumBackward", "CheckpointFunctionBackward")]
+    for other in [*but, *sums]:
         list(operations(other, shared))
     for node in operations(loss, shared):
         node.register_hook(lambda grads, _: tuple(g if g is None else torch.zeros_like(g) for g in grads))
@@ -263,7 +265,8 @@ class Stepper:
                 if self.splitter.leaves_whole(batch):
                     self.backward_whole(batch, step)
                 else:
-                    self.backward_in_pieces(batch, step)
+                    with self.parallel.norms.sharing(self.splitter):
+                        self.backward_in_pieces(batch, step)
                 return self.buffers.note_constants()
             except BaseException as error:
                 self.buffers.restore()
