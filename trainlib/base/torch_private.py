@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'foreach_copy_', 'foreach_norm', 'is_view',
-           'writes_to', 'BATCH_NORMS', 'INSTANCE_NORMS', 'next_node_number', 'fused_adamw_', 'GLOBAL_PRE_HOOKS',
-           'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN', 'uncounted',
-           'unwatched', 'running_node_number', 'DataParallel', 'reads_found_inf', 'Counting', 'eager', 'as_worker',
-           'no_sigchld_handler', 'taken_apart']
+           'writes_to', 'BATCH_NORMS', 'INSTANCE_NORMS', 'next_node_number', 'INSTEAD_OF_CALL', 'fused_adamw_',
+           'GLOBAL_PRE_HOOKS', 'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN',
+           'uncounted', 'unwatched', 'running_node_number', 'DataParallel', 'reads_found_inf', 'Counting', 'eager',
+           'as_worker', 'no_sigchld_handler', 'taken_apart']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
 import sys
@@ -34,6 +34,7 @@ writes_to = attrgetter("_version")
 BATCH_NORMS = torch.nn.modules.batchnorm._BatchNorm  # the base class of them all
 INSTANCE_NORMS = torch.nn.modules.instancenorm._InstanceNorm
 next_node_number = torch.autograd._get_sequence_nr
+INSTEAD_OF_CALL = "_compiled_call_impl"  # an attribute of a module that takes its calls, from before any hook
 
 
 def running_node_number() -> int | None:

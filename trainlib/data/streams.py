@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from ..base.distributed import World
 from ..base.rng import derive, permutation, seed_all
 from ..base.trees import leaves, map_leaves
-from .batches import Batch, Cut, checksum, has_length, is_column, outline, take
+from .batches import WHOLE_STEP, Batch, Cut, checksum, has_length, is_column, outline, take
 from .changes import Changes, Version, as_of
 from .datasets import Epochs
 from .feed import Feed, Loading
@@ -347,8 +347,9 @@ class CollatingFeed(Feed):
 
     def _own(self, samples: list[Any], seed: int) -> Batch:
         "This process's share of a step. If nothing is left of that, a good sample stands in."
-        mine = samples[share(len(samples), self.loading.rank, self.loading.processes)]
-        seed = derive(seed, self.loading.rank)
+        loads_all = self.most == WHOLE_STEP and self.loading.collate_fn is not None
+        rank, processes = (0, 1) if loads_all else (self.loading.rank, self.loading.processes)
+        mine, seed = samples[share(len(samples), rank, processes)], derive(seed, rank)
         batch = self._collated(mine, seed, self.most) if mine else Batch(None, 0)
         for sample in [*samples, *self.good] if batch.data is None and batch.error is None else ():
             batch = replace(self._collated([sample], seed, self.most), size=0)
@@ -371,9 +372,9 @@ class CollatingFeed(Feed):
     def again(self, batch: Batch) -> Batch:
         return self._own(*batch.origin)
 
-    def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
+    def some(self, batch: Batch, rows: slice) -> Batch:
         samples, seed = batch.origin
-        return self._collated(samples[rows], derive(seed, rows.start, draw), None)
+        return self._collated(samples[rows], derive(seed, rows.start), None)
 
     def _in_turn(self, blocks: Iterable[list[Any]], bs: int) -> Iterator[Batch]:
         "Validation takes the samples as they come."
@@ -562,7 +563,7 @@ class KeptFeed(StreamFeed):
     def _cut(self, samples: list[Any], seed: int, mark: Any = None) -> Batch:
         return replace(super()._cut(samples, seed, mark), of=_size_of_batch(samples[0]) or self.bs)
 
-    def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
+    def some(self, batch: Batch, rows: slice) -> Batch:
         return self._rows(batch.origin[0][0], rows)
 
     def identity(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ __all__ = ['bundle_of', 'replay']
 
 # %% ../../nbs/loop/replay.ipynb #08fd7e95
 import copy
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,8 @@ from ..errors import RunError
 from .prepare import Parts
 from ..settings import Settings
 from ..step.engine import Engine
-from ..step.micro_batches import Splitter
+from ..step.micro_batches import APART, SPREAD, Splitter
+from ..step.spreading import Spreading
 from ..step.tracing import Finding, Tracer, all_finite
 from ..store.snapshots import read_bundle
 from ..tasks.base import Moment, moment_of
@@ -48,6 +49,7 @@ def bundle_of(parts: Parts, batch: Batch, step: int, text: str, together: bool) 
         "seed": stepper.seed(step),
         "moment": tuple(moment_of(parts.plan, step - 1)),
         "micro_bs": stepper.micro_bs,
+        "spread": stepper.splitter.gives_all,
         "eval_modules": [own_name(name) for name, module in engine.model.named_modules() if not module.training],
         "precision": engine.precision,
         "traceback": text,
@@ -63,7 +65,12 @@ def _traced(engine: Engine, tracer: Tracer, splitter: Splitter, bundle: dict[str
     seed_all(bundle["seed"], engine.device)
     try:
         for piece, size in splitter.pieces(data, bundle["size"]):
-            output = engine.output(piece, size)
+            with (
+                Spreading(engine.model, size, splitter.size, bundle["seed"], engine.device)
+                if size > splitter.size
+                else nullcontext()
+            ):
+                output = engine.output(piece, size)
             for loss in (loss for name, loss in output.loss.items() if output.weight[name]):
                 tracer.credit(loss)
                 if not all_finite(loss):
@@ -90,4 +97,5 @@ def replay(path: Path, model: nn.Module, settings: Settings) -> Finding:
         if "moment" in bundle:
             engine.now = lambda: Moment(*bundle["moment"])
         splitter = Splitter(bundle["micro_bs"], bundle["size"], engine.world)
+        splitter.way = SPREAD if bundle.get("spread") else APART
         return _traced(engine, Tracer(engine.model), splitter, bundle)

@@ -7,6 +7,7 @@ __all__ = ['Term', 'Counting']
 
 # %% ../../nbs/step/counts.ipynb #a9ebdca6
 import inspect
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..base.trees import leaves
+from ..tasks.base import Output
 
 # %% ../../nbs/step/counts.ipynb #4cbdff73
 class Term(NamedTuple):
@@ -70,11 +72,12 @@ def _name(f: Any) -> str:
 class Counting(TorchFunctionMode):
     "Watches the task in its block."
 
-    def __init__(self) -> None:
+    def __init__(self, ratios: Container[int] = ()):
         super().__init__()
+        self.ratios = ratios
         self.calls: list[tuple[Any, Any, dict[str, Any], Tensor, Tensor]] = []
         self.selects = False  # whether a shape or a plain number may follow from the data's values
-        self.float_divisors: list[Tensor] = []
+        self.divisors: list[bool] = []  # for each float that divides, whether it is predicted
         self.known: dict[int, list[Term]] = {}  # by the id of a scalar. A constant has no terms.
         self.unclamped: dict[int, Tensor] = {}  # a count, by the id of what was made of it to divide by
 
@@ -86,20 +89,23 @@ class Counting(TorchFunctionMode):
             self.calls.append((f, args, kwargs, result, result.clone()))
         return result
 
-    def terms(self, losses: dict[str, Tensor], has_ratio: bool) -> dict[str, list[Term]]:
+    def terms(self, losses: dict[str, Tensor]) -> dict[str, list[Term]]:
         "The terms of each of the `losses`, which were computed in the block."
-        self.known, self.float_divisors = {}, []
         for f, args, kwargs, result, value in self.calls:
-            self.known[id(result)] = self._read(f, args, kwargs, value, has_ratio)
+            self.known[id(result)] = self._read(f, args, kwargs, value)
             if _name(f) in _SAME | _AT_LEAST and args and getattr(args[0], "ndim", 1) == 0:
                 is_overwritten = args[0] is result
                 self.unclamped[id(result)] = self.unclamped.get(id(args[0]), value if is_overwritten else args[0])
         return {name: self._of(loss) or [Term(loss)] for name, loss in losses.items()}
 
+    def unstated(self, output: Output) -> dict[str, list[Term]]:
+        "Those of each part of its loss that has no stated weight."
+        return self.terms({part: loss for part, loss in output.loss.items() if part not in output._stated})
+
     def _of(self, scalar: Any) -> list[Term]:
         return self.known.get(id(scalar), [Term(scalar)]) if isinstance(scalar, Tensor) else []
 
-    def _read(self, f: Any, args: Any, kwargs: dict[str, Any], value: Tensor, has_ratio: bool) -> list[Term]:
+    def _read(self, f: Any, args: Any, kwargs: dict[str, Any], value: Tensor) -> list[Term]:
         name = _name(f)
         if name in _CONSTANTS and not value.requires_grad:
             return []
@@ -110,7 +116,7 @@ class Counting(TorchFunctionMode):
         if name in ("add", "sub", "rsub") and len(args) == 2 and not kwargs:
             return _added(name, args, operands, value)
         if name == "div" and len(args) == 2 and (not means[0] or means[1]):
-            return [self._quotient(*operands, args[1], value, has_ratio)]
+            return [self._quotient(*operands, args[1], value)]
         if name not in {*_SAME, "mul", "div", "neg"} or sum(means) != 1:
             return [Term(value)]
         terms = operands[at := means.index(True)]
@@ -120,13 +126,13 @@ class Counting(TorchFunctionMode):
             return [Term(value)]
         return [term._replace(value=_applied(name, term.value, args[1 - at :])) for term in terms]
 
-    def _quotient(self, above: list[Term], below: list[Term], divisor: Any, value: Tensor, has_ratio: bool) -> Term:
+    def _quotient(self, above: list[Term], below: list[Term], divisor: Any, value: Tensor) -> Term:
         if not isinstance(divisor, Tensor):
             return Term(value, divisor, True)
         count = self.unclamped.get(id(divisor), divisor)
         if count.is_floating_point():
-            self.float_divisors.append(count)
-            if has_ratio:
+            self.divisors.append(count.requires_grad or len(self.divisors) in self.ratios)
+            if self.divisors[-1]:
                 return Term(value)
         if len(above) == len(below) == 1 and above[0].count is not None and below[0].count is not None:
             count = count * below[0].count  # (losses * mask).mean() / mask.mean()

@@ -42,6 +42,7 @@ class TaskFacts:
     wide_probabilities: bool = False  # whether autocast refuses its `BCELoss`, unless that is kept in fp32
     differentiates: bool = False  # whether it takes gradients of its own, and so cannot run without them
     has_parts: bool = False  # whether its loss has named parts, whose weights a split step counts beforehand
+    ratios: frozenset[int] | None = None  # the divisors of its validation loss that are no counts, once looked for
     target: Any = None  # the key or the place of the target, if the task names none
     reading: Mapping[str, Any] | None = None  # fields of the metrics' `Reading`. None if they were not looked for.
 
@@ -51,6 +52,10 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise TypeError(f"pass the model itself, not a {type(model).__name__}, and devices= for more GPUs.")
+
+
+def _no_activations(_: None) -> Tensor:
+    raise RuntimeError("a pass that was to require grad alone has kept no activations.")
 
 
 STRATEGIES = {"ddp": Replicated, "fsdp": Sharded}
@@ -166,6 +171,13 @@ class Engine:
         self.note(target=key, reading=reading)
         output._reading = output._reading._replace(**reading)
         return output
+
+    @contextmanager
+    def with_graph(self) -> Iterator[None]:
+        "The block shows what has a gradient, but keeps no activations for a backward pass, unless the task takes one."
+        forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, _no_activations)
+        with torch.enable_grad(), nullcontext() if self.facts.differentiates else forgetting:
+            yield
 
     def call(self, f: Callable[[nn.Module], T]) -> T:
         "`f(model)` at the run's precision, with no backward pass to follow."

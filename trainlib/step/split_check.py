@@ -32,8 +32,8 @@ from ..data.batches import Batch, Pieces, size_of, take, to_device
 from ..data.samplers import share
 from ..data.streams import rows_of
 from ..data.workers import dumps
-from .counts import Term
-from .engine import Engine, forgetting
+from .counts import Counting, Term
+from .engine import Engine
 from .micro_batches import APART, ROWS, SPREAD, WHOLE, Splitter
 from .spreading import Spreading
 from ..tasks.base import LossError, Output, afterwards
@@ -127,13 +127,14 @@ class Prober:
             seed_all(0, engine.device)
             untouched = _next_draws(engine.device)
             seed_all(0, engine.device)
-            with _WithoutChance(engine.device), around or nullcontext():
-                output, terms, selects = engine.counted(run)
+            with _WithoutChance(engine.device), around or nullcontext(), Counting() as counting:
+                output = run()
+            terms = counting.unstated(output)
             is_random = _next_draws(engine.device) != untouched
         terms |= {part: [Term(output.loss[part], output.weight[part])] for part in output._stated}
         is_hidden = any(isinstance(leaf, Tensor) and leaf.requires_grad and not leaf.ndim for leaf in leaves(results))
         terms = map_tensors(Tensor.detach, terms)
-        return Measured(some.size, terms, list(output._stated), selects, is_random, is_hidden)
+        return Measured(some.size, terms, list(output._stated), counting.selects, is_random, is_hidden)
 
     @contextmanager
     def _setting(self) -> Iterator[None]:
@@ -142,7 +143,7 @@ class Prober:
             warnings.simplefilter("ignore")
             stack.enter_context(in_mode(engine.model, False if self.in_eval else None))
             stack.enter_context(engine.parallel.norms.held())
-            stack.enter_context(torch.enable_grad() if engine.facts.differentiates else forgetting())
+            stack.enter_context(engine.with_graph())
             stack.enter_context(eager())
             stack.callback(setattr, engine, "now", engine.now)
             engine.now = afterwards  # when no part of the loss is still weighted by 0

@@ -9,6 +9,7 @@ __all__ = ['silenced', 'WeightedLoss', 'outcome_of', 'StepResult', 'nothing', 'S
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
@@ -98,7 +99,7 @@ class WeightedLoss:
     def find_totals(self, pieces: list[tuple[Any, int]], weighing: Weighing) -> None:
         weigh = None if weighing.watches else getattr(self.engine.task, "weights", None)
         own = Counter[str]()
-        with self.parallel.sharing_errors():
+        with self.parallel.sharing_errors(), self.engine.with_graph() if weighing.watches else nullcontext():
             for data, size in pieces:
                 if isinstance(given := weigh(data) if callable(weigh) else None, Mapping):
                     own.update(self._counts(part_weights(given, given, size)))
@@ -375,6 +376,7 @@ class Stepper:
 
     def choose_way(self, batch: Batch) -> None:
         "Find how to split steps, or refuse to, before the first is taken."
+        self.splitter.keeps_whole = bool(self.parallel.norms.in_use())
         self.check(batch)
 
     def backward_in_pieces(self, batch: Batch, step: int) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from ..data.batches import Batch
-from .counts import Term
+from .counts import Counting, Term
 from .engine import Engine
 from .meters import Entry
 from .micro_batches import SPREAD
@@ -30,6 +30,7 @@ class Weighing:
         self.check, self.splitter, self.validates = check, check.splitter, validates
         self.is_stated = False  # whether the task gives every weight itself
         self.constants: dict[str, tuple[Any, int] | None] = {}  # a term's first count and size, until another comes
+        self.divisors: list[bool] = []  # as `Counting` has found them
         self.restated: set[str] = set()  # the parts that were
 
     def begin(self, batch: Batch, pieces: int, seed: int) -> None:
@@ -54,7 +55,10 @@ class Weighing:
         run = partial(self._run, run, data, size)
         if not (self.watches and size) or self.is_stated:
             return run()
-        output, terms, _ = self.engine.counted(run)
+        with Counting((self.engine.facts.ratios or ()) if self.validates else ()) as counting:
+            output = run()
+        terms = counting.unstated(output)
+        self.divisors = max(self.divisors, counting.divisors, key=lambda each: (sum(each), len(each)))
         self.is_stated = not terms
         if terms and output._items is None:
             output._items = next(iter(output.weight.values()))

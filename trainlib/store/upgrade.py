@@ -85,8 +85,8 @@ def upgraded_identity(rules: int, stored: dict[str, Any], now: dict[str, Any]) -
 # %% ../../nbs/store/upgrade.ipynb #47c3220f
 def _stepper(stepper: dict[str, Any]) -> dict[str, Any]:
     lacking = {"more_optimizers": [], "peaks": [], "learnt": {}, "loss": {"shared": {}, "by rank": []}}
-    unchecked = dict(cuts_samples=True, may_sort=True, rules={}, groups=0, batches=0, doubt="", done=False)
-    return lacking | stepper | {"split": unchecked}
+    phases = {"phases": [each | {"way": {}} for each in stepper["phases"]]} if "phases" in stepper else {}
+    return lacking | stepper | phases | {"way": {}}
 
 
 def _meters(meters: dict[str, Any]) -> dict[str, Any]:

@@ -195,6 +195,11 @@ class WithLoss:
         self._finite_when_empty = self.classifies  # its gradient, that is
         self.is_elementwise = any(f is function or type(f) is kind for function, kind in ELEMENTWISE.items())
 
+    @property
+    def is_stock(self) -> bool:
+        "Whether the loss is one of torch's that score each item by itself."
+        return self.classifies or self.is_elementwise
+
     def _option(self, name: str, default: Any = None) -> Any:
         "An attribute of a loss module, or a keyword of a `partial`."
         return getattr(self.loss_fn, "keywords", {}).get(name, getattr(self.loss_fn, name, default))
