@@ -28,7 +28,8 @@ lr
 epochs
     Passes over `train`.
 metrics
-    Names and functions of `(preds, target)`, or torchmetrics objects: `{"acc": accuracy}`.
+    Functions of `(preds, target)` or torchmetrics objects, by name or in a list: `{"acc": accuracy}`,
+    `[accuracy, f1]`.
 
 The optimizer and the schedule
 ------------------------------

@@ -49,7 +49,8 @@ class RowNoise(TorchFunctionMode):
             return f(*args, **kwargs)
         result = f(*args, **kwargs)
         is_idle = "dropout" in name and not kwargs.get("training", args[-1] is True)
-        if is_idle or not self.samples or result.is_nested or result.shape[:1] != (len(self.samples),):
+        has_no_rows = result.is_nested or (name == "multinomial" and result.ndim == 1)
+        if is_idle or has_no_rows or not self.samples or result.shape[:1] != (len(self.samples),):
             return result
         self.draws += 1
         args = (result.shape,) if name in ("rand", "randn") and args else args

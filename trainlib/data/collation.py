@@ -6,6 +6,8 @@
 __all__ = ['Fields', 'fields_taken', 'Collator', 'padding_facts']
 
 # %% ../../nbs/data/collation.ipynb #9cb444cc
+from contextlib import nullcontext
+from ..base.row_noise import RowNoise
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -149,8 +151,9 @@ class Collator:
         fields: Fields | None = None,
         lengths: Callable[[Any], Any] = len,
         keeps_order: bool = False,
+        seed: int | None = None,
     ):
-        self.lengths = lengths
+        self.lengths, self.seed = lengths, seed  # which is for noise by the sample, if there is to be such
         self.order_checks = 8 * keeps_order  # the pairs of samples that are still to be tried both ways round
         self.fields = fields or Fields()
         self.collate_fn, self.name = collate_fn, name
@@ -174,7 +177,7 @@ class Collator:
             samples, indices = [samples[i] for i in order], None if indices is None else indices[order]
         else:
             order, cuts = None, [*range(0, size, most or size), size]
-        parts = self._parts(samples, cuts)
+        parts = self._parts(samples, cuts, indices)
         kept = [self._kept(some, data) for some, data in parts]
         pieces = Pieces([data for (_, data), k in zip(parts, kept) if any(k)], [sum(k) for k in kept if any(k)])
         data = pieces if len(pieces.parts) > 1 else next(iter(pieces.parts), None)
@@ -205,12 +208,13 @@ class Collator:
             add_note(error, f"The samples of {self.name} could not be stacked. {remedy}")
         raise error
 
-    def _parts(self, samples: list[Any], cuts: list[int]) -> list[tuple[list[Any], Any]]:
+    def _parts(self, samples: list[Any], cuts: list[int], indices: Any) -> list[tuple[list[Any], Any]]:
         "A piece that cannot be collated, as when all its samples are dropped, joins its neighbour."
         parts = []
         for i, (start, stop) in enumerate(pairwise(cuts)):
             try:
-                parts.append((samples[start:stop], self._collated(samples[start:stop])))
+                with self._noise(None if indices is None else indices[start:stop]):
+                    parts.append((samples[start:stop], self._collated(samples[start:stop])))
             except Exception:
                 if len(cuts) == 2:
                     raise
@@ -218,7 +222,10 @@ class Collator:
                 break
         else:
             return parts
-        return self._parts(samples, cuts)
+        return self._parts(samples, cuts, indices)
+
+    def _noise(self, indices: Any) -> Any:
+        return nullcontext() if self.seed is None or indices is None else RowNoise(self.seed, indices.tolist())
 
     def _kept(self, samples: list[Any], data: Any) -> list[bool]:
         "For each sample, whether it is in `data`."

@@ -421,6 +421,7 @@ def open_feed(
         processes=world.size,
         fields=_fields(model, settings),
         keeps_order=keeps_order,
+        noise_by_sample=not training and reading.common_noise,
         stopping=stopping,
     )
     workers = settings.dl_workers

@@ -6,6 +6,9 @@
 __all__ = ['Pass', 'Evaluator']
 
 # %% ../../nbs/step/evaluation.ipynb #e6723780
+from functools import partial
+from .noise import Noise
+from ..data.readers import Reading
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -82,32 +85,35 @@ class Pass:
 class Evaluator(Pass):
     "Runs the task over validation sets. A set that has no name is under the empty one."
 
-    def __init__(self, engine: Engine, val: Any, drop_last: bool = False, stopping: Callable[[], bool] = never):
+    def __init__(self, engine: Engine, val: Any, drop_last: bool = False, stopping: Callable[[], bool] = never, seed: int | None = 0):
+        "`seed` is of the noise. None is the run's own, for a stored run that has validated with that."
         super().__init__(engine, stopping)
-        self.settings = replace(engine.settings, drop_last=drop_last)
+        self.settings = replace(engine.settings, drop_last=drop_last, seed=engine.settings.seed if seed is None else seed)
+        reading = Reading(common_noise=seed is not None)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"": val}
         self.feeds: dict[str, Feed] = {}
         self.meters: dict[Feed, Meters] = {}
         self.checks: dict[Feed, SplitCheck] = {}
+        self.noises: dict[Feed, Noise] = {}
         self.has_parts = False
         for name, data in sets.items():
             label = f"the validation set {name!r}" if name else "the validation set"
-            feed = open_feed(data, label, self.settings, self.device, self.world, False, stopping, engine.model)
+            feed = open_feed(data, label, self.settings, self.device, self.world, False, stopping, engine.model, reading=reading)
             self.feeds = without_clashes(self.feeds, {str(name): feed})
             self.meters[feed] = Meters(engine.task, self.settings.all_metrics(), self.device, self.world, feed)
             self.meters[feed].monitor = self.settings.monitor
+            self.noises[feed] = Noise(engine, feed)
             self.checks[feed] = SplitCheck(engine, engine.splitter(feed.loading.bs), label)
 
-    def _measured(self, batch: Batch, feed: Feed, seed: int, is_trial: bool = False) -> list[Entry]:
+    def _measured(self, batch: Batch, feed: Feed, is_trial: bool = False) -> list[Entry]:
         "What each piece of `batch` would add to the meters."
         engine, splitter, entries = self.engine, self.checks[feed].splitter, []
         pieces = splitter.cut(batch, engine.move)
         pieces = splitter.evened(pieces) if engine.in_lockstep else pieces
         restating = Restating(self.world, self.checks[feed].rules, batch.size)
-        seed_all(seed, self.device)
         for data, size in pieces:
             with checking_loss(batch, data) if is_trial else nullcontext():
-                output = restating.output(engine.infer, data, size, full=splitter.is_full(size))
+                output = restating.output(self.noises[feed].infer, data, size, full=splitter.is_full(size))
             entries += [self.meters[feed].measure(output, size)] if size else []
         restating.by_samples(entries)
         return entries
@@ -124,9 +130,9 @@ class Evaluator(Pass):
                 feed.first_batch = batch_digests(batch.data, f"{self.world.size} {feed.most}")
             if not limit and meters.has_loss and check(batch) and i:
                 return False
-            seed = derive(feed.loading.seed, "batch", i, self.world.rank)
+            measured = partial(self._measured, batch, feed, bool(limit))
             try:
-                for entry in self.engine.fitting(check.splitter, self._measured, batch, feed, seed, bool(limit)):
+                for entry in self.engine.fitting(check.splitter, self.noises[feed].during, batch, i, measured, bool(limit)):
                     meters.add(entry, i)
                     self.has_parts |= any(entry.losses)  # a plain loss has the empty name
                 if meters.collection and (places := feed.places(batch, i)) is not None:

@@ -6,6 +6,8 @@
 __all__ = ['T', 'Noise']
 
 # %% ../../nbs/step/noise.ipynb #950deb4a
+from ..data.feed import Feed
+from ..tasks.base import Output
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,56 +25,57 @@ from .engine import Engine
 T = TypeVar("T")
 
 # %% ../../nbs/step/noise.ipynb #35e92d8d
-def _numbers(batch: Batch, number: int) -> tuple[list[int], list[int]]:
+def _numbers(feed: Feed, batch: Batch, number: int) -> tuple[list[int], list[int]]:
     "Of this process's rows of the batch, and of all processes' rows: their indices, or else their places in the pass."
-    loading = batch.feed.loading
     if (indices := getattr(batch.origin, "indices", None)) is not None and batch.indices is not None:
         return batch.indices.tolist(), indices.tolist()
-    places = np.arange(batch.of) + number * (2**24 if batch.feed.is_uneven else loading.bs)
-    mine = places[share(batch.of, loading.rank, loading.processes)]
+    loading = feed.loading
+    places = np.arange(max(batch.of, batch.size)) + number * (2**24 if feed.is_uneven else loading.bs)
+    mine = places[share(len(places), loading.rank, loading.processes)]
     return (mine if batch.order is None else mine[batch.order]).tolist(), places.tolist()
 
 
 class Noise:
-    def __init__(self, engine: Engine):
-        self.engine = engine
+    "Of the passes over one set."
+
+    def __init__(self, engine: Engine, feed: Feed):
+        self.engine, self.feed = engine, feed
         self.own = OwnGenerators(*engine.owners().values())
-        self.draws: dict[Any, bool] = {}  # by feed, whether the task draws from torch's generators
-        self.seed = 0
-        self.rows: tuple[list[int], list[int]] | None = None  # this process's that are to come, and the whole batch's
+        self.by_sample = None if feed.loading.noise_by_sample else False  # None until a batch has shown the need
+        self.batch, self.number, self.rows_done = Batch(None, 0), 0, 0
 
     def _states(self) -> list[torch.Tensor]:
         device = self.engine.device
-        return [torch.get_rng_state()] + (
-            [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-        )
+        on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+        return [torch.get_rng_state(), *on_device]
 
     def during(self, batch: Batch, number: int, work: Callable[[], T], is_trial: bool = False) -> T:
         "`work()`, which runs the task on the batch of that `number` through `infer`. Every process must call it."
-        loading = batch.feed.loading
-        seed, self.seed = derive(loading.seed, "batch", number, loading.rank), loading.seed
+        seed = derive(self.feed.loading.seed, "batch", number, self.engine.world.rank)
 
         def seeded() -> T:
+            self.batch, self.number, self.rows_done = batch, number, 0
             self.own.seed(seed)
             seed_all(seed, self.engine.device)
-            self.rows = _numbers(batch, number) if self.draws.get(batch.feed) else None
             return work()
 
         result = self.own.during(seeded)
-        if batch.feed in self.draws or not loading.noise_by_sample:
-            return result
-        after = self._states()
-        seed_all(seed, self.engine.device)
-        (draws,) = self.engine.world.any(not all(map(torch.equal, after, self._states())))
-        self.draws[batch.feed] = draws
-        return self.own.during(seeded) if draws and not is_trial else result
+        if self.by_sample is None:
+            after = self._states()
+            seed_all(seed, self.engine.device)
+            (self.by_sample,) = self.engine.world.any(not all(map(torch.equal, after, self._states())))
+            if self.by_sample and not is_trial:
+                return self.own.during(seeded)
+        return result
 
-    def infer(self, data: Any, size: int, full: bool = False) -> Any:
-        "The engine's, for the next `size` rows of the batch, or for all of it."
-        if self.rows is None:
+    def infer(self, data: Any, size: int, full: bool = False) -> Output:
+        "The engine's, for the next `size` rows of the batch, or for all processes' rows."
+        if not self.by_sample:
             return self.engine.infer(data, size, full)
-        mine, whole = self.rows
-        is_whole = size == len(whole) and size > len(mine)
-        self.rows = (mine if is_whole else mine[size:]), whole
-        with eager(), RowNoise(self.seed, whole if is_whole else mine[:size]):
+        rows, all_rows = _numbers(self.feed, self.batch, self.number)
+        if size > len(rows):
+            rows = all_rows
+        else:
+            rows, self.rows_done = rows[self.rows_done : self.rows_done + size], self.rows_done + size
+        with eager(), RowNoise(self.feed.loading.seed, rows):
             return self.engine.infer(data, size)
