@@ -130,15 +130,20 @@ def _value(function: MetricFunction, pieces: list[Scored], order: list[int] | No
     def reshaped(some: list[Scored], way: Any) -> list[Scored]:
         return [_reshaped(piece, ragged, way) for piece in some]
 
+    def tried(some: list[Scored]) -> dict[str, Any]:
+        with suppress(Exception), quietly():  # they may lack a class, or it cannot take that shape
+            return function.of_set(_joined(some))
+        return {}
+
     cut = reshaped(pieces, _Ragged.cut)
-    with quietly():
-        expected = function.of_set(_joined(cut, order))
+    groups = [cut, *([piece] for piece in pieces[:: max(len(pieces) // 16, 1)])]
+    expected = list(map(tried, groups))
     for way in (_Ragged.padded, _Ragged.by_position):
-        with suppress(Exception), quietly():  # it cannot take that shape
-            if _agree(expected, function.of_set(_joined(reshaped(cut, way), order))):
-                return function.of_set(_joined(reshaped(pieces, way), order))
-    if weights := [name for name in _averages(function, cut, expected) if name != "loss"]:
-        return _means(_averages(function, pieces, None)[weights[0]])
+        if all(_agree(value, tried(reshaped(group, way))) for group, value in zip(groups, expected)):
+            return function.of_set(_joined(reshaped(pieces, way), order))
+    weight = "labels" if pieces[0].reading.shift else "samples"
+    if weight in _averages(function, cut, expected[0]):
+        return _means(_averages(function, pieces, None)[weight])
     raise NotRecordable(
         f"the metric {function.name!r} is no mean over samples, and the batches differ in length, so they cannot be "
         "given to it as one. Pad every batch to one length, or pass it through metrics.whole_set, which gives it rows."

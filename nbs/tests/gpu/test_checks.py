@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_kit import as_on_cpu, fit
-from kit import same_run, silent, tensors, warns
+from gpu_kit import CountWaits, as_on_cpu, fit
+from kit import same_run, silent, tensors
 from sklearn.metrics import f1_score
 from tokens_kit import seeded
 from torch import nn
 
+from trainlib import evaluate
 from trainlib.metrics import accuracy, whole_set
 
 generator = torch.Generator().manual_seed(0)
@@ -50,9 +51,26 @@ def test_metrics_of_classes_and_of_the_whole_set():
     assert {"train_share_2", "val_share_2", "val_f1"} < set(as_on_cpu(call, rounding=1e-5).history)
     exact = dict(deterministic=True)
     same_run(call(**exact), call(path=call(stop_at=4, **exact).path.parent, resume=True, **exact))
-    metrics = {"f1": f1}
-    with warns("the metric 'f1' averages"):
-        call()
+    expected, metrics = call(**exact).history.val_f1.tolist(), {"f1": f1}
+    with silent():
+        assert call(**exact).history.val_f1.tolist() == expected
+        assert "train_f1" in as_on_cpu(call, rounding=1e-5).history
+    same_run(call(**exact), call(path=call(stop_at=4, **exact).path.parent, resume=True, **exact))
+
+
+def test_a_metric_on_the_host_adds_no_wait():
+    far = dict(run_valid_every_iters=10**6, chkpt_every_iters=10**6)
+    metrics = {"f1": f1, "item": lambda preds, target: (preds.argmax(1) == target).float().mean().item()}
+    fit(val=None, steps=10, metrics=metrics, callbacks=[waits := CountWaits()], **far)
+    assert waits.per_step() == (1, 0, [])
+
+
+def test_validation_noise_goes_by_the_sample():
+    def task(model, batch):
+        return F.cross_entropy(model(batch[0] + torch.randn_like(batch[0])), batch[1])
+
+    losses = [evaluate(copy.deepcopy(START), tensors(), task=task, half=False, bs=bs)["loss"] for bs in (7, 32)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
 def test_one_hot_targets_in_fp16():
