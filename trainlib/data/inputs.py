@@ -421,6 +421,7 @@ def open_feed(
         processes=world.size,
         fields=_fields(model, settings),
         keeps_order=keeps_order,
+        noise_by_sample=reading.common_noise and not (training or keeps_order),
         stopping=stopping,
     )
     workers = settings.dl_workers

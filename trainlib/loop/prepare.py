@@ -126,7 +126,7 @@ class Parts:
         feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model, reading=reading)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
         self.feed.watch(self.user_model)
-        self.evaluator = evaluator = undo.enter_context(closing(Evaluator(engine, val, stopping=stopping)))
+        self.evaluator = evaluator = undo.enter_context(closing(Evaluator(engine, val, stopping=stopping, seed=0 if reading.common_noise else None)))
         for each in evaluator.feeds.values():
             each.epochs.share(self.feed.epochs)
         if not self.rehearses and not evaluator.feeds:

@@ -169,6 +169,8 @@ class Engine:
                 output.target, output._field = data[key], key
             reading = watch.reading(output)
         self.note(target=key, reading=reading)
+        if not torch.is_grad_enabled() and any(isinstance(each, nn.TransformerEncoder) for each in self.model.modules()):
+            return self.infer(data, size)  # its fast path, which a watch turns off, gives other values for padding
         output._reading = output._reading._replace(**reading)
         return output
 
