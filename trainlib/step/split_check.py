@@ -32,6 +32,7 @@ from ..data.batches import Batch, Pieces, size_of, take, to_device
 from ..data.samplers import share
 from ..data.streams import rows_of
 from ..data.workers import dumps
+from ..errors import Failure
 from .counts import Counting, Term
 from .engine import Engine
 from .micro_batches import APART, ROWS, SPREAD, WHOLE, Splitter
@@ -103,11 +104,12 @@ class Prober:
         "Later calls take the precision that this one could, and eval mode if that holds chance stiller."
         try:
             found = self(group)
-        except Exception:  # such as from a kernel that only takes 16 bits
-            if self.engine.precision == "fp32":
-                raise
-            self.in_fp32 = False
-            found = self(group)
+        except Exception as error:
+            if not self.engine.adapts_to(error):
+                if self.engine.precision == "fp32" or not self.in_fp32:
+                    raise
+                self.in_fp32 = False  # for a kernel that only takes 16 bits
+            return self.whole(group)
         if found.is_random and self.engine.model.training:
             self.in_eval = True
             with suppress(Exception):
@@ -286,8 +288,8 @@ class SplitCheck:
         self.found = Findings()
         self.last: Any = None  # the origin of the last batch that was compared
 
-    def __call__(self, batch: Batch) -> None:
-        "Every process must call it."
+    def __call__(self, batch: Batch) -> bool:
+        "Returns whether the way or its rules have changed. Every process must call it."
         found, splitter = self.found, self.splitter
         must_split = self.world.many or batch.of > splitter.size
         if must_split and found.way == WHOLE and not self.validates:
@@ -295,21 +297,23 @@ class SplitCheck:
         splitter.way = found.way
         is_split = batch.feed is not None and batch.of > 1 and (must_split or splitter.may_sort)
         if not is_split or batch.origin is self.last or found.comparisons >= MOST_COMPARISONS:
-            return
+            return False
         if found.is_proven and (found.way != APART or found.saw_ragged):
-            return
-        if (is_ragged := self._is_ragged(batch)) or not found.is_proven:
-            self.last = batch.origin
-            found, refusal = self.world.from_main(self._compare(batch, is_ragged, must_split))
-            if refusal:
-                raise LossError(refusal)
-            self.found, splitter.way = found, found.way
-            if splitter.sorts and found.way != APART and found.is_proven and self.world.is_main and not self.validates:
-                warnings.warn(
-                    "lengths= is not used, since sorted pieces would not give the step's loss in one pass. That takes "
-                    "a mean or a sum, masked padding, no BatchNorm, and a collate_fn that draws nothing at random.",
-                    stacklevel=2,
-                )
+            return False
+        if not (is_ragged := self._is_ragged(batch)) and found.is_proven:
+            return False
+        self.last = batch.origin
+        new, refusal = self.world.from_main(self._compare(batch, is_ragged, must_split))
+        if refusal:
+            raise Failure(LossError(refusal), shared=True, fatal=True)
+        self.found, splitter.way = new, new.way
+        if splitter.sorts and new.way != APART and new.is_proven and self.world.is_main and not self.validates:
+            warnings.warn(
+                "lengths= is not used, since sorted pieces would not give the step's loss in one pass. That takes "
+                "a mean or a sum, masked padding, no BatchNorm, and a collate_fn that draws nothing at random.",
+                stacklevel=2,
+            )
+        return (new.way, new.rules) != (found.way, found.rules)
 
     def _is_ragged(self, batch: Batch) -> bool:
         "Whether some pieces of the step have less padding than others, or might."

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..base.distributed import World, sum_over_processes
+from ..base.distributed import World
 from ..base.restoring import LARGE
 from ..base.rng import derive, preserved, seed_all
 from ..base.torch_private import INSTEAD_OF_CALL, writes_to
@@ -59,12 +59,11 @@ def joined_rows(trees: list[Any], sizes: list[int]) -> Any:
     return _like(trees[0], [_joined_leaf(parts, sizes) for parts in fields])
 
 # %% ../../nbs/step/spreading.ipynb #429e3adc
-def _of_each_process(own: Tensor, shapes: tuple[torch.Size, ...], rank: int) -> tuple[Tensor, ...]:
+def _of_each_process(own: Tensor, shapes: tuple[torch.Size, ...], world: World) -> tuple[Tensor, ...]:
     sizes = [shape.numel() for shape in shapes]
-    flat = F.pad(
-        own.flatten().byte() if own.dtype == torch.bool else own.flatten(), (sum(sizes[:rank]), sum(sizes[rank + 1 :]))
-    )
-    return tuple(part.view(shape) for part, shape in zip(sum_over_processes(flat).to(own.dtype).split(sizes), shapes))
+    flat = own.flatten().byte() if own.dtype == torch.bool else own.flatten()
+    total = world.sum(F.pad(flat, (sum(sizes[: world.rank]), sum(sizes[world.rank + 1 :]))))
+    return tuple(part.view(shape) for part, shape in zip(total.to(own.dtype).split(sizes), shapes))
 
 
 def gathered_rows(tree: Any, size: int, world: World) -> Any:
@@ -75,7 +74,7 @@ def gathered_rows(tree: Any, size: int, world: World) -> Any:
     found = []
     for leaf, theirs in zip(own, zip(*outlines, strict=True)):
         if isinstance(leaf, Tensor):
-            theirs = _of_each_process(leaf, theirs, world.rank)
+            theirs = _of_each_process(leaf, theirs, world)
         found.append(leaf if theirs[0] is None else _joined_leaf(theirs, sizes))
     return _like(tree, found)
 

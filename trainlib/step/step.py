@@ -377,7 +377,10 @@ class Stepper:
     def choose_way(self, batch: Batch) -> None:
         "Find how to split steps, or refuse to, before the first is taken."
         self.splitter.keeps_whole = bool(self.parallel.norms.in_use())
-        self.check(batch)
+        try:
+            self.check(batch)
+        except Failure as refusal:
+            raise refusal.error from None
 
     def backward_in_pieces(self, batch: Batch, step: int) -> None:
         self.clear()
