@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from ..base.restoring import in_mode
-from ..base.rng import derive, preserved, seed_all
+from ..base.rng import preserved
 from ..data.batches import Batch, outline
 from ..data.feed import Feed
 from ..data.fingerprints import batch_digests
@@ -178,6 +178,9 @@ class Evaluator(Pass):
                 return False
             entries = self._entries(batch, i, feed, weighing, bool(limit))
             if not limit and self.engine.facts.ratios is None and self._finds_ratios(batch, feed, weighing):
+                return False
+            if check.found.rules and self.world.any(weighing.has_other_terms)[0]:
+                check.spread()
                 return False
             for entry in entries:
                 meters.add(entry, i)

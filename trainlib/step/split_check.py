@@ -404,8 +404,11 @@ class SplitCheck:
         elif self.found.is_hidden:
             return False
         else:
-            self.found = Findings(SPREAD, is_proven=True)
+            self.spread()
         return True
+
+    def spread(self) -> None:
+        self.found, self.splitter.way = Findings(SPREAD, is_proven=True), SPREAD
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.found)

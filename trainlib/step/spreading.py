@@ -175,7 +175,8 @@ class Spreading:
             is_within_task = self.is_on  # as the replay is, if the task takes gradients itself
             with self._undiverted() if is_within_task else nullcontext(), preserved(self.device), self.piece(size):
                 seed_all(seed, self.device)
-                return module(*(own.pop(key) for key in given if type(key) is int), **own)
+                args = [own.pop(key) for key in given if type(key) is int]
+                return module(*args, **own)
 
         if not (self.replays and torch.is_grad_enabled()):
             return forward()

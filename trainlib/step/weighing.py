@@ -30,6 +30,7 @@ class Weighing:
         self.check, self.splitter, self.validates = check, check.splitter, validates
         self.is_stated = False  # whether the task gives every weight itself
         self.constants: dict[str, tuple[Any, int] | None] = {}  # a term's first count and size, until another comes
+        self.has_other_terms = False  # than the rules are for, in a validation
         self.divisors: list[bool] = []  # as `Counting` has found them
         self.restated: set[str] = set()  # the parts that were
 
@@ -88,8 +89,10 @@ class Weighing:
         try:
             pairs = weighed(terms, rules or [], size, self.samples)
         except OtherTerms:
-            if not self.validates and self.check.found.rules and (rules or not self.check.found.is_hidden):
+            found = self.check.found
+            if found.rules and not self.validates and (rules or not found.is_hidden):
                 raise
+            self.has_other_terms |= bool(found.rules) and not found.is_hidden
         if rules is None or pairs is None:
             terms = [self._unless_constant(f"{part}{TERM}{k}", term, size) for k, term in enumerate(terms)]
             rules = [SAMPLES if term.count is None else COUNT for term in terms]
