@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from ..base.restoring import in_mode
-from ..base.rng import derive, preserved, seed_all
+from ..base.rng import preserved
 from ..data.batches import Batch, outline
 from ..data.feed import Feed
 from ..data.fingerprints import batch_digests
