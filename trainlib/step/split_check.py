@@ -307,13 +307,27 @@ class SplitCheck:
         if refusal:
             raise Failure(LossError(refusal), shared=True, fatal=True)
         self.found, splitter.way = new, new.way
-        if splitter.sorts and new.way != APART and new.is_proven and self.world.is_main and not self.validates:
+        if new.way != APART and new.is_proven:
+            self._mention_lengths()
+        return (new.way, new.rules) != (found.way, found.rules)
+
+    def begin(self, batch: Batch) -> None:
+        "Choose the way, or refuse, before the first step."
+        self.splitter.keeps_whole = bool(self.engine.parallel.norms.in_use())
+        if self.splitter.keeps_whole:
+            self._mention_lengths()
+        try:
+            self(batch)
+        except Failure as refusal:
+            raise refusal.error from None
+
+    def _mention_lengths(self) -> None:
+        if self.splitter.sorts and self.world.is_main and not self.validates:
             warnings.warn(
                 "lengths= is not used, since sorted pieces would not give the step's loss in one pass. That takes "
                 "a mean or a sum, masked padding, no BatchNorm, and a collate_fn that draws nothing at random.",
                 stacklevel=2,
             )
-        return (new.way, new.rules) != (found.way, found.rules)
 
     def _is_ragged(self, batch: Batch) -> bool:
         "Whether some pieces of the step have less padding than others, or might."

@@ -376,11 +376,7 @@ class Stepper:
 
     def choose_way(self, batch: Batch) -> None:
         "Find how to split steps, or refuse to, before the first is taken."
-        self.splitter.keeps_whole = bool(self.parallel.norms.in_use())
-        try:
-            self.check(batch)
-        except Failure as refusal:
-            raise refusal.error from None
+        self.check.begin(batch)
 
     def backward_in_pieces(self, batch: Batch, step: int) -> None:
         self.clear()
