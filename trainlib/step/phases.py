@@ -26,6 +26,7 @@ from ..settings import whole
 from .engine import Engine
 from .groups import loss_parameters
 from .meters import Meters
+from .micro_batches import APART
 from .optimizers import Optimizers
 from .step import Stepper, StepResult, TaskWithStep, nothing
 from .sums import without_clashes
@@ -147,6 +148,8 @@ class PhasesStepper(Stepper):
         norms: dict[int, Tensor] = {}
         self.buffers.save()  # for a crash bundle
         self.clear()
+        if any((found := each.stepper.check.found).is_proven and found.way != APART for each in self.phases):
+            self.splitter.sorts = False  # or else each phase would collate the batch anew
         for each in (each for each in self.phases if step % each.phase.every == 0):
             copy = replace(batch, data=map_tensors(Tensor.clone, batch.data))  # a task may write to its batch
             result.results[each] = each(copy, step, before_update)

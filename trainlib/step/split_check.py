@@ -37,7 +37,7 @@ from .counts import Counting, Term
 from .engine import Engine
 from .micro_batches import APART, ROWS, SPREAD, WHOLE, Splitter
 from .spreading import Spreading
-from ..tasks.base import LossError, Output, afterwards
+from ..tasks.base import LossError, Output, afterwards, model_loss
 
 # %% ../../nbs/step/split_check.ipynb #382f340e
 _NOISE = {torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_, Tensor.uniform_}
@@ -64,6 +64,29 @@ class _WithoutChance(TorchFunctionMode):
         return result
 
 
+_ORDERINGS = {"topk": 2, "kthvalue": 2, "quantile": 2, "sort": 1, "argsort": 1}  # with the place of `dim`
+_COMPARISONS = {"gt", "ge", "lt", "le"}
+
+
+class _Mixing(TorchFunctionMode):
+    "Notes signs that `size` samples are compared: a table of pairs, a ranking, or a threshold that was computed."
+
+    def __init__(self, size: int):
+        super().__init__()
+        self.size, self.is_seen = size, False
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = f(*args, **(kwargs := kwargs or {})), getattr(f, "__name__", "").strip("_")
+        if name in _ORDERINGS:
+            at = _ORDERINGS[name]
+            dim = args[at] if len(args) > at else kwargs.get("dim", None if name == "quantile" else -1)
+            self.is_seen |= args[0].ndim == 1 or not dim
+        elif isinstance(result, Tensor) and not result.is_nested and result.ndim:
+            self.is_seen |= result.shape[:2] == (self.size, self.size)
+            self.is_seen |= name in _COMPARISONS and any(isinstance(arg, Tensor) and not arg.ndim for arg in args)
+        return result
+
+
 def _next_draws(device: torch.device) -> list[float]:
     return [random.random(), np.random.rand(), torch.rand(()).item(), torch.rand((), device=device).item()]
 
@@ -75,8 +98,13 @@ class Measured(NamedTuple):
     terms: dict[str, list[Term]]
     stated: list[str]
     selects: bool
+    may_mix: bool
     is_random: bool
     is_hidden: bool  # whether the model's result has a scalar, which may be the loss
+
+    @property
+    def is_stated(self) -> bool:
+        return set(self.stated) == set(self.terms)
 
     @property
     def total(self) -> float:
@@ -100,23 +128,26 @@ class Prober:
             return 1e-2
         return 2e-5 if engine.backend.on_cpu else 5e-4  # TF32
 
-    def whole(self, group: Batch) -> Measured:
-        "Later calls take the precision that this one could, and eval mode if that holds chance stiller."
+    def whole(self, group: Batch) -> Measured | None:
+        """None if the task fails, or its loss is not finite.
+
+        Later calls take the precision that this one could, and eval mode if that holds chance stiller.
+        """
         try:
-            found = self(group)
+            found = self(group) if group.size > 1 else None
         except Exception as error:
             if not self.engine.adapts_to(error):
                 if self.engine.precision == "fp32" or not self.in_fp32:
-                    raise
+                    return None
                 self.in_fp32 = False  # for a kernel that only takes 16 bits
             return self.whole(group)
-        if found.is_random and self.engine.model.training:
+        if found and found.is_random and self.engine.model.training:
             self.in_eval = True
             with suppress(Exception):
-                if not (still := self(group)).is_random:
+                if not (still := self(group)).is_random and math.isfinite(still.total):
                     return still
             self.in_eval = False
-        return found
+        return found if found and math.isfinite(found.total) else None
 
     def __call__(self, some: Batch, around: AbstractContextManager[Any] | None = None) -> Measured:
         engine, results = self.engine, list[Any]()
@@ -125,18 +156,19 @@ class Prober:
         def run() -> Output:
             return engine.run(engine.model, data, some.size) if self.in_fp32 else engine.infer(data, some.size)
 
-        with self._setting(), engine.model.register_forward_hook(lambda _, args, result: results.append(result)):
+        with self._setting(), nn.Module.register_forward_hook(engine.model, lambda *call: results.append(call[2])):
             seed_all(0, engine.device)
             untouched = _next_draws(engine.device)
             seed_all(0, engine.device)
-            with _WithoutChance(engine.device), around or nullcontext(), Counting() as counting:
-                output = run()
+            with _WithoutChance(engine.device), around or nullcontext(), _Mixing(some.size) as mixing:
+                with Counting() as counting:
+                    output = run()
             terms = counting.unstated(output)
             is_random = _next_draws(engine.device) != untouched
         terms |= {part: [Term(output.loss[part], output.weight[part])] for part in output._stated}
         is_hidden = any(isinstance(leaf, Tensor) and leaf.requires_grad and not leaf.ndim for leaf in leaves(results))
         terms = map_tensors(Tensor.detach, terms)
-        return Measured(some.size, terms, list(output._stated), counting.selects, is_random, is_hidden)
+        return Measured(some.size, terms, list(output._stated), counting.selects, mixing.is_seen, is_random, is_hidden)
 
     @contextmanager
     def _setting(self) -> Iterator[None]:
@@ -232,10 +264,11 @@ def _candidates(whole: Measured, pieces: list[Measured], part: str, k: int, is_s
 def _fitting(whole: Measured, pieces: list[Measured], tolerance: float, is_stacked: bool) -> tuple[Rules, bool] | None:
     """The rules by which `pieces` add up to the `whole`, and whether that proves them. None if there are none.
 
-    A term that is the same in each piece, as under a head of zeros or a margin that is met, proves nothing.
+    A term that is the same in each piece, as under a head of zeros or a margin that is met, proves nothing. Nor does
+    a loss that may compare its samples, since the hardest half of four is often that of their pieces.
     """
     rules: Rules = {}
-    proves = True
+    proves = not (whole.may_mix and max(pieces, key=lambda piece: piece.size).may_mix) or whole.is_stated
     for part, terms in whole.terms.items():
         having = [piece for piece in pieces if part in piece.terms]
         if any(len(piece.terms[part]) != len(terms) for piece in having):
@@ -345,17 +378,16 @@ class SplitCheck:
         places = _places(world, batch, n, is_ragged)
         start, at, stop = places or (0, max(1, (n - 1) // 2), n)
         saw_ragged = old.saw_ragged or (is_ragged and places is not None)
-        group = _load(world, batch, start, stop)
-        apart = [] if group.stacked else [_load(world, batch, start, at), _load(world, batch, at, stop)]
         probe, may_stay_whole = Prober(engine), self.validates or not must_split
         found = replace(old, saw_ragged=saw_ragged, comparisons=old.comparisons + 1, is_proven=False)
-        try:
-            whole = probe.whole(group) if group.size > 1 else None
-        except Exception:  # a step will report it, unless the task cannot take so few samples, or so many
-            whole = None
-        if whole is None or not math.isfinite(whole.total):
-            return replace(found, way=self._unproven(whole, may_stay_whole), rules={}), ""
-        found.is_hidden, found.is_stated = whole.is_hidden, set(whole.stated) == set(whole.terms)
+        whole = probe.whole(group := _load(world, batch, start, stop))
+        if whole is None and stop - start < batch.of:  # the task may need more samples, or just so many
+            start, at, stop = 0, batch.of // 2, batch.of
+            whole = probe.whole(group := _load(world, batch, start, stop))
+        if whole is None:  # which the step will report
+            return replace(found, way=self._unproven(may_stay_whole), rules={}), ""
+        apart = [] if group.stacked else [_load(world, batch, start, at), _load(world, batch, at, stop)]
+        found.is_hidden, found.is_stated = whole.is_hidden, whole.is_stated
         is_known = found.is_hidden or found.is_stated or getattr(engine.task, "is_stock", False)
 
         ways: dict[str, Callable[[], list[Batch]]] = {APART: lambda: apart or _by_rows(group, at - start)}
@@ -367,7 +399,7 @@ class SplitCheck:
             and must_split
             and all(rows_of(some.data) == some.size for some in (group, *apart) if some.size)
         ):
-            ways[ROWS] = lambda: _by_rows(group, 2)
+            ways[ROWS] = lambda: _by_rows(group, max(2, at - start))
         for way, cut in ways.items():
             with suppress(Exception):  # a layout that cannot be cut so, or a task that cannot take so few
                 pieces = [probe(some) for some in cut() if some.size]
@@ -390,11 +422,11 @@ class SplitCheck:
         how = f"{world.size} processes" if world.many else f"micro_bs={self.splitter.size}"
         return found, f"a step cannot be split for {how}: {difference}. {_MOVE_IT_OUT}"
 
-    def _unproven(self, whole: Measured | None, may_stay_whole: bool) -> str:
+    def _unproven(self, may_stay_whole: bool) -> str:
         "The way for a group whose loss shows nothing."
         if self.found.comparisons and self.found.way != APART:
             return self.found.way
-        if whole and (whole.is_hidden or whole.stated) or self.engine.settings.task is self.engine.settings.loss_fn:
+        if self.engine.task is model_loss:
             return APART
         return WHOLE if may_stay_whole and not self.world.many else SPREAD
 
