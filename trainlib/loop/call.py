@@ -22,11 +22,9 @@ import torch
 from torch import nn
 
 import trainlib
-from ..base import files
 from ..base.rng import derive
 from ..settings import LEFT_OUT, Settings
-from ..store.folder import folder_at
-from ..store.run_info import Best, RunInfo, read_info
+from ..store.run_info import Best, RunInfo
 
 # %% ../../nbs/loop/call.ipynb #f80a8716
 @dataclass(frozen=True)
@@ -68,7 +66,10 @@ class Call:
     val: Any
     settings: Settings
     claimed: tuple[Path, int | None] | None = None  # a folder that the launcher has made, and its lock
-    defaults: str = ""  # what came from the project's file
+    defaults: str = ""  # a line on what came from the project's file
+    from_file: frozenset[str] = frozenset()  # the names of those settings
+    given: dict[str, Any] = field(default_factory=dict)  # as in `RunInfo`, once the call has been `identified`
+    fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)
     was_trained: bool = False  # whether the model has the weights that an earlier call left
     is_repeat: bool = False  # whether `settings` are an earlier call's, and `resume` was filled in for the user
     drew_seed: bool = False  # whether the launcher has filled in `settings.seed`
@@ -79,6 +80,11 @@ class Call:
     @property
     def is_replay(self) -> bool:
         return self.origin is not None and self.origin.parent is None
+
+    @property
+    def seed(self) -> int | None:
+        "The one that the user gave."
+        return None if self.drew_seed else self.settings.seed
 
     @property
     def names_its_run(self) -> bool:
@@ -93,33 +99,6 @@ class Call:
         "What a store is told of a new run at once. A fork must never be taken for a run of its own."
         parent = self.origin and self.origin.parent
         return replace(first_info(settings), parent=parent | {"path": ""} if parent else None)
-
-    def run_to_resume(self) -> Path | None:
-        resume = self.settings.resume
-        if isinstance(resume, bool) or resume is None:
-            found = _newest_original(self.root) if resume else None
-            return found and folder_at(found).fetch_for_resume()
-        named = Path(getattr(resume, "path", resume)).expanduser()  # type: ignore[arg-type]
-        if not (found := folder_at(self.root / named).find_run() or folder_at(named.absolute()).find_run()):
-            raise FileNotFoundError(
-                f"resume={files.shown(named)!r} is not a run folder. Pass resume=True for the newest run."
-            )
-        if folder_at(self.root).is_remote and not folder_at(found).is_remote:
-            raise ValueError(
-                f"{files.shown(found)} is a local run, and would go on there with no mirror. Upload its folder to "
-                f"{files.shown(self.root)} first, or pass a local checkpoint_path."
-            )
-        return folder_at(found).fetch_for_resume()
-
-
-def _newest_original(root: Path) -> Path | None:
-    "The cell that made a run continues that run, and not a later fork of it."
-    newest = None
-    for run in folder_at(root).runs(intact=True):
-        if run == root or not read_info(run).parent:
-            return run
-        newest = newest or run
-    return newest
 
 
 def first_info(settings: Settings) -> RunInfo:
