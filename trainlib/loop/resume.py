@@ -35,7 +35,6 @@ from trainlib.loop.identity import (
     groups_of,
     identity,
 )
-from .monitor import choose_monitor
 from .prepare import Length, Parts
 from .repeating import going_on
 from .signals import Interrupts
@@ -43,6 +42,7 @@ from .steering import check_skip, mixes_decay
 from ..step.engine import Engine
 from ..step.groups import loss_parameters
 from ..step.model_cost import sizes
+from ..step.monitor import choose_monitor
 from ..store.change_log import Changes, requests
 from ..store.folder import ERROR_FILE, STOP_FILE, Lock, folder_at, remove_partials, snapshot_files
 from ..store.lineage import copy_past
