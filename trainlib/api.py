@@ -31,6 +31,7 @@ from .defaults import check_folder, in_use, refuse_unknown, with_defaults
 from .errors import add_note, never
 from .loop.call import Asked, Call, is_as_left, noting_weights
 from .loop.callback import Callback
+from .loop.given import identified
 from .loop.halting import halting
 from .loop.steering import checked
 from .loop.trainer import fit
@@ -143,7 +144,7 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
         replace(_checked_call(arguments), asked=asked, is_repeat=asked.function == "resume"),
         arguments["fork_from"],
     )
-    with halting(call), noting_weights(call.model):
+    with halting(call), noting_weights(call.model), identified(call) as call:
         if at is None:
             run = Run(_execute(call))
         else:

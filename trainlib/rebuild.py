@@ -28,7 +28,9 @@ from .callbacks.worst_cases import WorstCases
 from .errors import RunError
 from .loop.call import Asked, Call, Origin
 from .loop.callback import overrides
-from .loop.fork import check_fixed, check_length
+from .loop.fork import check_fixed, check_length, check_split
+from .loop.given import differences_from
+from .loop.identity import obstacles
 from .loop.signals import stopped_run
 from .loop.steering import check_skip, checked
 from .settings import LEFT_OUT
@@ -143,11 +145,12 @@ def _checksum(call: Call) -> int:
     return zlib.crc32(json.dumps([given, asked.values, asked.more_epochs, asked.more_steps], sort_keys=True).encode())
 
 
-def _made_before(root: Path, wanted: dict[str, object]) -> Path | None:
-    for run in folder_at(root).runs():
-        known = read_info(run).parent or {}
+def _made_before(call: Call, wanted: dict[str, object]) -> Path | None:
+    for run in folder_at(call.root).runs(to_resume=True):
+        known = (info := read_info(run)).parent or {}
         if all(known.get(key) == wanted[key] for key in ("id", "step", "call")) and folder_at(run).snapshots():
-            return run
+            if not obstacles(call, info, differences_from(call, run, info)):
+                return run
     return None
 
 
@@ -173,6 +176,7 @@ def _check_early(call: Call, parent: Record, step: int) -> None:
         check_length(settings.steps or 0, step)
     if call.asked.values:
         checked(call.asked.values, parent.info)
+    check_split(call, parent)
     folder_at(call.root).check_writable()
 
 
@@ -239,7 +243,7 @@ def fork(call: Call, own: Call, at: PastStep, execute: Callable[[Call], Path]) -
     asked = replace(call.asked, values=values | call.asked.values)
     call = replace(call, settings=replace(call.settings, **begun, seed=seed), asked=asked)
     known = {"path": str(at.path), "id": parent.info.id, "step": at.step, "call": _checksum(call)}
-    if made := _made_before(call.root, known) if call.settings.resume else None:
+    if made := _made_before(call, known) if call.settings.resume else None:
         return execute(
             replace(
                 call, settings=replace(call.settings, resume=made), asked=Asked(function=asked.function), is_repeat=True

@@ -33,8 +33,8 @@ from .weights import uncompiled
 
 # %% ../../nbs/base/plain_settings.ipynb #bdb706bf
 HOW = re.compile(
-    r"(.*_)?(devices?|gpus?|dtype|workers|rank|world_size|version|verbose|debug|quiet|checkpointing|compiled?)"
-    r"|resume|stop_at|max_time|micro_bs|epochs|training|inplace|use_cache|inference_mode"
+    r"(.*_)?(devices?|gpus?|dtype|workers|world_size|verbose|debug|quiet|checkpointing|compiled?)"
+    r"|.*_version|local_rank|resume|stop_at|max_time|micro_bs|epochs|training|inplace|use_cache|inference_mode"
     r"|generation_config|problem_type"  # transformers fills these in
 )
 _LENT = frozenset(vars(nn.Module())) | {"_optimizer", "_encoding", "visual", "_compiled_call_impl"}

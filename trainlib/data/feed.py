@@ -73,7 +73,6 @@ class Feed:
     unused_bs: int | None = None  # a `bs` that was passed, where the data has batches of its own
     regroups = False  # whether results must be sorted by each batch's `indices` to be in the data's order
     mark: Any = None  # that of the last batch that was trained on
-    first_batch: list[str] | None = None  # how the trial's batch was made, and a digest of it
     most: Cut = None  # for the batches from now on
 
     def epoch_sizes(self, epochs: int, steps: int | None) -> list[StepSizes]:

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
+from ..base.as_given import as_given
 from ..base.files import shown
 from .batches import Batch, is_column
 from .buckets import Buckets
 from .datasets import OrderedDataset, is_stream
 from .feed import Job, unwrapped
-from .fingerprints import Fingerprint
+from .fingerprints import differ, fingerprint
 from .samplers import Order, StoredOrder
 from ..errors import RunError
 from ..store.folder import folder_at
@@ -76,7 +77,7 @@ def _is_as_it_was(given: Any, was: dict[str, Any]) -> bool:
         return False
     layout = dataset._identity() if isinstance(dataset, OrderedDataset) else None
     buckets = data._order(was["seed"], was["bs"]).identity()["Buckets"] if data is not dataset else None
-    is_other = was["fingerprint"] and Fingerprint(given).differs(was["fingerprint"])
+    is_other = was["fingerprint"] and differ(was["fingerprint"], as_given(fingerprint(given, loads=False)))
     return (layout, buckets) == (was["data layout"], was["Buckets"]) and not is_other
 
 

@@ -26,11 +26,12 @@ import torch
 from ..base.distributed import is_alive, warn_if_alone
 from ..base.files import lack_of_room, write_text
 from ..base.trees import leaves
-from ..errors import RunError
+from ..errors import ResumeError, RunError
 from .rank import Launch, process_ids
 from .serializing import pack
 from ..loop.call import Call, draw_seed
 from ..loop.callback import Callback, Callbacks
+from ..loop.finding import runs_to_try
 from ..loop.resume import load_trained_loss
 from ..loop.signals import Interrupts
 from ..remote.remote_folder import handed_over
@@ -62,7 +63,7 @@ def _prepared(call: Call) -> Call:
         choose_device(settings.device, settings.devices - 1)
     Callbacks(settings.callbacks)
     warn_if_alone()
-    if settings.seed is not None or call.run_to_resume():
+    if settings.seed is not None or runs_to_try(call)[-1]:
         return call
     return replace(call, settings=replace(settings, seed=draw_seed(call.model)), drew_seed=True)
 
@@ -265,8 +266,16 @@ def foreground(call: Call) -> Path:
 # %% ../../nbs/launch/launcher.ipynb #a890d4bb
 def background(call: Call) -> Path:
     "Start detached processes, and return the run's folder."
-    call = _prepared(call)
-    path, root, launch = call.run_to_resume(), folder_at(call.root), _launch_of(call)
+    *likely, last = runs_to_try(call := _prepared(call))
+    for path in likely:
+        with suppress(ResumeError):
+            return _detach(replace(call, tried=path))
+    return _detach(replace(call, tried=last))
+
+
+def _detach(call: Call) -> Path:
+    path = call.tried and folder_at(call.tried).fetch_for_resume()
+    root, launch = folder_at(call.root), _launch_of(call)
     if path is None:
         root.check_writable()
     with ExitStack() as on_error, _serialized(call) as (file, mapped), ExitStack() as held:

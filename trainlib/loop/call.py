@@ -66,8 +66,8 @@ class Call:
     val: Any
     settings: Settings
     claimed: tuple[Path, int | None] | None = None  # a folder that the launcher has made, and its lock
-    defaults: str = ""  # a line on what came from the project's file
-    from_file: frozenset[str] = frozenset()  # the names of those settings
+    tried: Path | None = None  # or else the one run that the launcher has it try
+    defaults: str = ""  # what came from the project's file
     given: dict[str, Any] = field(default_factory=dict)  # as in `RunInfo`, once the call has been `identified`
     fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)
     was_trained: bool = False  # whether the model has the weights that an earlier call left

@@ -120,6 +120,11 @@ class Checkpoints:
             unchanged = self.frozen.unchanged(own_state(self.model))
             self.snapshots.save(None, {name: self._file(instead, unchanged) for name, instead in files.items()})
 
+    def give_up_best(self) -> None:
+        "The next save replaces `best.pt`, and the snapshot that tells of it."
+        self.record.info.best = self.snapshots.best = None
+        self.saved, self.due = None, {"best.pt": None}
+
     def _place(self) -> dict[str, Any]:
         return self.progress.state_dict() | self.history.state_dict()
 

@@ -31,7 +31,7 @@ class DataWatch:
         self.inert: list[Changes] = []
         self.active: list[Changes] = []
         self.lost: list[tuple[Changes, Route, str, str]] = []
-        train.changes.undo_own()  # what the trials and the fingerprint did
+        train.changes.undo_own()  # what the trials did
 
     def begin(self, referred: Mapping[str, Any], has_hooks: bool) -> None:
         "A transform may refer to the `referred` objects. Unless the user `has_hooks`, only loading changes the data."

@@ -50,7 +50,7 @@ def _originals(root: Path) -> dict[Path, RunInfo]:
         try:
             found[run] = read_info(run)
         except RunError:
-            if not place:  # the damage of an older run is no reason not to train
+            if run == root or (not place and run.name.startswith("run-")):  # an older run's damage is no obstacle
                 raise
     ordered = sorted(found.items(), key=lambda each: -_created(each[1]))
     return {run: info for run, info in ordered if run == root or not info.parent}
@@ -75,8 +75,8 @@ def _distance(call: Call, run: Path, old: RunInfo) -> tuple[bool, int]:
 
 def runs_to_try(call: Call) -> list[Path | None]:
     "In turn, until the call fits one. None is a new run."
-    if call.claimed or not call.settings.resume:
-        return [None]
+    if call.claimed or call.tried or not call.settings.resume:
+        return [call.tried]
     if call.names_its_run:
         return [_named_run(call)]
     runs = _originals(call.root)

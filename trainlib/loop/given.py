@@ -7,6 +7,7 @@ __all__ = ['WEIGHTS', 'ADDRESS', 'SEED_THE_SPLIT', 'identified', 'check_same_set
            'split_change']
 
 # %% ../../nbs/loop/given.ipynb #df2a812d
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from ..base.as_given import Held, as_given, note_changes
 from ..base.attributes import is_plain_tensor, sampled
 from ..base.digests import is_same
 from ..base.distributed import World
-from ..base.plain_settings import CODE, HOW, PlainSettings
+from ..base.plain_settings import CODE, PlainSettings
 from ..base.redaction import redacted
 from ..base.setting_values import flat
 from ..data.feed import in_memory
@@ -109,16 +110,19 @@ def changed(name: str, was: Any, now: Any) -> str:
     return f"{name}: {'none' if was is None else was} in the run, {'none' if now is None else now} now"
 
 
-def _config(settings: dict[str, Any]) -> dict[str, Any]:
-    config = settings.get("config") or {}
-    own = {key: value for key, value in config.items() if not HOW.fullmatch(key) and settings.get(key, ()) != value}
-    return flat({"config": redacted(own)})
+_HOW_IN_CONFIG = re.compile(r"resume|stop_at|max_time|epochs|micro_bs|compile|quiet|devices?|\w*workers|local_rank")
 
 
 def _config_changes(old: RunInfo, call: Call) -> list[str]:
-    had, has = _config(old.settings), _config(call.settings.plain())
+    both = old.settings, call.settings.plain()
+    had, has = (redacted(settings.get("config") or {}) for settings in both)
     if (not has and call.names_its_run) or not (had or old.given):
         return []
+    echoes = {key for key in had if key in has and [each.get(key, ()) for each in both] == [had[key], has[key]]}
+    had, has = (
+        flat({"config": {k: v for k, v in config.items() if k not in echoes and not _HOW_IN_CONFIG.fullmatch(str(k))}})
+        for config in (had, has)
+    )
     return [changed(key, had.get(key), has.get(key)) for key in had | has if not _is_equal(had.get(key), has.get(key))]
 
 

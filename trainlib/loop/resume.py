@@ -8,6 +8,7 @@ __all__ = ['load_trained_loss', 'Target', 'set_up']
 # %% ../../nbs/loop/resume.ipynb #16427c7b
 import math
 import pickle
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -29,12 +30,7 @@ from .callback import overrides
 from .checkpoints import disk_bytes, warn_of_full_disk
 from .finding import new_run_notice, runs_to_try
 from .given import ADDRESS, WEIGHTS, Differences, check_same_sets, differences_from
-from trainlib.loop.identity import (
-    changes_notice,
-    check_continues,
-    groups_of,
-    identity,
-)
+from .identity import changes_notice, check_continues, groups_of, identity
 from .prepare import Length, Parts
 from .repeating import going_on
 from .signals import Interrupts
@@ -47,14 +43,14 @@ from ..store.change_log import Changes, requests
 from ..store.folder import ERROR_FILE, STOP_FILE, Lock, folder_at, remove_partials, snapshot_files
 from ..store.lineage import copy_past
 from ..store.record import Record
-from ..store.run_info import FORMAT, TRAINING, VALIDATION, RunInfo, read_info
+from ..store.run_info import FORMAT, VALIDATION, RunInfo, read_info
 from ..store.snapshots import read_snapshot
 from ..store.weight_files import FrozenMissing, load_weights
 
 # %% ../../nbs/loop/resume.ipynb #bbb86b91
-def _check_bs(feeds: list[Feed], call: Call) -> None:
-    "One from the project's file was not meant for this data."
-    if all(feed.unused_bs for feed in feeds) and "bs" not in call.from_file:
+def _check_bs(feeds: list[Feed], defaults: str) -> None:
+    "One from the project's `defaults` was not meant for this data."
+    if all(feed.unused_bs for feed in feeds) and not re.search(r"\bbs=", defaults):
         raise ValueError(
             f"bs={feeds[0].unused_bs} would have no effect, since a batch_sampler or max_tokens gives each step its "
             "size. Leave bs out, and change the size there. To use less memory for the same steps, pass micro_bs=."
@@ -123,7 +119,7 @@ class Target:
         settings, plan, engine = parts.settings, parts.plan, parts.engine
         old = self.old if self.old and self.resumes else RunInfo()
         if not self.resumes:
-            _check_bs([parts.feed, *parts.evaluator.feeds.values()], self.call)
+            _check_bs([parts.feed, *parts.evaluator.feeds.values()], self.call.defaults)
         if settings.monitor in old.recorded:
             monitor, is_recorded = settings.monitor, True
         else:
@@ -190,9 +186,9 @@ class Target:
             self.found.sets = list(dict.fromkeys([*self.found.sets, VALIDATION]))
         check_continues(call, path, old, new, self.found, self.length.has)
         check_adapters(call.model, old.summary)
-        scored = old.fingerprints.keys() | {VALIDATION} if old.sets else set()
-        self.has_other_val = bool(scored & set(self.found.sets) - {TRAINING})
-        if self.has_other_val and old.best and call.settings.check_split:
+        judged = [f"{VALIDATION} {name!r}" for name in old.sets[1:] if old.monitor.startswith(f"val_{name}_")]
+        self.has_other_val = bool(old.best) and (judged or [VALIDATION])[0] in self.found.sets
+        if self.has_other_val and call.settings.check_split:
             raise ResumeError(
                 f"{files.shown(path)} chose its best weights on other validation samples. To keep those and go on "
                 f"beside it, pass fork_from=Run({files.shown(path)!r}). To give them up, pass check_split=False."

@@ -19,7 +19,6 @@ from ..base import files
 from ..base.distributed import joined, local_rank
 from ..base.redaction import redacted
 from ..data.batches import Batch
-from ..data.fingerprints import Fingerprints
 from ..data.plan import Plan
 from ..data.step_samples import is_noted, samples_in
 from ..errors import DivergedError, Failure, Interrupted, PeerError, ShardError, add_note, never
@@ -32,15 +31,13 @@ from .data_watch import DataWatch
 from .fork import Fork
 from .history import History, Progress
 from .hooks import Hooks
-from .identity import config_changes
 from .prepare import Parts
 from .recovery import Rollback
-from .resume import Target
+from .resume import Target, set_up
 from .signals import Interrupts
 from .state import State
 from .steering import Steering
 from ..step.device import choose_device
-from ..step.engine import Engine
 from ..step.model_state import ModelState
 from ..step.modes import modes_text
 from ..step.optimizers import Optimizers
@@ -289,8 +286,9 @@ class Trainer:
             asked = target.call.asked
             self.steering.extend(target.length.has, smooth=asked.extends)
         record.info = info = replace(record.info, **description, status="running", error=None)
-        if resumes and target.old and (changed := config_changes(target.old, info)):
-            record.log(f"The config is another after step {progress.step}. {changed}.", notice=True)
+        if target.has_other_val:  # no score so far compares with those to come
+            self.steering.note(Change(progress.step, "val", None, "another set", "resume"))
+            self.checkpoints.give_up_best()
         self.take_changes(target)
         if is_extended and self.schedule.warms_up_again(progress.step, target.length.has):
             record.log("The longer run's warm-up is not over yet, so the rate warms up again.", notice=True)
@@ -477,29 +475,18 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
         device = choose_device(call.settings.device, local_rank())
         world = undo.enter_context(joined(device, (call.root, {**call.settings.plain(), "device": None})))
         try:
-            target, callbacks = Target(call, world), Callbacks(call.settings.callbacks)
-            engine = Engine(undo, call.model, target.settings, world, target.old.precision if target.old else "")
-            parts = Parts(
-                undo,
-                engine,
-                call.train,
-                call.val,
-                target.resumes,
-                stop.is_requested,
-                length=target.length,
-                old=target.old,
-            )
-            prints = Fingerprints(call.train, call.val, parts.evaluator.feeds, world)
-            description = target.describe(parts, prints)
-            fork = Fork(call.origin, target, parts, RunInfo(**description), prints) if call.origin else None
-            has_ended = target.has_ended(RunInfo(**description), prints)
+            callbacks = Callbacks(call.settings.callbacks)
+            target, parts, description = set_up(undo, call, world, stop.is_requested)
+            fork = Fork(call.origin, target, parts, RunInfo(**description)) if call.origin else None
+            has_ended = target.has_ended(RunInfo(**description))
             parts.unless_accepted.pop_all()
             if has_ended:
                 assert target.path
                 return target.path
             stop.arm()
             record = target.open(undo, stop)
-            snapshots = undo.enter_context(closing(Snapshots(record, world, engine.parallel.mesh, call.settings.keep)))
+            mesh = parts.engine.parallel.mesh
+            snapshots = undo.enter_context(closing(Snapshots(record, world, mesh, call.settings.keep)))
             trainer = Trainer(parts, callbacks, record, snapshots, stop)
             trainer.begin(target, description, fork)
             with view(record, stop.halts) if world.is_main else nullcontext(never) as update_view:

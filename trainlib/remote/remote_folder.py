@@ -51,6 +51,7 @@ from trainlib.store.folder import (
     is_locked,
     is_run,
     numbered_runs,
+    renamed_runs,
     snapshot_files,
     snapshot_name,
     url_folders,
@@ -198,18 +199,20 @@ class RemoteFolder(RunFolder):
         self._refuse_http()
         return with_retries(self.client.names, self.path)
 
-    def runs(self, intact: bool = False) -> Iterator[Path]:
+    def runs(self, to_resume: bool = False) -> Iterator[Path]:
         with _reading():
             if "run.json" in (names := self._names()):
                 self._sync()
                 yield self.path
                 return
             runs = [self.at(path) for _, path in reversed(numbered_runs(self.path, names))]
+            folders = [name for name, kind in names.items() if kind == "directory" and to_resume]
+            runs += map(self.at, renamed_runs(self.path, folders))
             for run in runs:
                 if "run.json" in (inside := run._names()):
                     run._sync()
                     yield run.path
-                elif intact and run is runs[0] and "state" in inside:
+                elif to_resume and run is runs[0] and "state" in inside:
                     lost = f"{files.shown(run.path)} has lost its run.json."
                     raise RunError(f"{lost} Put it back, or start anew with init_from=.")
 

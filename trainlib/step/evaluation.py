@@ -21,7 +21,6 @@ from ..base.restoring import in_mode
 from ..base.rng import derive, preserved, seed_all
 from ..data.batches import Batch, outline
 from ..data.feed import Feed
-from ..data.fingerprints import batch_digests
 from ..data.inputs import open_feed
 from ..errors import Interrupted, add_note, never
 from .device import WIDER
@@ -120,8 +119,6 @@ class Evaluator(Pass):
         for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
             if i == 0:
                 feed.check_shared(batch, self.world)
-            if i == 0 and limit:
-                feed.first_batch = batch_digests(batch.data, f"{self.world.size} {feed.most}")
             if not limit and meters.has_loss and check(batch) and i:
                 return False
             seed = derive(feed.loading.seed, "batch", i, self.world.rank)
