@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader, default_collate, default_convert
+from torch.utils.data import DataLoader, TensorDataset, default_collate, default_convert
 
 from ..base import files
 from ..base.as_given import Held, as_given, note_changes
@@ -25,7 +25,6 @@ from ..base.distributed import World
 from ..base.plain_settings import CODE, PlainSettings
 from ..base.redaction import redacted
 from ..base.setting_values import flat
-from ..data.feed import in_memory
 from ..data.fingerprints import differ, fingerprint, named_sets
 from ..data.splits import other_split
 from ..data.tables import are_columns
@@ -75,7 +74,7 @@ def _starting_weights(call: Call) -> dict[str, str | None]:
 
 def _may_change(data: Any, call: Call) -> bool:
     has_own_code = any(not type(each).__module__.startswith("trainlib.") for each in call.settings.callbacks)
-    return has_own_code or not (are_columns(data) or in_memory(data))
+    return has_own_code or not (are_columns(data) or type(data) is TensorDataset)
 
 
 @contextmanager
