@@ -152,7 +152,7 @@ class LoaderFeed(Feed):
             )
         return Batch(data, size, feed=self, origin=data, of=size)
 
-    def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
+    def some(self, batch: Batch, rows: slice) -> Batch:
         size = len(range(batch.of)[rows])
         try:
             return Batch(batch.origin if size == batch.of else take(batch.origin, batch.of, rows), size)
@@ -421,6 +421,7 @@ def open_feed(
         processes=world.size,
         fields=_fields(model, settings),
         keeps_order=keeps_order,
+        noise_by_sample=reading.common_noise and not (training or keeps_order),
         stopping=stopping,
     )
     workers = settings.dl_workers

@@ -108,10 +108,13 @@ class Parts:
             self._prepare_model(undo, weights, resumes)
         if not resumes:
             check_tables(engine, data, val)
-            self._try_first_batch(length or Length())
+            first = self._try_first_batch(length or Length())
         self.val_names = self.evaluator.trial()
         self._make_optimizers(undo, resumes)
         self._make_stepper(undo)
+        if not resumes and not self.world.any(first.error is not None)[0]:
+            with self.modes.stepping():
+                self.stepper.choose_way(first)
 
     def _remember(self, encoding: Encoding) -> None:
         for model in (self.user_model, self.engine.model):
@@ -123,7 +126,7 @@ class Parts:
         feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model, reading=reading)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
         self.feed.watch(self.user_model)
-        self.evaluator = evaluator = undo.enter_context(closing(Evaluator(engine, val, stopping=stopping)))
+        self.evaluator = evaluator = undo.enter_context(closing(Evaluator(engine, val, stopping=stopping, seed=0 if reading.common_noise else None)))
         for each in evaluator.feeds.values():
             each.epochs.share(self.feed.epochs)
         if not self.rehearses and not evaluator.feeds:
@@ -155,6 +158,9 @@ class Parts:
             self.loaded = init_from(model, weights)
         engine.parallel.spread()
         self.modes.begin(engine.model)
+        engine.parallel.norms.per_piece = self.old.stats_per_piece
+        if not resumes and not recipe.callbacks:  # which may change the modes. Each step checks too.
+            engine.parallel.norms.check(engine.splitter(self.plan.largest_step))
         trained = recipe if self.old.trains_loss else replace(recipe, loss_fn=None, task=None)
         self.groups = plan_groups(model, trained, self.old.identity.get("lr_scale and decay of"))
         self.of_loss = loss_parameters(model, trained)
@@ -168,7 +174,7 @@ class Parts:
                     "modules or the parameters that Muon should have."
                 )
 
-    def _try_first_batch(self, length: Length) -> None:
+    def _try_first_batch(self, length: Length) -> Batch:
         engine, batches = self.engine, self.feed.batches(self.plan, 0)
         first = next(batches)
         self._begun = chain([first], batches)
@@ -190,6 +196,7 @@ class Parts:
             can_skip = self.settings.on_error == "skip" and not engine.in_lockstep
             if not can_skip or isinstance(error, LossError | ShardError):
                 raise
+        return first
 
     def _make_optimizers(self, undo: ExitStack, resumes: bool) -> None:
         "From here on `lr` and `weight_decay` are numbers. Of the values of the user's optimizers, each is the highest."

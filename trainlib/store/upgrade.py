@@ -17,7 +17,7 @@ from .change_log import Changes
 
 # %% ../../nbs/store/upgrade.ipynb #c5e1aefb
 _LACKING_IN_INFO: dict[tuple[str, ...], Any] = {
-    ("summary", "reading"): {"follows_loader": False, "kept_block": 8, "strict": False},
+    ("summary", "reading"): {"follows_loader": False, "kept_block": 8, "strict": False, "common_noise": False},
     ("trains_loss",): False,
 }
 _LACKING_IN_SNAPSHOT: dict[tuple[str, ...], Any] = {
@@ -69,7 +69,9 @@ def upgraded_info(stored: dict[str, Any], run: Path) -> dict[str, Any]:
         stored = _info_of_version_1(stored, run)
     if stored["format"] < 3:
         left_out = {name: value for name, value in _DEFAULTS.items() if stored.get("settings", {}).get(name) == value}
-        stored = _filled({"rules": stored["format"], "left_out": left_out} | stored, _LACKING_IN_INFO)
+        was_split = bool(stored.get("settings", {}).get("micro_bs")) or stored.get("processes", 1) > 1
+        lacking = {"rules": stored["format"], "left_out": left_out, "stats_per_piece": was_split}
+        stored = _filled(lacking | stored, _LACKING_IN_INFO)
     return stored
 
 # %% ../../nbs/store/upgrade.ipynb #797f06eb
@@ -83,8 +85,8 @@ def upgraded_identity(rules: int, stored: dict[str, Any], now: dict[str, Any]) -
 # %% ../../nbs/store/upgrade.ipynb #47c3220f
 def _stepper(stepper: dict[str, Any]) -> dict[str, Any]:
     lacking = {"more_optimizers": [], "peaks": [], "learnt": {}, "loss": {"shared": {}, "by rank": []}}
-    unchecked = dict(cuts_samples=True, may_sort=True, rules={}, groups=0, batches=0, doubt="", done=False)
-    return lacking | stepper | {"split": unchecked}
+    phases = {"phases": [each | {"way": {}} for each in stepper["phases"]]} if "phases" in stepper else {}
+    return lacking | stepper | phases | {"way": {}}
 
 
 def _meters(meters: dict[str, Any]) -> dict[str, Any]:
