@@ -91,8 +91,8 @@ def train(
     *,
     loss_fn: Callable[..., Any] | None = None,
     task: Task | None = None,
-    metrics: Mapping[str, Any] | None = None,
-    val_metrics: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, Any] | Sequence[Any] | None = None,
+    val_metrics: Mapping[str, Any] | Sequence[Any] | None = None,
     monitor: str = Settings.monitor,
     maximize: bool | None = None,
     steps: int | None = None,
@@ -268,7 +268,7 @@ drop_last
 Randomness
 ----------
 seed
-    Fixes random draws, such as masks.
+    Fixes random draws, such as masks. The validations of every run draw as 0 does.
 """
 
 
@@ -286,7 +286,7 @@ def evaluate(
     *,
     loss_fn: Callable[..., Any] | None = None,
     task: Task | None = None,
-    metrics: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, Any] | Sequence[Any] | None = None,
     collate_fn: Callable[..., Any] | None = None,
     lengths: Callable[[Any], float] | None = None,
     precision: str | None = None,
@@ -305,7 +305,7 @@ def evaluate(
         raise ValueError("there is no validation set. Pass a dataset as val.")
     with ExitStack() as undo:
         engine = Engine(undo, model, replace(settings, seed=seed or 0))
-        evaluator = undo.enter_context(closing(Evaluator(engine, val, drop_last)))
+        evaluator = undo.enter_context(closing(Evaluator(engine, val, drop_last, seed=seed or 0)))
         check_tables(engine, None, val)
         try:
             return evaluator.run()
@@ -356,7 +356,7 @@ def predict(
     *,
     loss_fn: Callable[..., Any] | None = None,
     task: Task | None = None,
-    metrics: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, Any] | Sequence[Any] | None = None,
     collate_fn: Callable[..., Any] | None = None,
     lengths: Callable[[Any], float] | None = None,
     precision: str | None = None,

@@ -135,6 +135,7 @@ class Target:
             "called_with": self.called_with,
             "left_out": old.left_out if self.resumes else parts.left_out,
             "trains_loss": old.trains_loss,
+            "stats_per_piece": old.stats_per_piece,
             "objects": settings.named(),
             "note": settings.note or old.note,
             "seed": settings.seed,

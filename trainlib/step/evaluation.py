@@ -9,8 +9,9 @@ __all__ = ['Pass', 'Evaluator']
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,19 +19,23 @@ import torch
 from torch import nn
 
 from ..base.restoring import in_mode
-from ..base.rng import derive, preserved, seed_all
+from ..base.rng import preserved
 from ..data.batches import Batch, outline
 from ..data.feed import Feed
 from ..data.inputs import open_feed
+from ..data.readers import Reading
 from ..errors import Interrupted, add_note, never
 from .device import WIDER
 from .engine import Engine
 from .loss_check import TargetError, checking_loss
 from .meters import Entry, Meters
 from .metric_functions import quietly
-from .split_check import SAME_LOSS, Restating, SplitCheck
+from .noise import Noise
+from .split_check import SplitCheck
 from .sums import NotRecordable, without_clashes
-from .trial import trial
+from .trial import on_a_piece, trial
+from .weighing import Weighing
+from ..tasks.base import TERM
 
 # %% ../../nbs/step/evaluation.ipynb #b3cc711d
 class Pass:
@@ -81,39 +86,86 @@ class Pass:
 class Evaluator(Pass):
     "Runs the task over validation sets. A set that has no name is under the empty one."
 
-    def __init__(self, engine: Engine, val: Any, drop_last: bool = False, stopping: Callable[[], bool] = never):
+    def __init__(
+        self,
+        engine: Engine,
+        val: Any,
+        drop_last: bool = False,
+        stopping: Callable[[], bool] = never,
+        seed: int | None = 0,
+    ):
+        "`seed` is of the noise. None is the run's own, for a stored run that has validated with that."
         super().__init__(engine, stopping)
-        self.settings = replace(engine.settings, drop_last=drop_last)
+        self.settings = replace(
+            engine.settings, drop_last=drop_last, seed=engine.settings.seed if seed is None else seed
+        )
+        reading = Reading(common_noise=seed is not None)
         sets = {} if val is None else val if isinstance(val, Mapping) else {"": val}
         self.feeds: dict[str, Feed] = {}
         self.meters: dict[Feed, Meters] = {}
         self.checks: dict[Feed, SplitCheck] = {}
+        self.noises: dict[Feed, Noise] = {}
         self.has_parts = False
         for name, data in sets.items():
             label = f"the validation set {name!r}" if name else "the validation set"
-            feed = open_feed(data, label, self.settings, self.device, self.world, False, stopping, engine.model)
+            feed = open_feed(
+                data, label, self.settings, self.device, self.world, False, stopping, engine.model, reading=reading
+            )
             self.feeds = without_clashes(self.feeds, {str(name): feed})
             self.meters[feed] = Meters(engine.task, self.settings.all_metrics(), self.device, self.world, feed)
             self.meters[feed].monitor = self.settings.monitor
-            self.checks[feed] = SplitCheck(engine, engine.splitter(feed.loading.bs), label)
+            self.noises[feed] = Noise(engine, feed)
+            self.checks[feed] = SplitCheck(engine, engine.splitter(feed.loading.bs), validates=True)
 
-    def _measured(self, batch: Batch, feed: Feed, seed: int, is_trial: bool = False) -> list[Entry]:
+    def _measured(self, batch: Batch, feed: Feed, weighing: Weighing) -> list[Entry]:
         "What each piece of `batch` would add to the meters."
-        engine, splitter, entries = self.engine, self.checks[feed].splitter, []
-        pieces = splitter.cut(batch, engine.move)
+        engine, splitter, entries = self.engine, weighing.splitter, []
+        pieces = splitter.cut(batch, engine.move, copy=engine.facts.ratios is None)
         pieces = splitter.evened(pieces) if engine.in_lockstep else pieces
-        restating = Restating(self.world, self.checks[feed].rules, batch.size)
-        seed_all(seed, self.device)
+        weighing.begin(batch, len(pieces), feed.loading.seed)
         for data, size in pieces:
-            with checking_loss(batch, data) if is_trial else nullcontext():
-                output = restating.output(engine.infer, data, size, full=splitter.is_full(size))
-            entries += [self.meters[feed].measure(output, size)] if size else []
-        restating.by_samples(entries)
+            output = weighing.output(self.noises[feed].infer, data, size)
+            entries += [self.meters[feed].measure(output, size)] if size and weighing.records else []
         return entries
 
+    def _tried(self, batch: Batch, feed: Feed, weighing: Weighing) -> list[Entry]:
+        "As `_measured`, for the first piece alone."
+
+        def measured(data: Any, size: int) -> list[Entry]:
+            with checking_loss(batch, data), self.engine.parallel.norms.piece(size):
+                output = self.noises[feed].infer(data, size)
+            return [self.meters[feed].measure(output, size)] if size else []
+
+        return on_a_piece(self.engine, weighing.splitter, batch, measured)
+
+    def _entries(self, batch: Batch, i: int, feed: Feed, weighing: Weighing, is_trial: bool) -> list[Entry]:
+        splitter, work = weighing.splitter, partial(self._tried if is_trial else self._measured, batch, feed, weighing)
+        rank = 0 if splitter.gives_all else self.world.rank  # one batch has one set of draws
+        try:
+            with self.engine.parallel.norms.sharing(splitter):
+                return self.engine.fitting(splitter, self.noises[feed].during, batch, i, work, rank, is_trial)
+        except Exception as error:
+            where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
+            if is_trial and not isinstance(error, torch.OutOfMemoryError | NotRecordable | TargetError):
+                remedy = "Give it the same fields, shapes and types as the training set."
+                raise ValueError(f"the model or a metric cannot take {where}: {error!r}. {remedy}") from error
+            add_note(error, f"This came from {where}.")
+            raise
+
+    def _finds_ratios(self, batch: Batch, feed: Feed, weighing: Weighing) -> bool:
+        "If the loss divides by a float, the first batch runs again, to see whether that is a [count](counts.ipynb)."
+        engine = self.engine
+        if self.world.any(bool(weighing.divisors))[0]:
+            with suppress(Exception), engine.unchanged(weights=False), engine.with_graph():
+                self._entries(batch, 0, feed, weighing, False)
+        found = self.world.gather({k for k, is_predicted in enumerate(weighing.divisors) if is_predicted})
+        engine.note(ratios=frozenset().union(*found))
+        return bool(engine.facts.ratios)
+
     def _read(self, feed: Feed, limit: int | None) -> bool:
-        "Fill the meters of one set. Returns False if a later batch has shown that the earlier ones were split wrongly."
+        "Fill the meters of one set. Returns False if a batch has shown that they were being filled wrongly."
         meters, check = self.meters[feed], self.checks[feed]
+        weighing = Weighing(self.engine, check, validates=True)
         meters.reset()
         feed.most = check.splitter.most
         for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
@@ -121,30 +173,25 @@ class Evaluator(Pass):
                 feed.check_shared(batch, self.world)
             if not limit and meters.has_loss and check(batch) and i:
                 return False
-            seed = derive(feed.loading.seed, "batch", i, self.world.rank)
-            try:
-                for entry in self.engine.fitting(check.splitter, self._measured, batch, feed, seed, bool(limit)):
-                    meters.add(entry, i)
-                    self.has_parts |= any(entry.losses)  # a plain loss has the empty name
-                if meters.collection and (places := feed.places(batch, i)) is not None:
-                    meters.collection.indices[i] = places
-            except Exception as error:
-                where = f"batch {i} of {feed.loading.name}, {outline(batch.data)}"
-                if limit and not isinstance(error, torch.OutOfMemoryError | NotRecordable | TargetError):
-                    remedy = "Give it the same fields, shapes and types as the training set."
-                    raise ValueError(f"the model or a metric cannot take {where}: {error!r}. {remedy}") from error
-                add_note(error, f"This came from {where}.")
-                raise
+            entries = self._entries(batch, i, feed, weighing, bool(limit))
+            if not limit and self.engine.facts.ratios is None and self._finds_ratios(batch, feed, weighing):
+                return False
+            if check.found.rules and self.world.any(weighing.has_other_terms)[0]:
+                check.spread()
+                return False
+            for entry in entries:
+                meters.add(entry, i)
+                self.has_parts |= any(key.partition(TERM)[0] for key in entry.losses)  # a plain loss has no name
+            if meters.collection and weighing.records and not limit and (places := feed.places(batch, i)) is not None:
+                meters.collection.indices[i] = places
         return True
 
     def score(self, feed: Feed, limit: int | None = None) -> dict[str, float]:
-        "The loss and the metrics of one set, or of its first `limit` batches as a trial."
+        "The loss and the metrics of one set, or of the first piece of its first `limit` batches as a trial."
         with self.mode():
+            self.engine.parallel.norms.check(self.checks[feed].splitter)
             while not self._read(feed, limit):
                 pass
-        check = self.checks[feed]
-        if not limit and check.found.inconclusive not in ("", SAME_LOSS):
-            check.conclude()
         with quietly() if limit else nullcontext():  # a metric may complain of what one batch lacks
             means = self.meters[feed].means(trial=bool(limit))
         if not limit and self.engine.precision == "fp16" and not math.isfinite(means.get("loss", 0)):

@@ -83,6 +83,7 @@ class RunInfo:
     # What `lr=None` and `weight_decay=None` stand for, if the first call had them. None is the optimizer's own.
     left_out: dict[str, Any] = field(default_factory=dict)
     trains_loss: bool = True  # whether the groups take in the parameters of the loss or the task
+    stats_per_piece: bool = False  # whether the model counts as having that mark
     objects: dict[str, str] = field(default_factory=dict)  # the names of the other arguments
     monitor: str = ""
     sets: list[str] = field(default_factory=list)  # for validation. One without a name is ""
