@@ -114,7 +114,7 @@ profiler
 Stopping and going on
 ---------------------
 resume
-    True continues the newest run, forks aside, or starts one. A run's folder continues that run,
+    True continues this call's run, or starts one. A run's folder continues that run,
     and steers it by another `lr`, `weight_decay` or `clip_gradient_norm`.
 max_time
     Pause once this call has taken so long: seconds, a `timedelta`, "11h30m" or "11:30:00".
@@ -131,7 +131,7 @@ fork_from
 skip
     Steps whose batches are passed over.
 check_split
-    False lets a resume go on with another split of the data.
+    False lets a resume or a fork go on with another split, or other samples.
 
 Randomness
 ----------

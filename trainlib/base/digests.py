@@ -11,6 +11,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ def last_part(text: str) -> str:
     return path[1] if path else text
 
 
+@lru_cache(8)
 def _weights(start: int, count: int, seed: int) -> np.ndarray:
     "Between 1 and 2, of either sign."
     drawn = scramble(np.arange(start, start + count), seed) / 2.0**63 - 1
@@ -91,8 +93,9 @@ class Digest:
         self.blocks += len(blocks)
 
     def text(self) -> str:
-        self.waiting.append(np.zeros(-self.size % _BLOCK, np.float32))
-        self._sum()
+        if self.size:
+            self.waiting.append(np.zeros(-self.size % _BLOCK, np.float32))
+            self._sum()
         return f"{self.checksum:08x} {self.weighted:.10g}~{_ROUNDING * math.sqrt(self.squares):.2g}"
 
 

@@ -51,14 +51,14 @@ def _joining_task() -> SlurmTask | None:
     return task if task and os.environ.get("WORLD_SIZE") == str(task.size) else None
 
 
+def _say_alone(task: SlurmTask, advice: str) -> None:
+    text = f"srun started {task.size} tasks, and this one (task {task.rank}) trains a run of its own."
+    warnings.warn(f"{text} To train one run together, {advice}.", stacklevel=2)
+
+
 def warn_if_alone() -> None:
     if (task := _srun_task()) and os.environ.get("WORLD_SIZE") not in ("1", str(task.size)):
-        warnings.warn(
-            f"srun started {task.size} tasks, and this one (task {task.rank}) trains a run of its own. To train one "
-            f"run together, export WORLD_SIZE={task.size} before srun. If they are meant to be separate, "
-            "WORLD_SIZE=1 ends this warning.",
-            stacklevel=2,
-        )
+        _say_alone(task, f"export WORLD_SIZE={task.size} before srun. WORLD_SIZE=1 says that they are separate")
 
 # %% ../../nbs/base/distributed.ipynb #6a9cc7e2
 def first_node(nodes: str) -> str:
@@ -232,11 +232,7 @@ def _make_group(device: torch.device, call: Any) -> None:
             _tasks_agree = all(other == call for other in world.gather(call))
         if not _tasks_agree:
             dist.destroy_process_group()  # or SyncBatchNorm and torchmetrics would use it
-            warnings.warn(
-                "srun's tasks differ in checkpoint_path or in a setting, so each trains a run of its own, despite "
-                "WORLD_SIZE. To train one run together, make the same call in each, with the same seed.",
-                stacklevel=2,
-            )
+            _say_alone(task, "give each the same checkpoint_path, settings and seed")
 
 
 @contextmanager

@@ -82,20 +82,21 @@ def _samples(dataset: Any, n: int) -> dict[str, str]:
     is_inert = in_memory(dataset) and not is_users(type(dataset).__module__)
     picture = Picture({} if is_inert else {"": dataset}, room=2**20)
     generators, deadline = [] if is_inert else generators_in(dataset), time.monotonic() + SAMPLE_SECONDS
-    loaded, restless = {}, set()
+    loaded, restless = {}, set[int]()
     try:
         for i in spread(n, SAMPLES):
-            first, second = (_fields(dataset, generators, i) for _ in range(2))
-            if first is not None and second is not None:
-                loaded[i] = [digest(field) for field in first], first
-                restless |= {k for k, (a, b) in enumerate(zip(loaded[i][0], second)) if a != digest(b)}
+            if (first := _fields(dataset, generators, i)) is not None:
+                loaded[i] = first
+                if not is_inert:
+                    before, again = list(map(digest, first)), _fields(dataset, generators, i) or ()
+                    restless |= {k for k, (a, b) in enumerate(zip(before, again)) if a != digest(b)}
             if time.monotonic() > deadline:
                 break
     finally:
         for change in picture.changes():
             change.set(change.old)
     name = "sample {} of " + str(n) + f" without {sorted(restless)}" * bool(restless)
-    kept = {i: [field for k, field in enumerate(fields) if k not in restless] for i, (_, fields) in loaded.items()}
+    kept = {i: [field for k, field in enumerate(fields) if k not in restless] for i, fields in loaded.items()}
     return {name.format(i): digest(fields) for i, fields in kept.items() if fields}
 
 

@@ -96,7 +96,8 @@ def identified(call: Call) -> Iterator[Call]:
 def check_same_sets(call: Call, world: World) -> None:
     "Each process takes its share of every batch from its own sets, so they must be the same."
     first, *others = world.gather(call.fingerprints)
-    for name, ours in first.items():
+    for name, found in first.items():
+        ours = {key: value for key, value in found.items() if not key.startswith("stream.")}  # its batches are checked
         if any(differ(ours, theirs.get(name, {})) for theirs in others):
             raise ValueError(
                 f"the processes have different {'training' if name == TRAINING else 'validation'} sets. Give each the "

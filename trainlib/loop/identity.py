@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from ..base.files import shown
+from ..base.plain_settings import FORWARD
 from ..base.weights import own_name, shapes
 from ..errors import ResumeError
 from .call import Call
@@ -82,11 +83,15 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> I
             yield changed(f"{prefix}{key}", a, b)
 
 # %% ../../nbs/loop/identity.ipynb #1239f133
+def _may_edit(name: str, old: RunInfo) -> bool:
+    return not old.has_ended if name.endswith(FORWARD) else old.status == "failed" and old.given[name] != "<lambda>"
+
+
 def obstacles(call: Call, old: RunInfo, found: Differences) -> list[str]:
     "Those of the differences that make this the call of another run."
     if call.names_its_run:
         return []
-    code = [name for name in found.code if old.status != "failed" or old.given[name] == "<lambda>"]
+    code = [name for name in found.code if not _may_edit(name, old)]
     return Differences(found.settings, code, found.sets if call.settings.check_split else []).lines()
 
 
@@ -101,7 +106,7 @@ def _ways_on(call: Call, path: str, recipe: list[str], split: str) -> str:
     if not recipe:
         return f"To go on with that run and these changes, pass resume={path!r}. {new_run}"
     return (
-        f"To go on with that run, undo the changes. To steer it by another rate, decay or clipping, pass resume={path!r}. "
+        f"Undo the changes. To steer the run by another rate, decay or clipping, pass resume={path!r}. "
         f"To branch off with another schedule, length or data, pass fork_from=Run({path!r}).at(step). "
         f"{new_run} That can start from this one's weights, with init_from={path!r}."
     )
