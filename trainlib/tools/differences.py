@@ -209,6 +209,8 @@ class _Tree:
         while (other := self.branches.get(place)) is not None:
             way.append(other)
             step = _shared(record, self.records[other])
+            if place and step == place[1]:  # both end here, so the older one stands for both
+                return way
             next_loss = record.steps()["loss"][step : step + 1].tobytes()
             place = other, step, frozenset(map(_gist, record.changes.at(step))), next_loss
         if stays:
