@@ -17,12 +17,19 @@ from urllib.parse import quote, unquote
 from .urls import is_pipe, shown
 
 # %% ../../nbs/base/redaction.ipynb #8b485202
-_SURE = re.compile(
-    r"(pass(word|wd|phrase)|secret|credential|(api|access|private|account)_?key|(api|access|auth|hf|hub)_?token)s?_"
-    r"|_(authorization|cookies?|webhook|connection_string)_|^_(token|auth|pwd|sig)_$|_signature_$"
+_ISSUER = (
+    "api|access|private|account|auth|bearer|refresh|session|client|service|bot|db|smtp|ssh|hf|hub|huggingface"
+    "|wandb|comet|neptune|mlflow|kaggle|github|gitlab|slack|discord|telegram|openai|anthropic|aws|azure|gcp"
 )
-_MAYBE = re.compile(r"(key|token)_|_(keys|pat|sas|auth|pass|dsn)_|._pwd_")
-_ABOUT = re.compile(r"_(file|path|dir|sock|name|type|env|len|length|size|dim|bits)_$")
+_SURE = re.compile(
+    rf"(pass(word|wd|phrase)|secret|credential|({_ISSUER})_?(key|token|pass))s?_"
+    r"|_(authorization|cookies?|webhook|connection_string|jwt)_|^_(token|auth|bearer|pwd|sig)_$|_signature_$"
+)
+_MAYBE = re.compile(r"[a-z]_?(key|token)_|^_key_$|_(keys|pat|sas|auth|pass|dsn)_|._pwd_")
+_ABOUT = re.compile(
+    r"_(file|path|dir|sock|name|type|env|len|length|size|dim|bits)_$"
+    r"|_(bos|eos|pad|unk|sep|cls|mask|stop|image|text|input|label|target|sort|monitor|metric|tokenizer)_(token|keys?)_$"
+)
 _WORD = r"[A-Z]?[a-z]{1,12}\d?"
 _PLAIN = re.compile(rf".{{,7}}|{_WORD}([_./]{_WORD}){{,3}}|.*[\s<\[].*", re.DOTALL)
 
@@ -40,6 +47,10 @@ def is_secret(name: str, value: Any) -> bool:
     if _SURE.search(words):
         return not isinstance(value, int) or "pass" in words
     return isinstance(value, str) and bool(_MAYBE.search(words)) and not _PLAIN.fullmatch(value)
+
+
+def _may_be_secret(name: str) -> bool:
+    return is_secret(name, "0123456789")
 
 # %% ../../nbs/base/redaction.ipynb #6f46eef8
 _USER = re.compile(r"""(?<=://)([^/\s'"]*|[^/\s'":@]*:(?!\d+/)(?:(?!://)[^\s'"])*?)@""")
@@ -65,14 +76,21 @@ def remember(*values: Any) -> None:
     _remembered.update(_secrets_in(values))
 
 
+@lru_cache(maxsize=1)
+def _of_environment(variables: tuple[tuple[str, str], ...]) -> set[str]:
+    "There a token or a key is a credential, even one that reads like a word."
+    named = {value for name, value in variables if len(value) >= 10 and _may_be_secret(name)}
+    return named | set(_secrets_in(dict(variables)))
+
+
 def _known() -> list[str]:
     settings = getattr(sys.modules.get("fsspec.config"), "conf", {})
-    found = {*_remembered, *_secrets_in([os.environ, settings])}
+    found = {*_remembered, *_secrets_in(settings), *_of_environment(tuple(os.environ.items()))}
     return sorted((secret for secret in found if len(secret) >= 6), key=len, reverse=True)
 
 # %% ../../nbs/base/redaction.ipynb #e2993910
 HIDDEN = "..."
-_QUERY = re.compile(r"""(?<=\S)(?:\?|#(?=\w*token=))([\w.%-]+=[^\s'"<>)]*)""")
+_QUERY = re.compile(r"""(?<=\S)(?:\?|#(?=\w*token=))([\w.%-]+=[^\s'"<>)]*|[\w%-]{20,})""")
 _BY_FORM = re.compile(
     r"(\bBearer |Authorization\W+(?:Basic|[Tt]oken) |/services/(?=T\w+/B)|/api/webhooks/|/bot(?=\d+:))[\w.~+/=:-]{8,}"
     r"|\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|A[KS]IA[A-Z0-9]{16}\b)"
@@ -81,8 +99,8 @@ _BY_FORM = re.compile(
 
 def _plain_query(found: re.Match[str]) -> str:
     pairs = (pair.partition("=") for pair in found[1].rstrip(".,:").split("&"))
-    is_plain = all(_PLAIN.fullmatch(value) and not is_secret(name, "x" * 20) for name, _, value in pairs)
-    return found[0] if is_plain else ""
+    is_plain = all(_PLAIN.fullmatch(value) and not _may_be_secret(name) for name, _, value in pairs)
+    return found[0] if is_plain and "=" in found[1] else ""
 
 
 def _without(known: list[str], value: Any, name: str = "") -> Any:

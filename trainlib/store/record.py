@@ -209,7 +209,7 @@ class Drawn:
             kind = b"q" if np.count_nonzero(samples >> 32) else b"i"
             data = samples.astype(_TYPES[kind]).tobytes()
         else:
-            keys = (redacted(key) if "://" in key else key for key in samples)
+            keys = redacted(samples) if any("://" in key for key in samples) else samples
             kind, data = b"k", "\0".join(keys).encode(errors="backslashreplace")
         if data:
             self.waiting.append(_HEAD.pack(step, kind, len(data)) + data)
