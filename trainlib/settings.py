@@ -21,11 +21,13 @@ from .base.setting_values import checked_compile, describe, plain_config, second
 from .metrics import _WholeSet
 
 # %% ../nbs/settings.ipynb #fae35c14
-def whole(name: str, value: Any, least: int = 1) -> int:
+def whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     "`value` as an int, or an error that names the argument."
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not real or not math.isfinite(value) or value != int(value) or value < least:
+    if not real or not least <= value < math.inf or value != int(value):
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if value > most:
+        raise ValueError(f"{name} is {int(value):,}, and the limit is {most:,}. Check the number.")
     return int(value)
 
 

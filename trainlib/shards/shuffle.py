@@ -124,7 +124,7 @@ class ShardOrder(Order):
         self.counts = np.asarray(counts, dtype=np.int64)
         super().__init__(int(self.counts.sum()), seed, bs)
         self.width, self.whole = lanes_for(window, len(self.counts)), len(self.counts) <= window
-        self.places = Places(self.width, bs)
+        self.places = Places(self.width, min(bs, max(self.n, 2**20)))  # Any larger `bs` is the whole epoch.
         self.block_steps = self.places.turns * max(1, max(BLOCK, 64 * self.width) // self.places.round)
         self.store = store
         self.prefetcher: Prefetcher | None = None
