@@ -21,6 +21,7 @@ from torch import nn
 from ..base import files
 from ..base.distributed import World
 from ..base.weights import load_own_state, own_state
+from ..data.encoding import encoding_of
 from ..data.feed import Feed
 from ..data.fingerprints import Fingerprints
 from ..errors import ResumeError, RunError
@@ -35,13 +36,13 @@ from trainlib.loop.identity import (
     warn_of_another_model,
     warn_of_changes,
 )
+from .monitor import choose_monitor
 from .prepare import Length, Parts
 from .repeating import going_on, waiting_run_notice
 from .signals import Interrupts
 from .steering import check_skip, mixes_decay
 from ..step.groups import loss_parameters
 from ..step.model_cost import sizes
-from ..step.trial import choose_monitor, warn_of_surprises
 from ..store.change_log import Changes, requests
 from ..store.folder import ERROR_FILE, STOP_FILE, Lock, folder_at, remove_partials, snapshot_files
 from ..store.lineage import copy_past
@@ -124,8 +125,7 @@ class Target:
         if settings.monitor in old.recorded:
             monitor, is_recorded = settings.monitor, True
         else:
-            may_record = any(not type(each).__module__.startswith("trainlib.") for each in settings.callbacks)
-            monitor, is_recorded = choose_monitor(settings.monitor, parts.train_names, parts.val_names, may_record)
+            monitor, is_recorded = choose_monitor(settings, parts.train_names, parts.val_names)
         columns = [f"train_{name}" for name in parts.train_names or ()] + [f"val_{name}" for name in parts.val_names]
         found = identity(parts, old)
         old.identity = old.identity_for(found)  # what an earlier format did not record is taken to match
@@ -154,6 +154,7 @@ class Target:
             "recorded": list(dict.fromkeys([*old.recorded, *([monitor] if is_recorded else [])])),
             "groups": old.groups if old.groups and not self.origin else groups_of(parts.optimizers),
             "identity": found,
+            "encoding": encoding_of(engine.model),
             "fingerprints": prints.after({} if self.origin else old.fingerprints),
             "summary": old.summary | {"defaults": self.call.defaults} | parts.facts | self._summary(parts, old),
         }
@@ -194,7 +195,6 @@ class Target:
             if world.is_main:
                 warn_of_changes(old, new)
         if world.is_main:
-            warn_of_surprises(self.settings, new.monitor, bool(new.sets))
             warn_of_full_disk(path or self.call.root, new, begun=self.resumes)
         return False
 
@@ -243,7 +243,7 @@ class Target:
             if self.path and not self.resumes:
                 files.remove(path / "frozen")
             if origin:
-                copy_past(origin.run, path, origin.step, first_info(self.settings), origin.parent)
+                copy_past(origin.run, path, origin.step, first_info(self.settings), origin.parent, origin.best_from)
         info = None if self.resumes else first_info(self.settings)
         record = Record(self.world.from_main(path), info, writes=is_main)
         record.notices.clear()
