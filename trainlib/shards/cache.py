@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..base.downloads import CHUNK, Broken, RunStop, Stopped, Transfer, naming, retried, version_of
-from ..base.files import NoLocks, locked
+from ..base.files import NoLocks, locked, rename
 from ..base.urls import SHARD, cache_folder, is_local, is_pipe, shown
 from ..errors import ShardError
 from .listing import Shard
@@ -104,7 +104,7 @@ class Cache:
         "Give a whole download its name, at a moment when nobody is counting the files."
         with locked(self.folder / "locks" / "room"):
             touch(part)
-            os.replace(part, path)
+            rename(Path(part), Path(path))
 
     def evict(self, goal: int) -> int:
         "Remove shards until at most `goal` bytes are left, if possible. Returns how many are."

@@ -24,7 +24,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from ..base.files import partial_name, sync_folder
+from ..base.files import partial_name, rename, sync_folder
 from ..base.frontend import Progress
 from ..base.urls import local_path
 from ..settings import whole
@@ -281,6 +281,6 @@ def write_shards(
         listing = [Shard(str(shard.path), shard.count, shard.partial.stat().st_size) for shard in shards]
         write_manifest(manifest, listing, writer="trainlib")
         for shard in shards:
-            os.replace(shard.partial, shard.path)
+            rename(shard.partial, shard.path)
     sync_folder(manifest.parent)
     return Shards(manifest, names, **options)
