@@ -104,7 +104,7 @@ class Cache:
         "Give a whole download its name, at a moment when nobody is counting the files."
         with locked(self.folder / "locks" / "room"):
             touch(part)
-            rename(Path(part), Path(path))
+            rename(part, path)
 
     def evict(self, goal: int) -> int:
         "Remove shards until at most `goal` bytes are left, if possible. Returns how many are."
