@@ -39,8 +39,10 @@ def _lengths(dataset: Any, given: Any) -> np.ndarray:
     if not callable(given) and (isinstance(given, str | Mapping) or not isinstance(given, Iterable)):
         raise TypeError(f"lengths is {given!r:.80}. {remedy}")
     values = _measured(dataset, given) if callable(given) else given.tolist() if hasattr(given, "tolist") else given
-    lengths = []
+    lengths, most = [], len(dataset)
     for i, value in enumerate(values):
+        if i == most:
+            raise ValueError(f"there are more lengths than the {most:,} samples. {remedy}")
         value = value.tolist() if hasattr(value, "tolist") else value
         if not isinstance(value, int | float) or not value >= 0 or value % 1 != 0:
             raise ValueError(f"the length of sample {i} is {value!r:.80}. {remedy}")

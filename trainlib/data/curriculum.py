@@ -22,10 +22,10 @@ from ..base.rng import derive, seed_all
 from .batches import Batch
 from .buckets import BucketOrder
 from .datasets import measured, shuffle_of
-from .feed import Feed, IndexedFeed
+from .feed import MOST_EPOCHS, Feed, IndexedFeed
 from .samplers import Order, SamplerOrder
 from ..errors import SampleError
-from ..settings import Recipe
+from ..settings import Recipe, whole
 
 # %% ../../nbs/data/curriculum.ipynb #4dcc77f5
 def _growing(e: int, epochs: int) -> tuple[Fraction, Fraction]:
@@ -93,6 +93,8 @@ class Curriculum:
 
 
 def _scores(given: Any) -> np.ndarray:
+    if isinstance(given, range):
+        whole("the length of difficulty", len(given), 0, most=10**8)
     try:
         scores = np.array(given.tolist() if isinstance(given, torch.Tensor) else given, dtype=np.float64)
     except (TypeError, ValueError):
@@ -178,6 +180,7 @@ class CurriculumFeed(IndexedFeed):
         dataset = feed.dataset
         loading = feed.loading
         n = len(feed.dataset)
+        whole("epochs, under a curriculum,", epochs, most=MOST_EPOCHS)
         bounds = [curriculum._bounds(epoch, epochs, n) for epoch in range(epochs)]
         for epoch, (start, stop) in enumerate(bounds):
             if stop - start < (loading.bs if loading.drop_last else 1):

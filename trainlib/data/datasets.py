@@ -8,7 +8,7 @@ __all__ = ['OrderedDataset', 'has_index', 'is_stream', 'shuffle_of', 'whole_batc
 # %% ../../nbs/data/datasets.ipynb #77156651
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -65,6 +65,10 @@ class OrderedDataset(Dataset):
     def _identity(self) -> str:
         "A digest of all that the order depends on. It is stored, and a resume must find it unchanged."
         raise NotImplementedError
+
+    def _lenient(self) -> AbstractContextManager[None]:
+        "For the block, the samples are those of a run that is not `strict`."
+        return nullcontext()
 
     def _batch(self, indices: np.ndarray) -> Any:
         "What `default_collate` makes of these samples, or None if they have to be loaded one by one."

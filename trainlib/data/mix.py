@@ -12,6 +12,7 @@ import operator
 import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
 from itertools import accumulate, chain
@@ -194,6 +195,15 @@ class Mix(OrderedDataset):
         k, j = self._locate(i)
         member = self.datasets[k]
         return f"{k}:{member._key(j) if isinstance(member, OrderedDataset) else j}"
+
+    @contextmanager
+    def _lenient(self) -> Iterator[None]:
+        before = {name: value for name, value in vars(self).items() if name in ("_bounds", "_weights")}
+        Mix.__init__(self, self.datasets, self._given)  # whose lengths may be others now
+        try:
+            yield
+        finally:
+            vars(self).update(before)
 
     def _identity(self) -> str:
         members = [d._identity() if isinstance(d, OrderedDataset) else len(d) for d in self.datasets]

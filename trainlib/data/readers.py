@@ -31,7 +31,7 @@ from .batches import checksum, has_length, is_column, outline, take
 from .feed import Loading
 from .pipelines import Traits, seeded
 from .workers import Workers, caught
-from ..settings import whole
+from ..settings import MOST_PROCESSES, whole
 
 # %% ../../nbs/data/readers.ipynb #2cc884a2
 _LARGE = 2**16
@@ -376,7 +376,8 @@ class Readers:
     def _count(self, loader: DataLoader[Any] | None) -> int:
         # Several readers would each end on a short batch.
         is_alone = self.items == "batches" and not self.traits.endless and loader is None
-        count = whole("num_readers", getattr(self.dataset, "num_readers", 1 if is_alone else self.traits.readers))
+        count = getattr(self.dataset, "num_readers", 1 if is_alone else self.traits.readers)
+        count = whole("num_readers", count, most=MOST_PROCESSES)
         if self.stateful or self.loading.keeps_order:  # a state has to be where the snapshots are taken
             return 1
         if loader is None:

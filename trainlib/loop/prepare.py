@@ -23,6 +23,7 @@ from ..base.restoring import swapped
 from ..data.batches import Batch, Pieces
 from ..data.collation import padding_facts
 from ..data.curriculum import CurriculumFeed, with_curriculum
+from ..data.datasets import OrderedDataset, nested
 from ..data.encoding import Encoding, encoding_of, remember, target_place
 from ..data.inputs import open_feed
 from ..data.plan import Plan
@@ -120,6 +121,9 @@ class Parts:
     def _open_data(self, undo: ExitStack, data: Any, val: Any, stopping: Callable[[], bool]) -> None:
         engine, settings, name = self.engine, self.settings, "the data" if self.rehearses else "the training set"
         reading = Reading(**self.old.summary.get("reading", {}))
+        for given in () if reading.strict else (data, *(val.values() if isinstance(val, Mapping) else [val])):
+            for each in reversed(nested(given)):
+                undo.enter_context(each._lenient() if isinstance(each, OrderedDataset) else nullcontext())
         feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model, reading=reading)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
         self.feed.watch(self.user_model)

@@ -8,6 +8,7 @@ __all__ = ['stopped_run', 'Interrupts']
 # %% ../../nbs/loop/signals.ipynb #3eb5f754
 import ctypes
 import math
+import mmap
 import os
 import signal
 import sys
@@ -16,6 +17,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from ..base.downloads import RunStop
 
 # %% ../../nbs/loop/signals.ipynb #d5aca03d
 _OTHERS = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1") if hasattr(signal, name)]
@@ -56,7 +59,7 @@ class Interrupts:
         if number in _OTHERS and callable(self._previous.get(number)):
             self.owed[number] = frame
             return
-        self.requested = True
+        self.requested, RunStop.asked[0] = True, 1
         if number != signal.SIGINT:
             self._fatal = self._fatal or number
         elif self._was_pressed:
@@ -93,6 +96,7 @@ class Interrupts:
                 self._raised, self.requested = error, True
 
     def __enter__(self) -> "Interrupts":
+        RunStop.asked = mmap.mmap(-1, 1)  # which the run's workers will share
         return self
 
     def arm(self) -> None:
@@ -104,6 +108,7 @@ class Interrupts:
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        RunStop.asked = bytearray(1)
         self.pass_on()
         if self._fatal:
             if isinstance(error, Exception):

@@ -221,7 +221,7 @@ def lr_find(
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data", "start", "end")}
     check_model(model)
-    whole("steps", steps, least=20)
+    whole("steps", steps, 20, most=10**6)
     if amount("start", start) >= amount("end", end):
         raise ValueError(f"start={start!r} must be below end={end!r}.")
     given.update(lr=end, seed=default_seed(model) if seed is None else seed)

@@ -99,7 +99,7 @@ def profile(
     if options.get("devices", 1) != 1:
         raise ValueError("profile() runs in this process alone. Leave out devices=, and pass one device's share as bs.")
     path = None if trace is None else str(local_path(trace, "trace"))
-    steps, top = whole("steps", steps), whole("top", top)
+    steps, top = whole("steps", steps, most=10**6), whole("top", top)
     settings = with_defaults(lambda train, **given: with_loader(Settings(**given), train))(data, **options)
     model, settings = _copied(model, replace(settings, seed=settings.seed or 0, steps=WARMUP + steps))
     with rehearsal(model, data, settings) as parts, ExitStack() as stack:
