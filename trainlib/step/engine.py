@@ -92,7 +92,10 @@ class Engine:
     def compile(self, undo: ExitStack) -> None:
         if not (how := self.settings.compile):
             return
-        self.compiled = torch.compile(self.model, **compile_keywords(how))
+        keywords, norms = compile_keywords(how), self.parallel.norms
+        if self.world.many and norms.names:  # an exchange of statistics breaks the graph
+            keywords.pop("fullgraph", None)
+        self.compiled = torch.compile(self.model, **keywords)
         if self.cuda and uses_cuda_graphs(how):  # each replay overwrites the last one's outputs and gradients
             copied = partial(map_tensors, Tensor.clone)
             undo.enter_context(self.compiled.register_forward_hook(lambda module, inputs, output: copied(output)))
@@ -161,6 +164,8 @@ class Engine:
                 output.target, output._field = data[key], key
             reading = watch.reading(output)
         self.note(target=key, reading=reading)
+        if not torch.is_grad_enabled() and any(isinstance(each, nn.TransformerEncoder) for each in self.model.modules()):
+            return self.infer(data, size)  # its fast path, which a watch turns off, gives other values for padding
         output._reading = output._reading._replace(**reading)
         return output
 
