@@ -7,6 +7,9 @@ __all__ = ['MOST_PROCESSES', 'LEFT_OUT', 'whole', 'amount', 'one_of', 'is_torch_
            'Settings']
 
 # %% ../nbs/settings.ipynb #fb1d50d7
+import re
+from functools import partial
+from collections.abc import Sequence
 import inspect
 import json
 import math
@@ -48,6 +51,23 @@ def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 # %% ../nbs/settings.ipynb #c195d7a1
+def _name_of(metric: Any) -> str:
+    "Of a function, through `partial` and `whole_set`, or of an object's class: BinaryAUROC is binary_auroc."
+    while isinstance(metric, partial | _WholeSet):
+        metric = metric.func
+    return getattr(metric, "__name__", None) or re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(metric).__name__).lower()
+
+
+def _by_name(kind: str, metrics: Sequence[Any]) -> dict[str, Any]:
+    named = {_name_of(metric): metric for metric in metrics}
+    if len(named) < len(metrics) or "<lambda>" in named or not all(map(callable, metrics)):
+        raise ValueError(
+            f"a list of {kind} takes functions with names of their own, but these are {list(map(_name_of, metrics))}. "
+            'Pass a dict, such as {"acc": accuracy, "top2": partial(top_k_accuracy, k=2)}.'
+        )
+    return named
+
+
 def _put(part: Any, **values: Any) -> None:
     "Store checked values in a frozen dataclass that is being made."
     vars(part).update(values)
@@ -177,8 +197,10 @@ class Recipe:
 
     def _check_metrics(self) -> None:
         for kind in ("metrics", "val_metrics"):
-            if (given := getattr(self, kind)) is not None and not hasattr(given, "items"):
-                raise TypeError(f'{kind} must be a dict of names and functions, such as {{"acc": accuracy}}.')
+            if isinstance(given := getattr(self, kind), list | tuple):
+                _put(self, **{kind: (given := _by_name(kind, given))})
+            elif given is not None and not hasattr(given, "items"):
+                raise TypeError(f'{kind} must be a list of functions or a dict of them, such as {{"acc": accuracy}}.')
             for name, metric in (given or {}).items():
                 if not isinstance(name, str) or name in ("", "loss") or not callable(metric):
                     raise ValueError(f'{kind}[{name!r}] must be a function, under a name other than "loss".')

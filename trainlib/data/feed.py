@@ -49,6 +49,7 @@ class Loading:
     processes: int = 1
     fields: Fields | None = None  # those that the model takes
     keeps_order: bool = False  # whether a stream must come as a plain `for` gives it, and so from one reader
+    noise_by_sample: bool = False  # whether what is drawn for a batch is drawn for each of its samples
     stopping: Callable[[], bool] = field(default=never, compare=False)  # whether a stop has been asked for
     said: set[tuple[str, str]] = field(default_factory=set, compare=False)
 
@@ -59,7 +60,8 @@ class Loading:
             warnings.warn(redacted(text), stacklevel=2)
 
     def collator(self) -> Collator:
-        return Collator(self.collate_fn, self.name, self.fields, self.lengths or len, self.keeps_order)
+        seed = derive(self.seed, "collate") if self.noise_by_sample else None
+        return Collator(self.collate_fn, self.name, self.fields, self.lengths or len, self.keeps_order, seed)
 
 # %% ../../nbs/data/feed.ipynb #ac639b0c
 class Feed:

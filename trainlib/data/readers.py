@@ -264,11 +264,12 @@ _AHEAD = 3  # the most rounds that workers are asked for before their turn
 
 @dataclass(frozen=True)
 class Reading:
-    "How a run reads its training set. A stored run may have recorded other values."
+    "How a run reads its data. A stored run may have recorded other values."
 
     follows_loader: bool = True  # whether a stream in a DataLoader comes as that would yield it
     kept_block: int = 1  # how many of a stream's own batches are read at once
     strict: bool = True  # whether data that is ambiguous, or would be left out, is refused
+    common_noise: bool = True  # whether a validation draws what that of any other run does, or else by the run's seed
     step_samples: int | None = None  # what each of a stream's own batches counts as. None is `bs`
 
 

@@ -31,7 +31,6 @@ from ..data.readers import Reading
 from ..data.streams import KeptFeed
 from ..data.tables import encoding_for
 from ..errors import Failure, ShardError, never
-from .monitor import direction
 from ..remote.remote_folder import obtained
 from ..settings import LEFT_OUT, Settings
 from ..step.cases import own_losses
@@ -41,6 +40,7 @@ from ..step.groups import freezing, loss_parameters, plan_groups
 from ..step.meters import Meters
 from ..step.missing_values import check_tables
 from ..step.modes import Modes
+from ..step.monitor import direction
 from ..step.muon import muon_groups
 from ..step.optimizers import Optimizers, make_optimizers
 from ..step.schedules import schedule_for
@@ -127,7 +127,7 @@ class Parts:
         feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model, reading=reading)
         self.feed = undo.enter_context(closing(with_curriculum(feed, settings, self.world)))
         self.feed.watch(self.user_model)
-        self.evaluator = evaluator = undo.enter_context(closing(Evaluator(engine, val, stopping=stopping)))
+        self.evaluator = evaluator = undo.enter_context(closing(Evaluator(engine, val, stopping=stopping, seed=0 if reading.common_noise else None)))
         for each in evaluator.feeds.values():
             each.epochs.share(self.feed.epochs)
         if not self.rehearses and not evaluator.feeds:
@@ -159,6 +159,9 @@ class Parts:
             self.loaded = init_from(model, weights)
         engine.parallel.spread()
         self.modes.begin(engine.model)
+        engine.parallel.norms.per_piece = self.old.stats_per_piece
+        if not resumes and not recipe.callbacks:  # which may change the modes. Each step checks too.
+            engine.parallel.norms.check(engine.splitter(self.plan.largest_step))
         trained = recipe if self.old.trains_loss else replace(recipe, loss_fn=None, task=None)
         self.groups = plan_groups(model, trained, self.old.identity.get("lr_scale and decay of"))
         self.of_loss = loss_parameters(model, trained)
