@@ -7,16 +7,15 @@ __all__ = ['MOST_PROCESSES', 'LEFT_OUT', 'whole', 'amount', 'one_of', 'is_torch_
            'Settings']
 
 # %% ../nbs/settings.ipynb #fb1d50d7
-import re
-from functools import partial
-from collections.abc import Sequence
 import inspect
 import json
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -144,7 +143,8 @@ class Recipe:
     callbacks: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
-        _check_counts(self, steps=1, seed=0)
+        _check_counts(self, steps=1)
+        callbacks = (self.callbacks,) if hasattr(self.callbacks, "on_step") else self.callbacks or ()
         _check_flags(self, "drop_last")
         if self.maximize is not None:
             _check_flags(self, "maximize")
@@ -162,11 +162,15 @@ class Recipe:
             clip_gradient_norm=clip and amount("clip_gradient_norm", clip),
             run_valid_every_iters=_count_or_auto("run_valid_every_iters", self.run_valid_every_iters),
             freeze=(self.freeze,) if isinstance(self.freeze, str) else tuple(items_of("freeze", self.freeze or ())),
-            callbacks=(self.callbacks,) if hasattr(self.callbacks, "on_step") else tuple(self.callbacks or ()),
+            callbacks=tuple(items_of("callbacks", callbacks)),
+            seed=None if self.seed is None else whole("seed", self.seed, 0, 2**64 - 1),
             skip=tuple(sorted({whole("a step in skip", step) for step in items_of("skip", skipped)})),
         )
         if (params := self.trainable_params) is not None:  # often a generator, and a resume reads it again
-            _put(self, trainable_params=[params] if hasattr(params, "requires_grad") else list(params))
+            _put(
+                self,
+                trainable_params=[params] if hasattr(params, "requires_grad") else items_of("trainable_params", params),
+            )
         if not all(isinstance(pattern, str) for pattern in self.freeze):
             raise TypeError('freeze takes module names or globs, such as freeze=["encoder", "blocks.[0-3]"].')
         self._check_optimizer()

@@ -34,8 +34,6 @@ def scramble(values: np.ndarray, seed: int) -> np.ndarray:
 
 def permutation(n: int, seed: int) -> np.ndarray:
     "The numbers below `n` in an order that is a function of `seed`."
-    if n > 2**32:
-        raise ValueError(f"{n:,} samples cannot be shuffled: the limit is {2**32:,}. Check len(), or use a stream.")
     return np.argsort(scramble(np.arange(n), seed))
 
 # %% ../../nbs/base/rng.ipynb #f8552ebd

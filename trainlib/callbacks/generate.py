@@ -228,7 +228,8 @@ class Generate(Callback):
             if f is not None and not callable(f):
                 raise TypeError(f"{name} must be a function, not {f!r}.")
         self.decode, self.generate, self.title = decode, generate, title
-        self.samples, self.continuations = whole("samples", samples, 0), whole("continuations", continuations, 0)
+        self.samples = whole("samples", samples, 0, most=10**4)
+        self.continuations = whole("continuations", continuations, 0)
         if not samples and not continuations:
             raise ValueError("samples and continuations are both 0, so there is nothing to draw.")
         self.every, self.prompt_tokens = whole("every", every), whole("prompt_tokens", prompt_tokens)

@@ -38,7 +38,7 @@ from .streams import KeptFeed, OrderedFeed, StreamFeed
 from .tables import are_columns, as_dataset, is_pandas
 from .workers import may_not_suit_forks, worker_count
 from ..errors import never
-from ..settings import Settings
+from ..settings import Settings, whole
 
 # %% ../../nbs/data/inputs.ipynb #553789eb
 def iterates_itself(loader: DataLoader[Any]) -> bool:
@@ -428,6 +428,8 @@ def open_feed(
     if loader is not None:
         loading = _as_loader_has_it(loading, loader)
         workers = loader.num_workers if workers is None else workers
+    if training and is_stream(data):  # which is read again and again to fill a step
+        whole("bs, for a stream,", loading.bs, most=10**8)
     loading = _with_workers(loading, data, workers, device)
     is_run = loader is not None and iterates_itself(loader)
     _check_lengths(loading, is_run or keeps_batches(data))

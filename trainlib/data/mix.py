@@ -48,6 +48,7 @@ class MixOrder(Order):
     "The orders of `datasets`, blended by whole-number `weights`."
 
     stored_as = "MixOrder"
+    most = math.inf
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[int], seed: int, bs: int):
         sizes = [len(dataset) for dataset in datasets]

@@ -170,7 +170,7 @@ class Packed(OrderedDataset):
                 f"Packed picks sequences by their index, which this {type(dataset).__name__} cannot give it. "
                 'Pass a list or a dataset with len() and [i], such as tokenizer(texts)["input_ids"].'
             )
-        self.dataset, self.length = dataset, whole("length", length, 4)
+        self.dataset, self.length = dataset, whole("length", length, 4, most=2**24)
         lengths = _lengths(dataset)
         if max(lengths, default=0) < 2:
             raise ValueError("no sequence of the dataset of Packed has two tokens, so there is nothing to predict.")

@@ -39,8 +39,13 @@ class Order:
     epochs_differ = False  # whether `step_sizes` depends on the epoch
     is_uneven = False  # whether it cuts its steps without regard to `bs`
     regroups = False  # as in `Feed`
+    most: float = 2**32  # samples, since an epoch's order is held in memory
 
     def __init__(self, n: int, seed: int, bs: int):
+        if n > self.most:
+            raise ValueError(
+                f"an epoch has {n:,} samples, and the limit is {self.most:,}. Check len(), or use a stream."
+            )
         self.n, self.seed, self.bs = n, seed, bs
         self._cached: tuple[int, np.ndarray] | None = None
 

@@ -279,7 +279,7 @@ def named_by(source: Any, lister: Lister) -> Iterator[Shard]:
     if not isinstance(source, (str, os.PathLike, list, tuple, Iterator)):
         raise TypeError(f"source is a {type(source).__name__}. Pass a path, a pattern, a URL or a list of them.")
     entries = [source] if isinstance(source, (str, os.PathLike)) else list(islice(source, MOST_SHARDS + 1))
-    if len(entries) > MOST_SHARDS:
+    if len(entries) > MOST_SHARDS or sum(expansions(os.fspath(entry)) for entry in entries) > MOST_SHARDS:
         raise ValueError(TOO_MANY)
     for part in (part for entry in entries for part in parts_of(os.fspath(entry))):
         for pattern in patterns_in(substituted(part).removeprefix("file://")):

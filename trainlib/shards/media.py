@@ -241,7 +241,6 @@ def _comes_back(image: Any, data: bytes) -> bool:
 _OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95},
     "WEBP": {"lossless": True, "exact": True},
-    "PNG": {"bits": 8},  # A label may lie beyond a short palette.
     "GIF": {"optimize": False},  # which would number the labels anew
 }
 
@@ -254,9 +253,11 @@ def encode_image(value: Any, field: str) -> bytes:
         raise ValueError("only one of its frames would be written. Pass the file's bytes, or image.copy() for that one")
     if image.format:  # as it was opened
         image = _upright(image)
+    if image.mode == "P" and 3 * image.getextrema()[1] >= len(colours := image.getpalette() or []):
+        (image := image.copy()).putpalette(colours + [0] * (768 - len(colours)))  # or PNG would cut the label's bits
     format = PIL.Image.registered_extensions().get(f".{field.rpartition('.')[2]}", "PNG")
     image.save(file := io.BytesIO(), format, **_OPTIONS.get(format, {}))
-    is_photo = format in ("JPEG", "AVIF") and not (is_mask(field) or _is_wide(image))
+    is_photo = format in ("JPEG", "AVIF") and (image.mode == "RGB" or not (is_mask(field) or _is_wide(image)))
     if not (is_photo or (format == "PNG" and image.mode != "I") or _comes_back(image, file.getvalue())):
         raise ValueError(
             f"{format} would give back other values for this image of mode {image.mode}. Use png, tif or npy"

@@ -119,6 +119,7 @@ class ShardOrder(Order):
     "The order of shards with these `counts`. With a `store`, it also fetches them ahead."
 
     stored_as = "ShardOrder"
+    most = np.inf
 
     def __init__(self, counts: Any, seed: int, bs: int, window: int, store: Store | None = None):
         self.counts = np.asarray(counts, dtype=np.int64)

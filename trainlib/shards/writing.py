@@ -30,7 +30,7 @@ from ..base.urls import local_path
 from ..settings import whole
 from .dataset import Shards, field_names
 from .decoding import BUILT_IN, PICKLES, Decoders, alternatives, decode_int, decode_json, decode_text
-from .listing import Shard, write_manifest
+from .listing import MOST_SHARDS, Shard, write_manifest
 from trainlib.shards.media import (
     IMAGES,
     SOUNDS,
@@ -155,7 +155,8 @@ def naming_of(pattern: str) -> tuple[Callable[[int], Path], Path]:
     found, ending = list(NUMBER.finditer(path.name)), re.search(r"\.(tar|tar\.gz|tgz)$", path.name)
     if len(found) != 1 or not ending:
         raise ValueError(
-            f"pattern needs a number (at most 99 digits) and a .tar, .tar.gz or .tgz, like 'train-%06d.tar', not {pattern!r}."
+            "pattern needs a number (at most 99 digits) and a .tar, .tar.gz or .tgz, "
+            f"like 'train-%06d.tar', not {pattern!r}."
         )
     head, tail, width = path.name[: found[0].start()], path.name[found[0].end() :], found[0][1] or found[0][2] or ""
     stem = (head.rstrip("-_. ") + tail[: -len(ending[0])]).strip("-_. ") or "shards"
@@ -251,6 +252,8 @@ def write_shards(
     """
     path_of, manifest = naming_of(os.fspath(pattern))
     maxcount, maxsize = whole("maxcount", maxcount), whole("maxsize", maxsize)
+    if (total := operator.length_hint(dataset)) >= maxcount * MOST_SHARDS:
+        raise ValueError(f"{total:,} samples would reach the limit of {MOST_SHARDS:,} shards. Raise maxcount=.")
     names = None if fields is None else field_names(fields)
     if names and len({alternatives(name)[0] for name in names}) < len(names):
         raise ValueError(f"fields {names} repeats an extension. Tell them apart, like ('input.npy', 'target.npy').")
@@ -258,7 +261,7 @@ def write_shards(
     earlier, shards = written_before(manifest), list[ShardFile]()
     manifest.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        progress = stack.enter_context(Progress(operator.length_hint(dataset) or None, "writing shards"))
+        progress = stack.enter_context(Progress(total or None, "writing shards"))
         for number, sample in enumerate(samples_of(dataset)):
             key, members = members_of(sample, names, number, decoders)
             if not shards or shards[-1].count >= maxcount or shards[-1].size >= maxsize:

@@ -98,7 +98,7 @@ class Padded(nn.Module):
         if len(given) != 1 or not callable(given[0]):
             raise TypeError("Padded takes one function, loss_fn or task=, to compute the loss from cropped outputs.")
         one_of("mode", mode, ("constant", "reflect", "replicate", "circular"))
-        self._padding = whole("multiple", multiple), None if dims is None else whole("dims", dims), mode
+        self._padding = whole("multiple", multiple, most=2**16), None if dims is None else whole("dims", dims), mode
         self.loss_fn = loss_fn  # a module among these goes to the device with the task
         self.task = task if loss_fn is None else WithLoss(loss_fn)
         self._takes_state = takes_state(self.task)

@@ -45,7 +45,7 @@ class Sampler:
     end: Any = None  # the token that ends a sequence, or the first feature of that token
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "new_tokens", whole("new_tokens", self.new_tokens))
+        object.__setattr__(self, "new_tokens", whole("new_tokens", self.new_tokens, most=10**6))
         object.__setattr__(self, "top_k", None if self.top_k is None else whole("top_k", self.top_k))
         object.__setattr__(self, "end", None if self.end is None else whole("end", self.end, 0))
         amount("temperature", self.temperature, zero=True)
