@@ -109,10 +109,13 @@ class Parts:
             self._prepare_model(undo, weights, resumes)
         if not resumes:
             check_tables(engine, data, val)
-            self._try_first_batch(length or Length())
+            first = self._try_first_batch(length or Length())
         self.val_names = self.evaluator.trial()
         self._make_optimizers(undo, resumes)
         self._make_stepper(undo)
+        if not resumes and not self.world.any(first.error is not None)[0]:
+            with self.modes.stepping():
+                self.stepper.choose_way(first)
 
     def _remember(self, encoding: Encoding) -> None:
         for model in (self.user_model, self.engine.model):
@@ -175,7 +178,7 @@ class Parts:
                     "modules or the parameters that Muon should have."
                 )
 
-    def _try_first_batch(self, length: Length) -> None:
+    def _try_first_batch(self, length: Length) -> Batch:
         engine, batches = self.engine, self.feed.batches(self.plan, 0)
         first = next(batches)
         self._begun = chain([first], batches)
@@ -197,6 +200,7 @@ class Parts:
             can_skip = self.settings.on_error == "skip" and not engine.in_lockstep
             if not can_skip or isinstance(error, LossError | ShardError):
                 raise
+        return first
 
     def _make_optimizers(self, undo: ExitStack, resumes: bool) -> None:
         "From here on `lr` and `weight_decay` are numbers. Of the values of the user's optimizers, each is the highest."
