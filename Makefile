@@ -12,7 +12,7 @@ demo: .venv/dev.stamp
 	@$(BIN)/python .ci/demo.py
 
 # The long tests, which mostly start processes, servers or kernels.
-SLOW := ^(clusters|combinations|differential|display|files|distributed|formats|gpu|gpu_at_random|launching|more_formats|s3|shards_remote|signals|split_norms|trackers|worker_failures)[.]
+SLOW := ^(clusters|combinations|differential|display|files|distributed|formats|gpu|gpu_at_random|launching|more_formats|s3|shards_as_stored|shards_remote|signals|split_norms|trackers|worker_failures)[.]
 
 test: .venv/test.stamp
 	@$(BIN)/python .ci/count_tests.py --skip_file_re '^[_.]|$(SLOW)'
