@@ -25,6 +25,7 @@ from .steering import Steering, checked
 from ..settings import Recipe, Settings
 from ..step.cases import Case, each_case, first_samples
 from ..store.exhibits import write_exhibit
+from ..store.lineage import INHERITED
 from ..store.record import Record
 from ..store.weight_files import file_name, load_weights, weight_file
 from ..tasks.base import Task
@@ -295,8 +296,8 @@ class State:
         weights
             Tensors to write in place of the model's own, by `state_dict` key. None replaces none.
         """
-        if file_name(name) == "best.pt" and self._record.info.keeps_best:
-            raise ValueError(f"best.pt has the weights with the best {self.monitor}. Save these under another name.")
+        if file_name(name) in ["last.pt", INHERITED] + ["best.pt"] * self._record.info.keeps_best:
+            raise ValueError(f"the run writes {file_name(name)} itself. Save these weights under another name.")
         self._checkpoints.write_weights({file_name(name): weights})
 
     def load_weights(self, name: str) -> bool:

@@ -15,7 +15,7 @@ from .. import metrics
 from ..settings import Recipe
 
 # %% ../../nbs/step/monitor.ipynb #bbee126d
-_FALLING = re.compile(r"(^|_)((log)?loss|cross_entropy|perplexity|wer)$|Loss$")
+_FALLING = re.compile(r"(^|_)((log)?loss|cross_entropy|kl_div|perplexity|wer)$|^(val_)?loss_|_with_logits$|Loss$")
 _RISING = re.compile(r"(^|_)(acc|accuracy|top5)$")
 
 

@@ -177,7 +177,8 @@ def named_weights(record: Record, name: str | int | None) -> Weights:
             f"The run has: {_weight_files(run)}."
         )
     step = read_label(file).get("step", best.step if best and wanted == "best.pt" else None)
-    if wanted == "ema.pt" and step is not None and step < record.reached:
+    is_average = wanted == "ema.pt" and "EMA" in record.info.objects.get("callbacks", "").split(", ")
+    if is_average and step is not None and step < record.reached:
         raise FileNotFoundError(
             f"{files.shown(file)} is from step {step}, when an earlier call ended, and the run is at step "
             f'{record.reached}. Load "best", which is an average too, or let a resume write it anew.'
