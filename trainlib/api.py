@@ -387,8 +387,8 @@ def predict(
     -----
     `preds` has the form of the model's output. Rows of different widths come as a list, each with its
     batch's padding. The target is a dict's `labels`, or a batch's last item if `forward` has no place
-    for it, calls it a target, or there is a `loss_fn`. No optional parameter gets it, but a Hugging
-    Face model's `labels`. A DataFrame's columns go by the names that the model was trained on.
+    for it, calls it a target, or there is a `loss_fn`. No optional parameter gets it, but the `labels`
+    of a Hugging Face encoder-decoder. A DataFrame's columns go by the names that the model was trained on.
 
     A sampler's order and repeats have no effect. A sample that is bad, or that a `collate_fn` or a
     sampler of a subset leaves out, has NaN in its row, or -100 among whole numbers, or None in a list.

@@ -20,7 +20,10 @@ Encoding = dict[str, Any]
 
 
 def encoding_of(model: nn.Module) -> Encoding:
-    return vars(uncompiled(model)).get("_encoding", {})
+    "An `nn.Sequential` that has none hands its input to its first layer, which may."
+    model = uncompiled(model)
+    first = next(model.children(), None) if type(model) is nn.Sequential else None
+    return vars(model).get("_encoding") or ({} if first is None else encoding_of(first))
 
 
 def remember(model: nn.Module, encoding: Encoding) -> None:

@@ -126,9 +126,9 @@ def as_trained(part: Any, place: int, name: str, model: nn.Module) -> Any:
 
 
 def as_dataset(columns: tuple[Any, ...], name: str, model: nn.Module) -> TensorDataset:
-    "The last of several `columns` is the target."
+    "The last of several `columns` is the target, unless `model` was trained on more."
     columns = tuple(as_trained(part, place, name, model) for place, part in enumerate(columns))
-    last = len(columns) - 1
+    last = max(len(columns), len(encoding_of(model).get("columns", ()))) - 1
     tensors = [as_tensor(column, name, model, 0 < i == last) for i, column in enumerate(columns)]
     if len(set(map(len, tensors))) > 1:
         raise ValueError(f"the parts of {name} have {list(map(len, tensors))} rows. Each needs one for every sample.")

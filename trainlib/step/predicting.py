@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from ..data.collation import fields_taken
 from ..data.datasets import is_stream
 from ..data.encoding import encoding_of, is_optional, parameter_at, parameters_of
 from ..data.feed import Feed, IndexedFeed
-from ..data.inputs import iterates_itself, open_feed
+from ..data.inputs import LoaderFeed, iterates_itself, open_feed
 from ..data.joining import Collection, NotByRows, joined_pair
 from ..data.samplers import BatchSamplerOrder, SamplerOrder
 from ..data.tables import as_dataset, as_tensor, as_trained, is_pandas
@@ -73,10 +73,9 @@ def _names_target(name: Any) -> bool:
 
 
 def _needs(model: nn.Module, name: str) -> bool:
-    fields = fields_taken(model)
-    if fields.is_hugging_face:
-        return name in fields.names or fields.takes_any
-    return any(each.name == name and not is_optional(each) for each in parameters_of(model))
+    if fields_taken(model).is_hugging_face:
+        return name != "labels" or getattr(model.config, "is_encoder_decoder", True)
+    return any(each.name == name and (i == 0 or not is_optional(each)) for i, each in enumerate(parameters_of(model)))
 
 
 def _without_target(model: Any, *args: Any, **kwargs: Any) -> Output:
@@ -93,10 +92,11 @@ class Predicting:
     def __init__(self, recipe: Recipe):
         self.task, self.has_loss_fn = recipe.task, recipe.loss_fn is not None
         self._takes_state = self.task is not None and takes_state(self.task)
+        self.scored: str | None = None  # the field of a dict that the model's own loss has taken
 
     def __call__(self, model: Any, batch: Any, **state: Any) -> Output:
         keys, is_dict = fields_of(batch), isinstance(batch, Mapping)
-        named = min(filter(_names_target, keys), key=lambda key: (key != "labels", key), default=None)
+        named = min(filter(_names_target, keys), key=lambda key: (key != "labels", key), default=self.scored)
         if self.task is not None:
             output = split_result(self.task(model, batch, **state), had_target=False)
         elif is_dict and named is not None and not _needs(model, named):
@@ -114,10 +114,13 @@ class Predicting:
         return Output(output.loss, output.preds, NO_TARGET if named is None else batch[named])
 
     def _of_tuple(self, model: Any, batch: Any) -> Output:
-        place = len(batch) - 1
-        last, is_target = parameter_at(model, place), self.has_loss_fn or encoding_of(model).get("target") == place
-        if is_target or last is None or (is_optional(last) and _names_target(last.name)):
+        *others, last = parameters = [parameter_at(model, place) for place in range(len(batch))]
+        if self.has_loss_fn or last is None or encoding_of(model).get("target") == len(others):
             return Output(None, _without_target(model, *batch[:-1]).preds, batch[-1])
+        for place, each in enumerate(parameters):
+            if place and each and each.default is not each.empty and _names_target(each.name):
+                inputs = *batch[:place], each.default, *batch[place + 1 :]
+                return Output(None, _without_target(model, *inputs).preds, batch[place])
         if is_optional(last):
             raise ValueError(
                 f"the last item of {outline(batch)} may be the target, or an input for the optional parameter "
@@ -137,10 +140,10 @@ def are_sets(data: Any, model: nn.Module) -> bool:
 def _in_stored_order(loader: DataLoader[Any], name: str) -> DataLoader[Any]:
     "A loader's own `__iter__` does not tell which samples it drew, so a copy of it takes them as they are stored."
     batcher: Any = loader.batch_sampler
-    if type(batcher) is not BatchSampler or type(batcher.sampler) is SequentialSampler:
+    if type(batcher) is not BatchSampler or (type(batcher.sampler) is SequentialSampler and not batcher.drop_last):
         return loader
     stored = SequentialSampler(dataset := loader.dataset)  # type: ignore[arg-type]
-    if len(batcher.sampler) < len(stored):  # type: ignore[arg-type]
+    if len(sampler := cast(Any, batcher.sampler)) < len(stored) and not getattr(sampler, "replacement", False):
         raise ValueError(
             f"{name} has its own __iter__, and a sampler that leaves samples out, so it cannot be told which rows "
             f"they have. Give it a Subset of the {type(dataset).__name__}, and no sampler."
@@ -173,7 +176,7 @@ def _each_once(order: SamplerOrder, count: int, rows: int) -> list[list[int]]:
             raise ValueError(f"the sampler gave the index {outside[0]}, but there are {count:,} rows. Pass a Subset.")
         batches.append([i for i in dict.fromkeys(i % count for i in batch) if i not in seen])
         seen.update(batches[-1])
-    if len(seen) < sum(map(len, drawn)) or getattr(order.sampler, "replacement", False):
+    if len(seen) < sum(map(len, drawn)) or any(getattr(order.sampler, a, 0) for a in ("replacement", "drop_last")):
         rest, size = [i for i in range(count) if i not in seen], 1 if order.is_uneven else order.bs
         batches += [rest[at : at + size] for at in range(0, len(rest), size)]
     return [wanted for batch in batches if (wanted := [i for i in batch if i < rows])]
@@ -218,6 +221,8 @@ class Predictor(Pass):
 
     def __init__(self, engine: Engine, feed: Feed):
         super().__init__(engine)
+        engine.task = self.task = Predicting(engine.settings)
+        engine.note(target=None, reading=None)  # each set has its own
         self.feed, self.splitter = feed, engine.splitter(feed.loading.bs)
         self.collection = Collection("predict", self.world, feed.identity()["data length"])
         self.may_sort = self.may_cut = False  # until a batch has shown it
@@ -231,7 +236,11 @@ class Predictor(Pass):
             feed.order = BatchSamplerOrder(batches, [feed.dataset], loading.name, loading.seed, loading.bs)
 
     def _piece(self, data: Any, size: int) -> Piece:
-        output = self.engine.infer(data, size)
+        output, task = self.engine.infer(data, size), self.task
+        if task.task is None and task.scored is None and isinstance(found := self.engine.facts.target, str):
+            task.scored = found
+            if not _needs(self.engine.model, found):
+                output = self.engine.infer(data, size)
         if output.preds is None or (size > 1 and getattr(output.preds, "ndim", 1) == 0):
             raise ValueError("there is only a loss, and no predictions. Return (predictions, loss), or pass a task=.")
         preds = map_tensors(lambda t: widened(t.detach()), output.preds)
@@ -322,6 +331,12 @@ class Predictor(Pass):
                 seen += batch.of
                 if not self.engine.settings.quiet:
                     progress.show(collection.samples)
+        if isinstance(feed := self.feed, LoaderFeed) and feed.inherits_len and not is_stream(feed.loader.dataset):
+            if seen < (feed.samples or 0):
+                raise ValueError(
+                    f"{feed.loading.name} has its own __iter__, and gave {seen:,} of its {feed.samples:,} samples, so "
+                    "it cannot be told which rows they have. Pass a plain DataLoader, or its dataset."
+                )
         order = np.full(max(self.rows, seen), -1)
         order[np.concatenate(places)] = np.arange(collection.samples)
         if missing := len(order) - collection.samples:
@@ -336,8 +351,6 @@ class Predictor(Pass):
 
 
 def predictions(engine: Engine, data: Any, name: str) -> Predictions:
-    engine.task = Predicting(engine.settings)
-    engine.note(target=None, reading=None)  # each set has its own
     model = engine.model
     data = _as_samples(data, name, model)
     feed = open_feed(data, name, engine.settings, engine.device, engine.world, model=model, keeps_order=True)
