@@ -97,5 +97,6 @@ def is_optional(parameter: inspect.Parameter) -> bool:
 
 def target_place(model: nn.Module, batch: Any) -> Encoding:
     "What to note of a batch of a run with a `loss_fn`."
-    last = parameter_at(model, len(batch) - 1) if isinstance(batch, tuple | list) else None
-    return {"target": len(batch) - 1} if last and is_optional(last) else {}
+    places = range(1, len(batch)) if isinstance(batch, tuple | list) else ()
+    is_open = any((each := parameter_at(model, place)) and is_optional(each) for place in places)
+    return {"target": len(batch) - 1} if is_open else {}

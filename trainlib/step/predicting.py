@@ -114,9 +114,12 @@ class Predicting:
         return Output(output.loss, output.preds, NO_TARGET if named is None else batch[named])
 
     def _of_tuple(self, model: Any, batch: Any) -> Output:
-        *others, last = parameters = [parameter_at(model, place) for place in range(len(batch))]
-        if self.has_loss_fn or last is None or encoding_of(model).get("target") == len(others):
+        *_, last = parameters = [parameter_at(model, place) for place in range(len(batch))]
+        known = encoding_of(model).get("target", 0)
+        if self.has_loss_fn or last is None or known == len(batch) - 1:
             return Output(None, _without_target(model, *batch[:-1]).preds, batch[-1])
+        if known >= len(batch):  # the inputs alone
+            return Output(None, split_result(model(*batch), had_target=False).preds, NO_TARGET)
         for place, each in enumerate(parameters):
             if place and each and each.default is not each.empty and _names_target(each.name):
                 inputs = *batch[:place], each.default, *batch[place + 1 :]
