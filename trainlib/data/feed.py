@@ -21,7 +21,7 @@ from torch.utils.data import Subset, TensorDataset
 from ..base.distributed import World
 from ..base.redaction import redacted
 from ..base.rng import SEEDERS, derive, preserved, seed_all
-from .batches import Batch, Cut
+from .batches import WHOLE_STEP, Batch, Cut
 from .changes import Changes, Version, as_of
 from .collation import Collator, Fields
 from .datasets import Epochs, OrderedDataset, loader_of, whole_batch
@@ -132,8 +132,8 @@ class Feed:
         "`batch`, collated as `most` now says."
         raise NotImplementedError
 
-    def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
-        "Those `rows` of the batch's step, alike in every process. `draw` varies the collation's seed."
+    def some(self, batch: Batch, rows: slice) -> Batch:
+        "Those `rows` of the batch's step, alike in every process."
         raise NotImplementedError
 
     def batches(self, plan: Plan, step: int) -> Iterator[Batch]:
@@ -216,7 +216,6 @@ class Job(NamedTuple):
     epoch: int
     place: int  # of the first sample, in the epoch
     most: Cut = None
-    draw: int = 0
     is_step: bool = True  # of which each process loads its share
 
 
@@ -234,7 +233,7 @@ class Fetch:
 
     def __call__(self, job: Job) -> Batch:
         mine, stands_in = job, False
-        if job.is_step and self.loading.processes > 1:
+        if job.is_step and self.loading.processes > 1 and not self._loads_all(job):
             rows = share(len(job.indices), self.loading.rank, self.loading.processes)
             stands_in = rows.start == rows.stop
             mine = job._replace(indices=job.indices[slice(1) if stands_in else rows], place=job.place + rows.start)
@@ -247,7 +246,12 @@ class Fetch:
         except Exception as error:  # from the user's dataset or collate_fn
             return Batch(None, 0, mine.indices, error=caught(error), origin=job)
         batch.origin = job
+        if self._loads_all(job):
+            batch.most, batch.dropped = WHOLE_STEP, [] if self.loading.rank else batch.dropped
         return replace(batch, size=0, indices=job.indices[:0], dropped=[]) if stands_in else batch
+
+    def _loads_all(self, job: Job) -> bool:
+        return job.most == WHOLE_STEP and self.loading.collate_fn is not None
 
     def _next_good(self, job: Job, dropped: list[str]) -> Any:
         "A sample to stand in, when all those of `job` were bad."
@@ -280,9 +284,7 @@ class Fetch:
             samples = [dataset[row] for row in rows.tolist()]
         else:
             samples, bad = self._samples(dataset, rows.tolist(), seed)
-        if job.draw:
-            self._seed(derive(seed, job.draw))
-        elif collate_fn and not is_one_call:
+        if collate_fn and not is_one_call:
             self._seed(derive(seed, "collate"))
         good = np.delete(indices, list(bad)) if bad else indices
         batch = self.collate(samples, job.most, good) if len(good) else Batch(None, 0, good)
@@ -474,9 +476,9 @@ class IndexedFeed(Feed):
     def again(self, batch: Batch) -> Batch:
         return self._load_now(batch.origin._replace(most=self.most))
 
-    def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
+    def some(self, batch: Batch, rows: slice) -> Batch:
         step = batch.origin
-        return self._load_now(Job(step.indices[rows], step.epoch, step.place + rows.start, draw=draw, is_step=False))
+        return self._load_now(Job(step.indices[rows], step.epoch, step.place + rows.start, is_step=False))
 
     def check_shared(self, batch: Batch, world: World) -> None:
         self.order.check_shared(world)

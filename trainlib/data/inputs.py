@@ -152,7 +152,7 @@ class LoaderFeed(Feed):
             )
         return Batch(data, size, feed=self, origin=data, of=size)
 
-    def some(self, batch: Batch, rows: slice, draw: int = 0) -> Batch:
+    def some(self, batch: Batch, rows: slice) -> Batch:
         size = len(range(batch.of)[rows])
         try:
             return Batch(batch.origin if size == batch.of else take(batch.origin, batch.of, rows), size)
