@@ -70,7 +70,7 @@ class Feed:
     loading: Loading
     epochs: Epochs
     changes: Changes
-    check_loader: Callable[[], None] | None = None  # warns if the `DataLoader` that was taken apart has changed since
+    check_loader: Callable[[], None] | None = None  # raises if the `DataLoader` that was taken apart has changed since
     is_uneven = False  # whether the data, and not `bs`, gives each step its size
     unused_bs: int | None = None  # a `bs` that was passed, where the data has batches of its own
     regroups = False  # whether results must be sorted by each batch's `indices` to be in the data's order
@@ -90,14 +90,14 @@ class Feed:
         "Every sample once, in stored order and with the same random draws each time."
         raise NotImplementedError
 
-    def _warn_of_changes(self) -> None:
+    def _check_loader(self) -> None:
         if self.check_loader:
             self.check_loader()
 
     def begin(self, epoch: int, start: int) -> Version:
         "Make the data ready for `epoch`, from batch `start` on. Returns the version that the epoch began with."
         changes = self.changes
-        self._warn_of_changes()
+        self._check_loader()
         if self.epochs.listeners and self.epochs.told != epoch:
             is_callbacks = changes.number != changes.begun[1]["number"] and start == 0
             with changes.told(resumes=start > 0, overruled=self.epochs.overruled if is_callbacks else None):
@@ -109,7 +109,7 @@ class Feed:
     @contextmanager
     def validating(self) -> Iterator[None]:
         "The data as a validation reads it."
-        self._warn_of_changes()
+        self._check_loader()
         with self.epochs.first():
             self.epochs.check_lengths()
             yield

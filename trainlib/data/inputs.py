@@ -227,6 +227,8 @@ class LoaderFeed(Feed):
 def _batching(loader: DataLoader[Any]) -> torch_data.BatchSampler | None:
     "What cuts the loader's batches, if that is torch's own sampler."
     batcher: Any = loader.batch_sampler
+    if are_columns(getattr(getattr(batcher, "sampler", None), "data_source", None)):
+        raise ValueError("a DataLoader takes each part of (X, y) for one sample. Pass (X, y) itself, with bs=.")
     if batcher is None and not is_stream(loader.dataset):
         raise ValueError("the DataLoader has batch_size=None. Give it a batch size, or pass its dataset.")
     if batcher is None and loader.collate_fn is not torch_data.default_convert:

@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset
 
 from ..base.trees import leaves
 from .batches import outline
-from .datasets import OrderedDataset, has_index, measured
+from .datasets import OrderedDataset, has_index, measured, warn_of_skipped
 from .samplers import Order
 from ..errors import SampleError
 from ..settings import whole
@@ -132,7 +132,7 @@ def _lengths(dataset: Any) -> list[int]:
 
     lengths = measured(length, range(len(dataset)), "sample {} of the dataset of Packed")
     if bad := [each for each in lengths if isinstance(each, SampleError)]:
-        warnings.warn(f"bad samples skipped: {len(bad)}. The first: {bad[0]}", stacklevel=3)
+        warn_of_skipped(len(bad), bad[0])
     if unread:
         raise ValueError(
             f"a row of Packed has no place for {sorted(unread)}. Take those out of the samples, or pad the sequences "
