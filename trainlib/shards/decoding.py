@@ -12,8 +12,8 @@ import gzip
 import io
 import json
 import math
-import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -39,8 +39,18 @@ def decode_int(data: bytes) -> int:
         return int(decode_text(data))
 
 
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(entries := dict(pairs)) < len(pairs):
+        twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"as JSON it has the key {twice!r} twice, so one entry would be lost")
+    return entries
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_distinct)
+
+
 def decode_json(data: bytes) -> Any:
-    return json.loads(decode_text(data))
+    return _JSON.decode(decode_text(data))
 
 # %% ../../nbs/shards/decoding.ipynb #2d2cd5fc
 @lru_cache(maxsize=4096)
@@ -61,7 +71,7 @@ def decode_npy(data: bytes) -> np.ndarray:
     if not header or not (layout := parse_header(header)):
         array = np.lib.format.read_array(file := io.BytesIO(data), allow_pickle=False)
         if file.read(1):
-            warnings.warn("an npy member has more than one array, and only the first is used. Use npz.", stacklevel=2)
+            raise ValueError("it has more than one array, which takes an npz")
         return array
     if len(data) != layout[2]:
         raise ValueError(f"its header calls for {layout[2]:,} bytes, but it has {len(data):,}")
@@ -126,6 +136,13 @@ class Decoders:
         for names, decoder in (own or {}).items():
             for name in alternatives(names):
                 self.own[name] = decoder if callable(decoder) else self.named(name, decoder)
+
+    def lenient(self) -> "Decoders":
+        "These, but with any image as RGB, and with the last of a JSON key that comes twice."
+        own = dict.fromkeys(IMAGES, "rgb") | dict.fromkeys(["json", "jsn"], json.loads)
+        other = Decoders(own, self.largest, self.draft)
+        other.own, other.users = other.own | self.own, self.users
+        return other
 
     def named(self, field: str, decoder: Any) -> Callable[[bytes], Any]:
         if decoder == "audio":
