@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from ..base.files import shown
-from ..base.plain_settings import FORWARD
+from ..base.plain_settings import OF_CLASS
 from ..base.weights import own_name, shapes
 from ..errors import ResumeError
 from .call import Call
@@ -83,16 +83,13 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> I
             yield changed(f"{prefix}{key}", a, b)
 
 # %% ../../nbs/loop/identity.ipynb #1239f133
-def _may_edit(name: str, old: RunInfo) -> bool:
-    return not old.has_ended if name.endswith(FORWARD) else old.status == "failed" and old.given[name] != "<lambda>"
-
-
 def obstacles(call: Call, old: RunInfo, found: Differences) -> list[str]:
     "Those of the differences that make this the call of another run."
     if call.names_its_run:
         return []
-    code = [name for name in found.code if not _may_edit(name, old)]
-    return Differences(found.settings, code, found.sets if call.settings.check_split else []).lines()
+    code = [name for name in found.code if old.status != "failed" or old.given.get(name) == "<lambda>"]
+    lines = Differences(found.settings, code, found.sets if call.settings.check_split else []).lines()
+    return [line for line in lines if old.has_ended or OF_CLASS not in line]
 
 
 def _kind(device: str) -> str:
