@@ -6,16 +6,15 @@
 __all__ = ['LEFT_OUT', 'whole', 'amount', 'one_of', 'is_torch_schedule', 'Recipe', 'Execution', 'CallOptions', 'Settings']
 
 # %% ../nbs/settings.ipynb #fb1d50d7
-import re
-from functools import partial
-from collections.abc import Sequence
 import inspect
 import json
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 from torch import nn

@@ -7,7 +7,10 @@ __all__ = ['is_object', 'MetricObject']
 
 # %% ../../nbs/step/metric_objects.ipynb #8672bfcd
 import copy
+import re
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +18,7 @@ from torch import Tensor, nn
 
 from ..base.trees import map_tensors
 from .metric_functions import Scored, no_target
-from trainlib.step.sums import (
-    named_values,
-)
+from .sums import named_values
 from ..tasks.pairing import row_by_row
 
 # %% ../../nbs/step/metric_objects.ipynb #b015a046
@@ -39,11 +40,23 @@ def _changed(module: nn.Module, original: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in state.items() if value is not None}
 
 
+def _squashing(metric: Any) -> Callable[[Tensor], Tensor] | None:
+    "What torchmetrics does to logits. It guesses for each batch, and takes any that are all from 0 to 1 for probabilities."
+    kinds = [type(each) for each in _objects_in(metric).values()]
+    names = [kind.__name__ for kind in kinds if not re.match(r"torchmetrics\.(collections|wrappers)", kind.__module__)]
+    if not names or not all(kind.__module__.startswith("torchmetrics.") for kind in kinds):
+        return None
+    if all(name.startswith(("Binary", "Multilabel")) for name in names):
+        return torch.sigmoid
+    return partial(torch.softmax, dim=1) if all(name.startswith("Multiclass") for name in names) else None
+
+
 class MetricObject:
     "A copy of one of the user's objects."
 
     def __init__(self, name: str, given: Any, device: torch.device):
         self.name, self.given, self.device = name, given, device
+        self.squash = _squashing(given)
         self._renew()
 
     def _renew(self) -> None:
@@ -58,6 +71,8 @@ class MetricObject:
         if reading.shift and type(self.metric).update.__module__.startswith("torchmetrics."):
             target = target[:, max(reading.shift - reading.lead, 0) :].contiguous()
             preds = preds[:, -target.shape[1] - reading.shift : -reading.shift].contiguous()
+        if self.squash and reading.probabilities is False and isinstance(preds, Tensor) and preds.is_floating_point():
+            preds = self.squash(preds)
         try:
             row_by_row(self.metric.update, preds, target)
         except Exception as error:

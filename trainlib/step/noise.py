@@ -6,8 +6,6 @@
 __all__ = ['T', 'Noise']
 
 # %% ../../nbs/step/noise.ipynb #950deb4a
-from ..data.feed import Feed
-from ..tasks.base import Output
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,9 +16,11 @@ from ..base.rng import derive, seed_all
 from ..base.row_noise import RowNoise
 from ..base.torch_private import eager
 from ..data.batches import Batch
+from ..data.feed import Feed
 from ..data.own_generators import OwnGenerators
 from ..data.samplers import share
 from .engine import Engine
+from ..tasks.base import Output
 
 T = TypeVar("T")
 

@@ -20,7 +20,7 @@ from ..base.trees import leaves, map_tensors
 from ..data.batches import size_of, take
 from ..data.joining import Collection, NotByRows, joined_pair, sample_dim
 from ..metrics import _WholeSet
-from .metric_functions import MetricFunction, Scored, quietly
+from .metric_functions import MetricFunction, Scored, is_for_want_of_a_class, quietly
 from trainlib.step.sums import (
     NotRecordable,
     Sums,
@@ -216,8 +216,8 @@ class SetMetrics:
     def _tried(self, function: MetricFunction, pieces: list[Scored], total: int | None) -> dict[str, Any]:
         try:
             whole = _value(function, pieces)
-        except ValueError as error:  # one batch may lack a class
-            if isinstance(error, NotRecordable):
+        except Exception as error:
+            if not is_for_want_of_a_class(error):
                 raise
             return {function.name: math.nan, f"{function.name}_": math.nan}  # or any columns under that name
         size, first = sum(piece.size for piece in pieces), pieces[0]

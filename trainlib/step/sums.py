@@ -43,9 +43,18 @@ def summed(values: Tensor) -> tuple[Any, Any]:
     return _number(values.sum(dtype=torch.float32)), values.numel()
 
 
+def _length(total: Any) -> int:
+    return math.prod(getattr(total, "shape", ()))
+
+
 def add_to(sums: Sums, more: Sums) -> None:
+    "Of values per class, only the longest count: a shorter is from a batch that lacks a class, and does not say which."
     for name, (total, count) in more.items():
         old = sums.get(name, (0.0, 0.0))
+        if _length(total) < _length(old[0]):
+            continue
+        if _length(total) > _length(old[0]):
+            old = 0.0, 0.0
         if isinstance(old[0], np.ndarray) and isinstance(total, Tensor):  # per class, and from a snapshot
             old = total.new_tensor(old[0]), old[1]
         sums[name] = old[0] + total, old[1] + count
