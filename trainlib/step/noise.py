@@ -49,9 +49,9 @@ class Noise:
         on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
         return [torch.get_rng_state(), *on_device]
 
-    def during(self, batch: Batch, number: int, work: Callable[[], T], is_trial: bool = False) -> T:
+    def during(self, batch: Batch, number: int, work: Callable[[], T], rank: int, is_trial: bool = False) -> T:
         "`work()`, which runs the task on the batch of that `number` through `infer`. Every process must call it."
-        seed = derive(self.feed.loading.seed, "batch", number, self.engine.world.rank)
+        seed = derive(self.feed.loading.seed, "batch", number, rank)
 
         def seeded() -> T:
             self.batch, self.number, self.rows_done = batch, number, 0
