@@ -41,7 +41,7 @@ def _changed(module: nn.Module, original: nn.Module) -> dict[str, Any]:
 
 
 def _squashing(metric: Any) -> Callable[[Tensor], Tensor] | None:
-    "What torchmetrics does to logits. It guesses for each batch, and takes any that are all from 0 to 1 for probabilities."
+    "What torchmetrics does to logits. Left to itself, it skips a batch whose logits are all from 0 to 1."
     kinds = [type(each) for each in _objects_in(metric).values()]
     names = [kind.__name__ for kind in kinds if not re.match(r"torchmetrics\.(collections|wrappers)", kind.__module__)]
     if not names or not all(kind.__module__.startswith("torchmetrics.") for kind in kinds):

@@ -95,6 +95,8 @@ class LossWatch(TorchFunctionMode):
         losses = [each for each in self.losses if each.f in CLASSIFYING and each.target.numel() == target.numel()]
         if len(ignored := {loss.ignored for loss in losses}) == 1:
             found["ignored"] = ignored.pop()
+        if is_plain(preds) and preds.shape == target.shape:  # one-hot rows, which the loss may get as labels
+            losses = [each for each in self.losses if each.f in CLASSIFYING and each.scores.numel() == preds.numel()]
         if is_plain(preds) and len(dims := self._class_dims(preds, target, losses)) == 1:
             found["dim"] = dims.pop()
         return found
