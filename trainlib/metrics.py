@@ -320,7 +320,7 @@ class _WholeSet:
 
 
 def whole_set(f: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """A validation metric that is no mean over samples, such as F1 or AUC.
+    """Give a function the whole validation set, even past 256 MiB, and no training batches.
 
     Parameters
     ----------
