@@ -159,4 +159,5 @@ def differ(old: dict[str, Any], new: dict[str, Any]) -> bool:
         return 4 * len(changed) > len(samples)
     if old.get("shards") and new.get("shards"):  # which may have been renamed
         return old["shards"] != new["shards"]
-    return differ_in("rows", old, new)
+    has_columns = "length" in common and any(name.startswith("column ") for name in common)
+    return not has_columns and differ_in("rows", old, new)

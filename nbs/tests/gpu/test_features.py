@@ -161,8 +161,8 @@ def test_resume_on_another_device(first, then, optimizer):
     call = partial(fit, optimizer=optimizer, precision="fp32")
     with no_tf32():
         call(path := tmp(), net(), device=first, stop_at=7)
-        with pytest.warns(UserWarning, match="not to the bit"):
-            moved = call(path, net(), device=then, resume=True)
+        moved = call(path, net(), device=then, resume=True)
+    assert f"not to the bit. device: {first} in the run" in (moved.path / "log.txt").read_text()
     whole = call(None, net(), device="cpu")
     same(*(weights(run) for run in (moved, whole)), atol=0.05 if optimizer is torch.optim.AdamW else 2e-3)
 
