@@ -36,7 +36,7 @@ def digest(*parts: object) -> str:
 
 SIGNING = re.compile(  # the parameters of S3, Google Cloud, CloudFront and Azure, and the usual names of others
     r"x-(amz|goog|oss|xet)-.*|.*access(key)?id|key-pair-id|policy|s[eiprstv]|spr|sip|srt|sk(oid|tid|[estv])|"
-    r"(.*[-_])?(sig|signature|token|expires|expiry|exp|auth|hmac|jwt|api_?key)",
+    r"(.*[-_])?(sig|signature|token|expires|expiry|exp|auth|authorization|credential|nonce|hmac|jwt|api_?key)",
     re.IGNORECASE,
 )
 

@@ -45,8 +45,10 @@ from .tars import NOTICE, WRITER, split_name
 
 # %% ../../nbs/shards/writing.ipynb #4834f32b
 def _as_list(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+    if not hasattr(value, "tolist") or getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
+        raise TypeError(f"JSON cannot hold a {getattr(value, 'dtype', type(value).__name__)}")
+    if hasattr(value, "keys") and any(isinstance(key, str) for key in value.keys()):
+        raise TypeError(f"a {type(value).__name__} would lose its keys. Write its to_dict(), or its tolist()")
     return value.tolist()
 
 
@@ -68,7 +70,10 @@ def encode(value: Any, field: str) -> bytes:
     if extension in SOUNDS and not isinstance(value, str):
         return encode_audio(value, extension)
     if extension == "npy":
-        np.save(file, as_numpy(value), allow_pickle=False)
+        np.save(file, array := as_numpy(value), allow_pickle=False)
+        if isinstance(value, (list, tuple)) and array.dtype.kind in "Uf":  # to which NumPy turns a mixed list
+            if any(isinstance(item, (int, str)) and item != kept for item, kept in zip(value, array.tolist())):
+                raise ValueError(f"as one array of {array.dtype}, its items would change. Use json")
     elif extension == "npz":
         with zipfile.ZipFile(file, "w") as archive:  # np.savez would take some names for its own arguments.
             for name, array in value.items():
