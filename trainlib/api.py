@@ -31,6 +31,7 @@ from .defaults import check_folder, in_use, refuse_unknown, with_defaults
 from .errors import add_note, never
 from .loop.call import Asked, Call, is_as_left, noting_weights
 from .loop.callback import Callback
+from .loop.given import identified
 from .loop.halting import halting
 from .loop.steering import checked
 from .loop.trainer import fit
@@ -143,7 +144,7 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
         replace(_checked_call(arguments), asked=asked, is_repeat=asked.function == "resume"),
         arguments["fork_from"],
     )
-    with halting(call), noting_weights(call.model):
+    with halting(call), noting_weights(call.model), identified(call) as call:
         if at is None:
             run = Run(_execute(call))
         else:
@@ -387,8 +388,8 @@ def predict(
     -----
     `preds` has the form of the model's output. Rows of different widths come as a list, each with its
     batch's padding. The target is a dict's `labels`, or a batch's last item if `forward` has no place
-    for it, calls it a target, or there is a `loss_fn`. No optional parameter gets it, but a Hugging
-    Face model's `labels`. A DataFrame's columns go by the names that the model was trained on.
+    for it, calls it a target, or there is a `loss_fn`. No optional parameter gets it, but the `labels`
+    of a Hugging Face encoder-decoder. A DataFrame's columns go by the names that the model was trained on.
 
     A sampler's order and repeats have no effect. A sample that is bad, or that a `collate_fn` or a
     sampler of a subset leaves out, has NaN in its row, or -100 among whole numbers, or None in a list.

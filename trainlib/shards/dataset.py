@@ -11,7 +11,9 @@ import operator
 import os
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -23,11 +25,11 @@ from torch.utils.data import default_collate
 
 from ..base.docstrings import completed
 from ..base.frontend import Progress
-from ..base.urls import local_path, shown, url_of
+from ..base.urls import is_pipe, local_path, shown, url_of
 from ..data.datasets import OrderedDataset
 from ..errors import SampleError, ShardError
 from ..settings import whole
-from .cache import Cache, Store, digest
+from .cache import Cache, Store, digest, unsigned
 from .decoding import Decoders, alternatives, decode_int, decode_npy, stack_npy
 from .listing import Shard, find_shards, is_manifest, write_manifest
 from .shuffle import VERSION, ShardOrder, lanes_for
@@ -200,8 +202,8 @@ _ARGUMENTS = """
 Parameters
 ----------
 source
-    Braces, a glob, a folder, a `.json` manifest or a list of them: local, a URL or a `pipe:`
-    command.
+    Braces, a glob, a folder, a `.json` manifest, a `.txt` list, or several in a list or joined by
+    `::`: local, a URL or a `pipe:` command. `${NAME}` is the environment's `WDS_NAME`.
 fields
     The extensions that make a tuple. "jpg;png" takes the first that is there. None gives dicts.
 transform
@@ -233,7 +235,8 @@ Notes
 An image is decoded to a uint8 RGB tensor of (3, height, width), `cls` to an int, `txt` to a str,
 `json` to what it holds, and `npy` and `npz` to arrays, each also with `.gz`. Unknown extensions
 stay bytes, and pickles need a decoder. In `decoders` the longest ending wins, "keep" gives the
-stored values, and "audio" gives `(waveform, rate)`.
+stored values, and "audio" gives `(waveform, rate)`. A palette image in a field named like "mask.png"
+gives its labels. An image that RGB cannot hold, such as a transparent one, needs a mode.
 
 The fields "__key__" and "__url__" are a sample's key and its shard. `$XDG_CACHE_HOME` takes the
 place of `~/.cache`.
@@ -358,7 +361,20 @@ class Shards(OrderedDataset):
         return self._store.index(s).key(j)
 
     def _source(self, i: int) -> str:
-        return self._store.shards[self._numbering.locate(i)[0]].url
+        url = self._store.shards[self._numbering.locate(i)[0]].url
+        return shown(url) if is_pipe(url) else unsigned(url)
+
+    @contextmanager
+    def _lenient(self) -> Iterator[None]:
+        store, reader, numbering = copy(self._store), self._reader, self._numbering
+        store.counts = [count - store.notices.get(s, 0) for s, count in enumerate(self.counts)]
+        store.notices = {}
+        self._store, self._numbering = store, Numbering(store)
+        self._reader = Reader(store, reader.wanted, reader.decoders.lenient(), reader.skip)
+        try:
+            yield
+        finally:
+            self._store, self._reader, self._numbering = reader.store, reader, numbering
 
     def _identity(self) -> str:
         counts = self.counts
