@@ -101,7 +101,7 @@ half
 precision
     "fp32", "fp16" or "bf16", on any device. None follows `half`.
 micro_bs
-    The most samples in one forward pass, or "auto" for what fits. None sets no limit.
+    The most samples in one forward pass, or "auto" for what fits. Any loss keeps its gradient.
 compile
     `torch.compile` the model: True, a mode, or a dict of its keywords.
 devices

@@ -25,7 +25,7 @@ import torch
 from torch import Tensor, nn
 
 from .rng import generator_state, is_own_generator, set_generator_state
-from .torch_private import writes_to
+from .torch_private import INSTEAD_OF_CALL, writes_to
 
 # %% ../../nbs/base/attributes.ipynb #b58099d1
 Route = tuple[Any, ...]
@@ -195,7 +195,7 @@ class _Whole:
 
 # %% ../../nbs/base/attributes.ipynb #9eff55f2
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_OF_MODULES = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "_optimizer", "visual"}  # a run lends the last two
+_OF_MODULES = frozenset(vars(nn.Module())) | {INSTEAD_OF_CALL, "_optimizer", "visual"}  # a run lends the last two
 _OF_MODULES |= {"_encoding"}  # which `run.json` has
 _OF_MODULES |= {"_flat_weights", "_flat_weight_refs"}  # which follow an RNN's parameters
 _OF_SHARDS = frozenset({"_store", "_reader", "_numbering"})

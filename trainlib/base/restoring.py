@@ -54,7 +54,7 @@ class Buffers:
 
     def __init__(self, model: nn.Module):
         self.model = model
-        self.slots = [(m._buffers, name) for m in model.modules() for name in m._buffers]
+        self.slots = [(m._buffers, name) for m in model.modules() for name in m._buffers.keys()]
         self.held: list[Any] = []
         self.copies: dict[Any, _Copy] = {}  # by device and dtype, or for a large buffer by its id
         self.constants: dict[int, tuple[_Copy, int]] = {}  # by id, with the count of writes

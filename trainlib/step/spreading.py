@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from ..base.distributed import World
 from ..base.restoring import LARGE
@@ -24,6 +24,7 @@ from ..base.torch_private import INSTEAD_OF_CALL, writes_to
 from ..base.trees import leaves, map_leaves, map_tensors
 from ..data.batches import is_column, take
 from ..data.samplers import share
+from .trimming import ByWidth, widened
 
 # %% ../../nbs/step/spreading.ipynb #dbc58cec
 def _is_scalar(parts: tuple[Tensor, ...], sizes: list[int]) -> bool:
@@ -102,13 +103,15 @@ class _AsItWas:
 
     def __exit__(self, *error: Any) -> None:
         for now, present in self.present:
-            now.update(present)
+            for name, value in present.items():
+                now[name] = value
 
 # %% ../../nbs/step/spreading.ipynb #c4e83e19
 class Spreading:
     """In its block, calls of `model` for a batch of `samples` run on at most `most` of them at a time.
 
     `piece(size)` surrounds each of those, and `before_exchange` lets a process hear that another has failed.
+    If it `trims`, rows with an `attention_mask` are sorted, and each piece is only as wide as it needs to be.
     """
 
     def __init__(
@@ -121,6 +124,7 @@ class Spreading:
         world: World | None = None,
         piece: Callable[[int], AbstractContextManager[Any]] = lambda size: nullcontext(),
         before_exchange: Callable[[], Any] = lambda: None,
+        trims: bool = False,
     ):
         self.samples, self.most, self.seed, self.device = max(samples, 1), most, seed, device
         self.world, self.piece, self.before_exchange = world or World(), piece, before_exchange
@@ -128,6 +132,7 @@ class Spreading:
         trained = [each for each in model.modules() if next(each.parameters(), None) is not None]
         self.own_calls = {each: vars(each).get(INSTEAD_OF_CALL) for each in trained}
         self.numbers, self.is_on = count(), False
+        self.trims, self.has_trimmed = trims, False
 
     def __enter__(self) -> None:
         self.is_on = True
@@ -158,9 +163,14 @@ class Spreading:
                 return module(*args, **kwargs)
             step, mine = -(-rows * self.most // self.samples), range(rows)[share(rows, world.rank, world.size)]
             cuts = [mine[at : at + step] for at in range(0, -(-rows // world.size), step)]
-            pieces = [take(given, rows, slice(cut.start, cut.stop) if cut else slice(1)) for cut in cuts]
-            outputs = [self._run(module, piece, len(cut)) for piece, cut in zip(pieces, cuts)]
-        output = joined_rows(outputs, list(map(len, cuts)))
+            sizes = list(map(len, cuts))
+            if self.trims and len(cuts) > 1 and (by_width := ByWidth.of(module, given, rows, mine)):
+                self.has_trimmed = True
+                outputs = [self._run(module, piece, size) for piece, size in zip(by_width.pieces(sizes), sizes)]
+                output = by_width.unsorted(joined_rows(widened(outputs), sizes))
+            else:
+                pieces = [take(given, rows, slice(cut.start, cut.stop) if cut else slice(1)) for cut in cuts]
+                output = joined_rows([self._run(module, piece, size) for piece, size in zip(pieces, sizes)], sizes)
         if not world.many:
             return output
         self.before_exchange()
@@ -181,8 +191,10 @@ class Spreading:
         if not (self.replays and torch.is_grad_enabled()):
             return forward()
         before = _AsItWas(module)
-        output = checkpoint(
-            forward, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: (nullcontext(), before)
-        )
+        # TorchScript would catch the exception by which a replay stops early.
+        with set_checkpoint_early_stop(not any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())):
+            output = checkpoint(
+                forward, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: (nullcontext(), before)
+            )
         before.forget_constants()
         return output

@@ -423,7 +423,8 @@ class Stepper:
         "After a lack of memory, or a new fact about the task. Processes that all know of `error` decide together."
         if not isinstance(error, Failure):
             has_other_terms = isinstance(error, OtherTerms) and not self.world.many
-            adapts = self.engine.adapts_to(error) or self.splitter.halves_for(error)
+            hurries = not self.world.many and self.check.hurries_for(error)
+            adapts = self.engine.adapts_to(error) or hurries or self.splitter.halves_for(error)
         elif error.shared:
             has_other_terms, adapts = self.world.any(
                 isinstance(error.error, OtherTerms), self.engine.adapts_to(error.error)

@@ -7,6 +7,7 @@ __all__ = ['on_a_piece', 'trial', 'try_training_batch', 'try_single_sample', 'fi
 
 # %% ../../nbs/step/trial.ipynb #b6665442
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -27,7 +28,7 @@ from ..settings import Settings
 from .engine import Engine
 from .loss_check import checking_loss
 from .meters import Meters
-from .micro_batches import Splitter
+from .micro_batches import Splitter, is_out_of_memory
 from .model_cost import counted
 from .parallel import T
 from .spreading import Spreading
@@ -39,9 +40,12 @@ def on_a_piece(engine: Engine, splitter: Splitter, batch: Batch, work: Callable[
     "`work(data, size)` for the first piece of `batch`. A loss that cannot take so few samples gets them all."
     data, size = splitter.cut(batch, engine.move)[0]
     try:
-        return work(data, size)
+        with warnings.catch_warnings() if size == 1 else nullcontext():
+            if size == 1:
+                warnings.filterwarnings("ignore", ".*degrees of freedom")  # no step may ever give the loss so few
+            return work(data, size)
     except Exception as error:
-        if size < batch.of and not engine.in_lockstep and not isinstance(error, torch.OutOfMemoryError):
+        if size < batch.of and not engine.in_lockstep and not is_out_of_memory(error):
             with suppress(Exception):
                 with preserved():
                     whole = batch.feed.some(batch, slice(0, batch.of))

@@ -79,6 +79,7 @@ class Weighing:
         model = engine.model if engine.compiled is None else engine.compiled
         heard = partial(engine.parallel.summed, {})
         spreading = Spreading(model, size, splitter.size, self.seed, engine.device, self.world, self.norms.piece, heard)
+        spreading.trims = self.check.found.trims
         is_cut = splitter.way == SPREAD and (self.world.many or size > splitter.size)
         with spreading if is_cut else nullcontext():
             return run(data, size, True)

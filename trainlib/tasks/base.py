@@ -47,7 +47,7 @@ class Output:
         What they are compared with. None is the batch's last item, or a dict's `labels`.
     weight
         How many items, such as tokens, the loss is a mean of; for parts, a dict. Every average uses it.
-        None is the samples.
+        None is what the loss is seen to divide by, or else the samples.
     metrics
         More to record: a name to a mean, or to `(mean, count)`.
 
