@@ -12,7 +12,7 @@ demo: .venv/dev.stamp
 	@$(BIN)/python .ci/demo.py
 
 # The long tests, which mostly start processes, servers or kernels.
-SLOW := ^(clusters|combinations|differential|display|files|distributed|formats|gpu|gpu_at_random|launching|more_formats|s3|shards_remote|signals|split_norms|trackers|worker_failures)[.]
+SLOW := ^(clusters|combinations|differential|display|files|distributed|formats|gpu|gpu_at_random|launching|more_formats|s3|shards_remote|signals|split_processes|trackers|worker_failures)[.]
 
 test: .venv/test.stamp
 	@$(BIN)/python .ci/count_tests.py --skip_file_re '^[_.]|$(SLOW)'
@@ -39,7 +39,7 @@ reference: .venv/dev.stamp
 	$(BIN)/python nbs/tests/reference.py
 
 # About two hours in all. Pick some with BENCHMARKS=step. Four need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= fine_tune step calls footprint memory disk steering snapshot kills remote_kills scaling shards packing fashion gradient_health forecast spikes muon
+BENCHMARKS ?= fine_tune step calls footprint memory disk steering snapshot kills remote_kills scaling shards packing contrastive fashion gradient_health forecast spikes muon
 bench: .venv/bench.stamp .venv/test.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['T', 'Single', 'Host', 'Several', 'hides_parameters', 'Replicated', 'parameter_uses', 'blocks', 'units',
-           'check_can_shard', 'Sharded']
+           'check_can_shard', 'check_dtypes', 'Sharded']
 
 # %% ../../nbs/step/parallel.ipynb #33a6ea1a
 import copy
@@ -283,6 +283,19 @@ def check_can_shard(device: torch.device) -> None:
             'Upgrade torch, or pass strategy="ddp".'
         )
 
+# %% ../../nbs/step/parallel.ipynb #8061b950
+def check_dtypes(unit: nn.Module, names: Mapping[Tensor, str]) -> None:
+    "Refuse `unit` if FSDP cannot gather together those of its parameters that are not sharded yet."
+    takes_any_frozen = torch.__version__ >= "2.8"
+    held = [p for p in unit.parameters() if not is_sharded(p) and (p.requires_grad or not takes_any_frozen)]
+    if len(examples := {p.dtype: names[p] for p in reversed(held)}) > 1:
+        found = " and ".join(f"{name} is {dtype}" for dtype, name in examples.items())
+        upgrade = "" if len({p.dtype for p in held if p.requires_grad}) > 1 else "upgrade to torch 2.8 or later, "
+        raise ValueError(
+            f'strategy="fsdp" cannot gather weights of several dtypes together, but {found}. Give them one, as with '
+            f'model.bfloat16(), whose updates are still summed in fp32, {upgrade}or pass strategy="ddp".'
+        )
+
 # %% ../../nbs/step/parallel.ipynb #39a0a59a
 def _owned(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and is_view(value) else value
@@ -310,7 +323,9 @@ def _shard(host: Host, mesh: Any, half: torch.dtype | None) -> None:
     uses = parameter_uses(host)
     in_half = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False)
     found = [unit for block in blocks(host, uses) for unit in (units(block, uses) if half else [(block, False)])]
+    names = {p: name.partition(".")[2] for name, p in host.named_parameters()}
     for module, is_half in [*found, (host, False)]:
+        check_dtypes(module, names)
         module.register_forward_hook(_without_views)
         fully_shard(module, mesh=mesh, mp_policy=in_half if is_half else MixedPrecisionPolicy())
 
