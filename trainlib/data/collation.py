@@ -9,7 +9,7 @@ __all__ = ['Fields', 'fields_taken', 'Collator', 'padding_facts']
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Any
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from ..base.rng import preserved
+from ..base.row_noise import RowNoise
 from ..base.trees import leaves, map_leaves, map_tensors
 from ..base.weights import uncompiled
 from .batches import Batch, ByLength, Cut, Pieces, checksum, is_column
@@ -139,7 +140,7 @@ def _rows(data: Any) -> int | None:
     lengths = {array.size(0) if isinstance(array, Tensor) else len(array) for array in arrays}
     return lengths.pop() if len(lengths) == 1 else None
 
-# %% ../../nbs/data/collation.ipynb #246f699f
+# %% ../../nbs/data/collation.ipynb #af4db0d5
 def _dim_of_samples(fields: tuple[Any, ...], sizes: list[int]) -> int | None:
     shapes = [(len(field),) if is_column(field) else tuple(getattr(field, "shape", ())) for field in fields]
     return next((dim for dim in (0, 1) if all(s[dim : dim + 1] == (n,) for s, n in zip(shapes, sizes))), None)
@@ -158,7 +159,7 @@ def _cut_like(whole: Any, pieces: Pieces) -> Pieces | None:
 
     return Pieces([piece(slice(*span)) for span in pairwise([0, *accumulate(pieces.sizes)])], pieces.sizes)
 
-# %% ../../nbs/data/collation.ipynb #0932eae2
+# %% ../../nbs/data/collation.ipynb #6e5a8fc8
 class Collator:
     "Makes batches of the samples of the set `name`."
 
@@ -169,8 +170,9 @@ class Collator:
         fields: Fields | None = None,
         lengths: Callable[[Any], Any] = len,
         keeps_order: bool = False,
+        seed: int | None = None,
     ):
-        self.lengths = lengths
+        self.lengths, self.seed = lengths, seed  # which is for noise by the sample, if there is to be such
         self.keeps_order = keeps_order  # whether its rows must be told by sample, as for `predict`
         self.pads_alike = keeps_order  # until a batch cannot be cut by rows
         self.order_checks = 8 * keeps_order  # the pairs of samples that are still to be tried both ways round
@@ -201,7 +203,7 @@ class Collator:
         if self.pads_alike and order is None and len(cuts) > 2:
             with suppress(Exception):  # which the pieces raise again, if it matters
                 whole = self._collated(samples)
-        parts = self._parts(samples, cuts)
+        parts = self._parts(samples, cuts, indices)
         kept = [self._kept(some, data) for some, data in parts]
         pieces = Pieces([data for (_, data), k in zip(parts, kept) if any(k)], [sum(k) for k in kept if any(k)])
         if whole is not None and pieces.parts:
@@ -235,12 +237,13 @@ class Collator:
             add_note(error, f"The samples of {self.name} could not be stacked. {remedy}")
         raise error
 
-    def _parts(self, samples: list[Any], cuts: list[int]) -> list[tuple[list[Any], Any]]:
+    def _parts(self, samples: list[Any], cuts: list[int], indices: Any) -> list[tuple[list[Any], Any]]:
         "A piece that cannot be collated, as when all its samples are dropped, joins its neighbour."
         parts = []
         for i, (start, stop) in enumerate(pairwise(cuts)):
             try:
-                parts.append((samples[start:stop], self._collated(samples[start:stop])))
+                with self._noise(None if indices is None else indices[start:stop]):
+                    parts.append((samples[start:stop], self._collated(samples[start:stop])))
             except Exception:
                 if len(cuts) == 2:
                     raise
@@ -248,7 +251,10 @@ class Collator:
                 break
         else:
             return parts
-        return self._parts(samples, cuts)
+        return self._parts(samples, cuts, indices)
+
+    def _noise(self, indices: Any) -> Any:
+        return nullcontext() if self.seed is None or indices is None else RowNoise(self.seed, indices.tolist())
 
     def _kept(self, samples: list[Any], data: Any) -> list[bool]:
         "For each sample, whether it is in `data`."
