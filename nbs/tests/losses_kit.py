@@ -158,6 +158,12 @@ def folder(numbers=itertools.count()):  # noqa: B008
     return Path(sys.argv[1]) / f"loss-{next(numbers)}" if "RANK" in os.environ else tmp()
 
 
+def of_set(loss_of, data, loss_fn):
+    "The mean of the batches' losses by their samples. Cox's is a mean over events."
+    counts = [target[:, 2].sum() if loss_fn is cox else len(target) for _, target in data]
+    return sum(loss_of(batch) * count for batch, count in zip(data, counts)) / sum(counts)
+
+
 def is_whole(model, loss_fn=None, task=None, sizes=(11, 10, 5), **split):
     "Assert that the weights, each step's loss and the validation loss are those of a plain loop on whole batches."
     right, own_loss, data = copy.deepcopy(model), copy.deepcopy(loss_fn), batches(*sizes)
@@ -173,7 +179,7 @@ def is_whole(model, loss_fn=None, task=None, sizes=(11, 10, 5), **split):
         losses[-1].backward()
         optimizer.step()
     right.eval()
-    losses.append(sum(loss_of(batch) * len(batch[0]) for batch in data) / sum(sizes))
+    losses.append(of_set(loss_of, data, loss_fn))
     with silent():
         run = go(model, data, data, loss_fn=(loss_fn := copy.deepcopy(loss_fn)), task=task, **split)
     same(model.cpu(), right, 1e-5)
