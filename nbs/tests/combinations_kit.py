@@ -61,7 +61,6 @@ def check_resumes(seed, **options):
     path = tmp()
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        warnings.filterwarnings("ignore", ".*the BatchNorm .* takes its statistics from each piece")
         for i, stop in enumerate([*sorted(rng.sample(range(1, whole.step), 2)), None]):
             part = go(choice, path, Net(seed=i), stop_at=stop, **options | {"dl_workers": rng.choice([0, 0, 2])})
     same_run(part, whole)

@@ -211,7 +211,7 @@ class Masks(nn.Linear):
         return F.dropout(super().forward(torch.ones_like(x[:, :1])), 0.5, self.training)
 
 
-def replays_dropout(**split):
+def replays_dropout(atol=1e-6, **split):
     "Assert that the gradient goes through the masks that the loss saw, and that no two rows or calls share one."
 
     def loss_of(a, b):
@@ -226,7 +226,7 @@ def replays_dropout(**split):
     go(model, batches(11), task=task, **split)
     loss_of(*seen["masks"] * weight).backward()
     assert len(seen["masks"].flatten(0, 1).unique(dim=0)) == 22
-    same({"weight": model.weight.cpu().flatten()}, {"weight": 1 - SGD["lr"] * weight.grad}, 1e-6)
+    same({"weight": model.weight.cpu().flatten()}, {"weight": 1 - SGD["lr"] * weight.grad}, atol)
 
 
 def refuses_hidden_loss(**split):
