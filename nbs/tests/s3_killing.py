@@ -104,7 +104,6 @@ def forked(f):
         return pid
     try:
         warnings.simplefilter("error", UserWarning)
-        warnings.filterwarnings("ignore", "splitting a batch .* the BatchNorm")
         f()
         os._exit(0)
     except BaseException:
