@@ -74,7 +74,7 @@ def with_trainlib(batch, given, steps, after_step):
     options = dict(bs=given.pairs, micro_bs=given.piece, steps=steps, lr=LR, precision="fp32", device=given.device)
     options |= dict.fromkeys(["run_valid_every_iters", "chkpt_every_iters"], given.pairs * steps)
     with tempfile.TemporaryDirectory() as folder:
-        train(folder, model, rows, task=in_batch_negatives, callbacks=[After()], quiet=True, **options)
+        train(folder, model, rows, None, task=in_batch_negatives, callbacks=[After()], quiet=True, **options)
 
 
 def seconds(batch, given):
@@ -99,22 +99,23 @@ def seconds(batch, given):
 
 
 def activation_bytes(name, batch, given):
-    held, peaks = [], []
+    "In the third step: by then the optimizer's state and trainlib's snapshot buffers are all there."
+    found = []
 
     def note():
-        on_cpu = given.device == "cpu"
-        held.append(psutil.Process().memory_info().rss if on_cpu else torch.cuda.memory_allocated())
-        most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peaks.append(most if on_cpu else torch.cuda.max_memory_allocated())
+        if given.device == "cpu":
+            found.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - psutil.Process().memory_info().rss)
+        else:
+            found.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
 
     if name == "trainlib":
-        with_trainlib(batch, given, 2, note)
+        with_trainlib(batch, given, 3, note)
     else:
         step = by_hand(name, batch, given)
-        for _ in range(2):
+        for _ in range(3):
             step()
             note()
-    return peaks[1] - held[0]
+    return found[-1]
 
 
 def megabytes(name):
