@@ -7,6 +7,7 @@ __all__ = ['on_a_piece', 'trial', 'try_training_batch', 'try_single_sample', 'fi
 
 # %% ../../nbs/step/trial.ipynb #b6665442
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -39,7 +40,10 @@ def on_a_piece(engine: Engine, splitter: Splitter, batch: Batch, work: Callable[
     "`work(data, size)` for the first piece of `batch`. A loss that cannot take so few samples gets them all."
     data, size = splitter.cut(batch, engine.move)[0]
     try:
-        return work(data, size)
+        with warnings.catch_warnings():
+            if size < batch.of:  # a step takes a variance over all its samples
+                warnings.filterwarnings("ignore", ".*degrees of freedom")
+            return work(data, size)
     except Exception as error:
         if size < batch.of and not engine.in_lockstep and not isinstance(error, torch.OutOfMemoryError):
             with suppress(Exception):
