@@ -6,10 +6,12 @@
 __all__ = ['Scored', 'quietly', 'no_target', 'is_for_want_of_a_class', 'MetricFunction']
 
 # %% ../../nbs/step/metric_functions.ipynb #8ec0864c
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,12 +72,21 @@ def _may_lack_a_class(scored: Scored) -> bool:
     return len(target.unique()) < max(2, preds.shape[-1] if preds.ndim == 2 else 0)
 
 
+def _takes_target_first(f: Any) -> bool:
+    "As scikit-learn's own functions do, also through `partial` and `whole_set`."
+    while isinstance(f, partial | _WholeSet):
+        f = f.func
+    is_sklearns = str(getattr(f, "__module__", "")).startswith("sklearn.")
+    return is_sklearns and next(iter(inspect.signature(f).parameters), "") in ("y_true", "labels_true")
+
+
 class MetricFunction:
     "One of the user's functions, and what has been learnt of it."
 
     def __init__(self, name: str, f: Callable[[Any, Any], Any], device: torch.device):
         self.name, self.f, self.device = name, f, device
         self.is_ours = getattr(getattr(f, "func", f), "__module__", "") == "trainlib.metrics"
+        self.call = (lambda preds, target: f(target, preds)) if _takes_target_first(f) else f
         self.on_host = False  # whether it fails on the device, as scikit-learn's do
         self.waits = False  # whether it brings values from the device to the host
         self.per_item: dict[str, bool] = {}  # for several values, whether they are for samples or tokens
@@ -88,7 +99,7 @@ class MetricFunction:
         try:
             with _told(preds=preds, target=target, reading=scored.reading):
                 return named_values(
-                    self.name, self.f(preds, target) if self.is_ours else row_by_row(self.f, preds, target)
+                    self.name, self.f(preds, target) if self.is_ours else row_by_row(self.call, preds, target)
                 )
         except _Unclear as error:
             raise NotRecordable(f"the metric {self.name!r} cannot be computed: {error}") from None
