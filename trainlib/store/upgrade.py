@@ -85,8 +85,13 @@ def upgraded_identity(rules: int, stored: dict[str, Any], now: dict[str, Any]) -
 # %% ../../nbs/store/upgrade.ipynb #47c3220f
 def _stepper(stepper: dict[str, Any]) -> dict[str, Any]:
     lacking = {"more_optimizers": [], "peaks": [], "learnt": {}, "loss": {"shared": {}, "by rank": []}}
-    phases = {"phases": [each | {"way": {}} for each in stepper["phases"]]} if "phases" in stepper else {}
-    return lacking | stepper | phases | {"way": {}}
+    return lacking | stepper
+
+
+def _with_way(stepper: dict[str, Any]) -> dict[str, Any]:
+    "Before version 3 no way of splitting a step was stored, so it is chosen anew."
+    phases = {"phases": list(map(_with_way, stepper["phases"]))} if "phases" in stepper else {}
+    return {"way": {}} | stepper | phases
 
 
 def _meters(meters: dict[str, Any]) -> dict[str, Any]:
@@ -151,7 +156,7 @@ def upgraded_snapshot(state: dict[str, Any]) -> dict[str, Any]:
     "`state`, with today's keys."
     if "stepper" not in state:
         return state
-    state = state | {"feed": _feed(state["feed"])}
+    state = state | {"feed": _feed(state["feed"]), "stepper": _with_way(state["stepper"])}
     if "masters" not in (stepper := state["stepper"]):
         for optimizer in (stepper.get("optimizer"), *stepper.get("more_optimizers", ())):
             _mend_underflow(optimizer)
