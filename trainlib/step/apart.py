@@ -94,13 +94,12 @@ def _noise(model: nn.Module, dtype: torch.dtype | None) -> dict[str, Tensor]:
 
 # %% ../../nbs/step/apart.ipynb #f2d55b55
 def _ways(model: nn.Module, configs: list[Any], has_plain_call: bool) -> list[str]:
-    if configs:
-        names = ("sliding_window", "attention_chunk_size")
-        slides = any(getattr(config, name, None) for config in configs for name in names)
-        return ["positions"] if slides else ["positions", "added"]
-    if fields_taken(model).names.isdisjoint(["mask", "attention_mask"]):
+    names = fields_taken(model).names
+    if configs or names.isdisjoint(["mask", "attention_mask"]):
         return ["positions"]
-    return ["by head", "positions"] if has_plain_call else ["by head", "added", "square", "positions"]
+    if not has_plain_call:
+        return ["by head", "added", "square"]
+    return ["by head", "positions"] if "position_ids" in names else ["by head"]
 
 
 def _compared(run: Run, model: nn.Module, configs: list[Any], rows: Rows, tolerance: float) -> str | None:

@@ -401,9 +401,8 @@ class CompoundTokens(TokenTask):
 
     def _predict(self, model: Any, batch: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         result, laid_out = self._run(model, self._inputs(model, tokens := self._tokens(batch)))
-        return {name: laid_out(each) for name, each in self._by_feature(logits_in(result)).items()}, self._targets(
-            tokens
-        )
+        logits = self._by_feature(logits_in(result))
+        return {name: laid_out(each) for name, each in logits.items()}, self._targets(tokens)
 
     def __call__(self, model: Any, batch: Any) -> Output:
         logits, targets = self._predict(model, batch)
