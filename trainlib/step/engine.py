@@ -122,7 +122,7 @@ class Engine:
     def run(self, model: Any, data: Any, size: int) -> Output:
         "The task, at whatever precision is in force."
         with without_cache(self.configs) if self.configs else nullcontext():
-            if is_packed_rows(data) or is_flattened(data, size):
+            if is_packed_rows(data) or is_flattened(data, size, self.model):
                 if self.way is None:
                     with self.unchanged(weights=False):
                         self.way = choose_way(self._run, uncompiled(self.parallel.original), data)
@@ -169,7 +169,9 @@ class Engine:
                 output.target, output._field = data[key], key
             reading = watch.reading(output)
         self.note(target=key, reading=reading)
-        if not torch.is_grad_enabled() and any(isinstance(each, nn.TransformerEncoder) for each in self.model.modules()):
+        if not torch.is_grad_enabled() and any(
+            isinstance(each, nn.TransformerEncoder) for each in self.model.modules()
+        ):
             return self.infer(data, size)  # its fast path, which a watch turns off, gives other values for padding
         output._reading = output._reading._replace(**reading)
         return output

@@ -19,19 +19,22 @@ from ..base.trees import leaves, map_tensors
 from ..base.weights import uncompiled
 from ..data.collation import fields_taken
 from ..data.packing import SEQUENCE, is_packed_rows
-from .hugging_face import their_models
+from .hugging_face import label_shift, their_models
 
 # %% ../../nbs/tasks/boundaries.ipynb #06612b8f
 Rows = Mapping[str, Any]
 OFFSETS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")  # of a flattened row
 
 
-def is_flattened(batch: Any, size: int) -> bool:
-    if size < 2 or not isinstance(batch, Mapping) or "position_ids" not in batch:
+def is_flattened(batch: Any, size: int, model: Any) -> bool:
+    if not isinstance(batch, Mapping) or "position_ids" not in batch:
         return False
     names = {name for name, field in batch.items() if field is not None} - set(OFFSETS)
     shapes = [getattr(batch[name], "shape", ())[:-1] for name in names]
-    return names - {"labels"} == {"input_ids", "position_ids"} and set(shapes) == {(1,)}
+    if names - {"labels"} != {"input_ids", "position_ids"} or set(shapes) != {(1,)}:
+        return False
+    positions = batch["position_ids"][0]
+    return size > 1 or (label_shift(model) == 1 and positions.tolist() == list(range(len(positions))))
 
 
 def _starts(positions: Tensor) -> Tensor:
