@@ -26,7 +26,7 @@ import torch
 from torch import Tensor, nn
 
 from .as_given import Held
-from .attributes import ABSENT, is_closed, is_plain_tensor, is_users, part
+from .attributes import ABSENT, OF_MODULES, is_closed, is_plain_tensor, is_users, part
 from .digests import digest, last_part
 from .redaction import redacted
 from .weights import uncompiled
@@ -35,9 +35,8 @@ from .weights import uncompiled
 HOW = re.compile(
     r"(.*_)?(devices?|gpus?|dtype|workers|world_size|verbose|debug|quiet|checkpointing|compiled?)"
     r"|.*_version|local_rank|resume|stop_at|max_time|micro_bs|epochs|training|inplace|use_cache|inference_mode"
-    r"|generation_config|problem_type"  # transformers fills these in
+    r"|generation_config|problem_type|architectures|auto_mapping"  # transformers and peft fill these in
 )
-_LENT = frozenset(vars(nn.Module())) | {"_optimizer", "_encoding", "visual", "_compiled_call_impl"}
 _IN_SHAPES = frozenset({"in_features", "in_channels", "num_features"})  # and not yet known to a lazy layer
 _PLACE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?|.*([/\\]| at 0x).*", re.DOTALL)
 _MOST = 64  # items of a container
@@ -46,7 +45,7 @@ _MOST = 64  # items of a container
 def _text(name: str, text: str) -> Any:
     if name.endswith("name_or_path"):  # which pretrained model this is
         text = last_part(text).rpartition("/")[2]
-    if _PLACE.fullmatch(text):
+    if _PLACE.fullmatch(text) or (not text and name.endswith("name_or_path")):
         return ABSENT
     text = redacted({name: text})[name]
     return text if len(text) <= 24 else f"text {zlib.crc32(text.encode(errors='backslashreplace')):08x}"
@@ -101,6 +100,10 @@ def _class_name(value: Any) -> str:
     return value.original_name if isinstance(value, torch.jit.ScriptModule) else kind.__name__
 
 
+def _is_torchs_loss(value: Any) -> bool:
+    return type(value).__module__ == nn.MSELoss.__module__
+
+
 def _has_settings(kind: type) -> bool:
     is_ours = kind.__module__.startswith("trainlib.") and not is_closed(kind)
     is_config = is_dataclass(kind) or issubclass(kind, Namespace | SimpleNamespace) or kind.__name__.endswith("Config")
@@ -114,7 +117,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     found |= space if isinstance(space := part(value, "__dict__"), dict) else {}
     if "_name_or_path" in found:
         found["name_or_path"] = found["_name_or_path"]
-    hidden = _LENT if kinds else _LENT | _IN_SHAPES
+    hidden = OF_MODULES if kinds else OF_MODULES | _IN_SHAPES
     is_open = bool(kinds) or type(value).__module__.startswith("trainlib.tasks.padded")
     return {name: each for name, each in found.items() if name not in hidden and (is_open or name[:1] != "_")}
 
@@ -144,7 +147,7 @@ class PlainSettings(dict[str, Held]):
             self[name] = Held(plain, owner)
         elif isinstance(value, Tensor | np.ndarray):
             is_fixed = type(value) is np.ndarray or (is_plain_tensor(value) and not value.requires_grad)
-            if is_fixed and value.ndim <= 1 and (self.is_loss or isinstance(owner, nn.modules.loss._Loss)):
+            if is_fixed and value.ndim <= 1 and (self.is_loss or _is_torchs_loss(owner)):
                 self[name] = Held(digest(value), owner)
         elif type(value) in (list, set, frozenset, dict, OrderedDict) or isinstance(value, tuple):
             if depth and not is_users(type(value).__module__) or hasattr(value, "_fields"):
@@ -216,7 +219,7 @@ class PlainSettings(dict[str, Held]):
         self[name] = Held(_class_name(value) + f"({', '.join(layers)})" * bool(layers), owner)
         if not self._is_new(value, depth):
             return
-        if self.is_loss or isinstance(value, nn.modules.loss._Loss):
+        if self.is_loss or _is_torchs_loss(value):
             self._add_parts(name, dict(value._buffers.items()) if isinstance(value, nn.Module) else {}, value, depth)
         for key, layer in layers.items():
             self._add(name if key == "_orig_mod" else f"{name}.{key}", layer, value, depth)

@@ -28,7 +28,7 @@ from .batches import is_column
 from .buckets import Buckets
 from .datasets import OrderedDataset, is_stream, nested
 from .feed import in_memory
-from .rows import rows_of
+from .rows import is_own_stream, rows_of
 from .splits import differ_in, marks_of, spread
 from .tables import are_columns, is_frame
 from .workers import CAN_FORK, Workers, worker_count
@@ -117,7 +117,7 @@ def _loaded(data: Any, dataset: Any, workers: int | None) -> dict[str, str]:
 
 def _settings(stream: Any) -> dict[str, Held]:
     found = PlainSettings()
-    if is_users(type(stream).__module__):
+    if is_own_stream(stream):
         found.add("stream", stream, is_loss=False)
     return {name: each for name, each in found.items() if CODE not in name and name != "stream"}
 
