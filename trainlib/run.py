@@ -43,7 +43,7 @@ from .step.tracing import Finding
 from .store.append_only import Printed
 from .store.best import kept_best
 from .store.change_log import request
-from .store.export import write_pretrained, write_safetensors
+from .store.export import trained_names, write_pretrained, write_safetensors
 from .store.folder import ERROR_FILE, OUTPUT_FILE, STOP_FILE, is_run, is_written_here
 from .store.import_export import Weights, named_weights
 from .store.record import Record
@@ -399,7 +399,7 @@ class Run:
         weights, step = self._weights_for(model, name)
         path.mkdir(parents=True, exist_ok=True)
         if model is not None and hasattr(model, "save_pretrained"):
-            remark = write_pretrained(model, weights, path, {n for group in self._info.groups for n in group.names})
+            remark = write_pretrained(model, weights, path, trained_names(self._known, weights))
         else:
             write_safetensors(weights, path / "model.safetensors", encoding_metadata(self._info.encoding))
             remark = ""
