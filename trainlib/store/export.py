@@ -66,7 +66,7 @@ def _beyond_the_base(model: Any, weights: Mapping[str, Any], trained: set[str]) 
     if not parts or any(getattr(part, "is_quantized", False) for part in parts.values()):
         buffers = dict(model.named_buffers(remove_duplicate=False))
         return [name for name in names if name in buffers or (name in params and id(params[name]) in moved)]
-    stored = {}
+    stored: dict[str, Any] = {}
     for prefix, part in parts.items():
         if found := reloaded(part, part.name_or_path, dtype=part.dtype, local_files_only=True):
             stored |= {prefix + name: value for name, value in found[0].items()}
