@@ -9,7 +9,7 @@ __all__ = ['warn_of_skipped', 'OrderedDataset', 'has_index', 'is_stream', 'shuff
 # %% ../../nbs/data/datasets.ipynb #77156651
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -70,6 +70,10 @@ class OrderedDataset(Dataset):
     def _identity(self) -> str:
         "A digest of all that the order depends on. It is stored, and a resume must find it unchanged."
         raise NotImplementedError
+
+    def _lenient(self) -> AbstractContextManager[None]:
+        "For the block, the samples are those of a run that is not `strict`."
+        return nullcontext()
 
     def _batch(self, indices: np.ndarray) -> Any:
         "What `default_collate` makes of these samples, or None if they have to be loaded one by one."

@@ -22,7 +22,6 @@ from ..base.restoring import in_mode
 from ..base.rng import preserved
 from ..data.batches import Batch, outline
 from ..data.feed import Feed
-from ..data.fingerprints import batch_digests
 from ..data.inputs import open_feed
 from ..data.readers import Reading
 from ..errors import Interrupted, add_note, never
@@ -172,8 +171,6 @@ class Evaluator(Pass):
         for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
             if i == 0:
                 feed.check_shared(batch, self.world)
-            if i == 0 and limit:
-                feed.first_batch = batch_digests(batch.data, f"{self.world.size} {feed.most}")
             if not limit and meters.has_loss and check(batch) and i:
                 return False
             entries = self._entries(batch, i, feed, weighing, bool(limit))
