@@ -35,7 +35,7 @@ def _patiently(change: Callable[[], None]) -> None:
     change()
 
 
-def rename(old: Path, new: Path) -> None:
+def rename(old: str | Path, new: str | Path) -> None:
     "`os.replace`, which outlasts a refusal."
     _patiently(lambda: os.replace(old, new))
 
