@@ -40,9 +40,9 @@ def on_a_piece(engine: Engine, splitter: Splitter, batch: Batch, work: Callable[
     "`work(data, size)` for the first piece of `batch`. A loss that cannot take so few samples gets them all."
     data, size = splitter.cut(batch, engine.move)[0]
     try:
-        with warnings.catch_warnings() if size == 1 else nullcontext():
-            if size == 1:
-                warnings.filterwarnings("ignore", ".*degrees of freedom")  # no step may ever give the loss so few
+        with warnings.catch_warnings():
+            if size < batch.of:  # a step takes a variance over all its samples
+                warnings.filterwarnings("ignore", ".*degrees of freedom")
             return work(data, size)
     except Exception as error:
         if size < batch.of and not engine.in_lockstep and not is_out_of_memory(error):
