@@ -6,8 +6,9 @@
 __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'foreach_copy_', 'foreach_norm', 'is_view',
            'writes_to', 'BATCH_NORMS', 'INSTANCE_NORMS', 'next_node_number', 'INSTEAD_OF_CALL', 'fused_adamw_',
            'GLOBAL_PRE_HOOKS', 'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN',
-           'uncounted', 'unwatched', 'running_node_number', 'DataParallel', 'reads_found_inf', 'Counting', 'eager',
-           'as_worker', 'no_sigchld_handler', 'taken_apart']
+           'uncounted', 'unwatched', 'as_plain_tensors', 'without_storage', 'is_transformed', 'running_node_number',
+           'DataParallel', 'reads_found_inf', 'saving_hooks', 'Counting', 'eager', 'as_worker', 'no_sigchld_handler',
+           'taken_apart']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
 import sys
@@ -67,6 +68,20 @@ CPU_RNN = torch.ops.aten.mkldnn_rnn_layer
 CUDA_RNN = torch.ops.aten._cudnn_rnn
 uncounted = _disable_current_modes
 unwatched = torch._C.DisableTorchFunction
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+without_storage = torch.Tensor._make_wrapper_subclass
+is_transformed = torch._C._are_functorch_transforms_active
+
+
+def saving_hooks() -> Any:
+    "What packs the tensors that a backward pass needs, as a checkpoint does, or None. Before torch 2.8, a new object."
+    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("there are some"):
+            return None
+    except RuntimeError:
+        return object()
 
 
 class Counting(TorchDispatchMode):

@@ -40,6 +40,8 @@ def run_apart(run: Run, model: Any, rows: Rows, size: int, way: str) -> Output:
         output = run(model, unpacked.rows, size)
     finally:
         WAY.reset(before)
+    if getattr(output.preds, "is_meta", False):  # logits that were left out
+        return output
     if learnt_prompt(model) and getattr(output.preds, "ndim", 0) == 3:
         output.preds, output._reading = output.preds[:, -unpacked.shape[1] :], output._reading._replace(lead=0)
     if unpacked.is_by_token((output.preds, output.target)):

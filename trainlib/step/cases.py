@@ -92,7 +92,8 @@ def each_case(evaluator: Evaluator, feed: Feed, sampled: bool = False) -> Genera
             for i, (piece, size) in enumerate(splitter.cut(batch, engine.move)):
                 if size or engine.in_lockstep:
                     seed_all(derive(feed.loading.seed, "case", indices[i] if size else 0), engine.device)
-                    output = engine.fitting(splitter, engine.infer, piece, size)
+                    with engine.with_logits():
+                        output = engine.fitting(splitter, engine.infer, piece, size)
                 if size:
                     yield Case(indices[i], _key(feed, indices[i], piece) if sampled else None, piece, output)
 

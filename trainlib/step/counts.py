@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..base.trees import leaves
 from ..tasks.base import Output
+from ..tasks.deferred import hollow
 
 # %% ../../nbs/step/counts.ipynb #4cbdff73
 class Term(NamedTuple):
@@ -86,7 +87,8 @@ class Counting(TorchFunctionMode):
         if f in _READERS or (f is Tensor.__getitem__ and any(map(torch.is_tensor, leaves(args[1])))):
             self.selects = True
         if isinstance(result, Tensor) and not result.ndim:
-            self.calls.append((f, args, kwargs, result, result.clone()))
+            kept = tuple(map(hollow, args)), {name: hollow(value) for name, value in kwargs.items()}
+            self.calls.append((f, *kept, result, result.clone()))
         return result
 
     def terms(self, losses: dict[str, Tensor]) -> dict[str, list[Term]]:

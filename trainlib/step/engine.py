@@ -32,9 +32,11 @@ from .micro_batches import Splitter
 from .optimizers import Optimizers
 from .parallel import Replicated, Sharded, Single, T
 from .targets import LossWatch
-from ..tasks.base import Moment, Output, afterwards, choose_task, run_task, takes_state
+from ..tasks.base import Moment, Output, afterwards, choose_task, model_loss, run_task, takes_state
 from ..tasks.boundaries import is_flattened
+from ..tasks.deferred import deferring, heads_of, released
 from ..tasks.hugging_face import check_router_may_split, has_router_loss, their_models, without_cache
+from ..tasks.tokens import NextToken
 
 # %% ../../nbs/step/engine.ipynb #27039c26
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Engine:
         self.way: str | None = None  # in which packed rows are run, once one has come
         self.splits = False  # whether a batch may be run in pieces
         self.needs_loss = True  # or else predictions will do
+        self.defers = self.task is model_loss or isinstance(self.task, NextToken)  # whether logits may be left out
 
     @property
     def model(self) -> nn.Module:
@@ -93,6 +96,10 @@ class Engine:
     def configs(self) -> list[Any]:
         "Those of the Hugging Face models that a task may call. The model must have been spread."
         return [part.config for part in their_models(self.parallel.stateful())]
+
+    @cached_property
+    def heads(self) -> list[nn.Linear]:
+        return heads_of(self.model)
 
     def compile(self, undo: ExitStack) -> None:
         if not (how := self.settings.compile):
@@ -121,14 +128,16 @@ class Engine:
 
     def run(self, model: Any, data: Any, size: int) -> Output:
         "The task, at whatever precision is in force."
+        defers = self.defers and self.heads and self.needs_loss and model is not self.compiled
+        run = self._deferring if defers else self._run
         with without_cache(self.configs) if self.configs else nullcontext():
             if is_packed_rows(data) or is_flattened(data, size, self.model):
                 if self.way is None:
                     with self.unchanged(weights=False):
                         self.way = choose_way(self._run, uncompiled(self.parallel.original), data)
-                output = run_apart(self._run, model, data, size, self.way)
+                output = run_apart(run, model, data, size, self.way)
             else:
-                output = self._run(model, data, size)
+                output = run(model, data, size)
         if self.splits and self.needs_loss and has_router_loss(self.configs, output.metrics):
             check_router_may_split(self.model)
         return output
@@ -136,6 +145,23 @@ class Engine:
     def _run(self, model: Any, data: Any, size: int) -> Output:
         task = partial(self.task, state=self.now()) if self.takes_state else self.task
         return run_task(task, model, data, size, self.facts.target, self.needs_loss)
+
+    def _deferring(self, model: Any, data: Any, size: int) -> Output:
+        "As `_run`. Unless metrics need them, the predictions of a language model have only their shape."
+        with deferring(self.heads):
+            output = self._run(model, data, size)
+            output.preds = map_tensors(
+                partial(released, is_needed=bool(self.settings.training_metrics())), output.preds
+            )
+        return output
+
+    @contextmanager
+    def with_logits(self) -> Iterator[None]:
+        defers, self.defers = self.defers, False
+        try:
+            yield
+        finally:
+            self.defers = defers
 
     def output(self, data: Any, size: int, full: bool = False) -> Output:
         "The task's output on a piece of `size` samples. Several processes call it through `parallel`."
@@ -161,7 +187,7 @@ class Engine:
 
     def _watched(self, data: Any, size: int) -> Output:
         "The first output that metrics or `predict` get, whose loss shows how to read it."
-        with LossWatch() as watch:
+        with LossWatch() as watch, self.with_logits():
             output = self.parallel.inference(lambda: self.output(data, size))
         with torch.no_grad():
             is_open = output._field is not None or output._fields

@@ -22,6 +22,7 @@ from ..data.batches import Batch
 from ..data.feed import IndexedFeed, in_memory, unwrapped
 from ..data.samplers import SamplerOrder
 from ..tasks.base import ELEMENTWISE, LossError, fields_of
+from ..tasks.deferred import Deferred
 from ..tasks.labels import CLASSIFYING, range_mistake, shape_mistake
 from ..tasks.pairing import are_same_rows
 
@@ -88,8 +89,9 @@ class _LossCheck(TorchFunctionMode):
                     _check_rows(a, b)
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling() and len(args) > 1 and is_plain(args[0]) and is_plain(args[1]):
-            self._check(f, args[0], args[1], kwargs or {})
+        if not torch.compiler.is_compiling() and len(args) > 1 and is_plain(args[1]):
+            if is_plain(args[0]) or (f in CLASSIFYING and isinstance(args[0], Deferred)):
+                self._check(f, args[0], args[1], kwargs or {})
         return f(*args, **(kwargs or {}))
 
 

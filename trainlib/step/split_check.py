@@ -38,6 +38,7 @@ from .engine import Engine
 from .micro_batches import APART, ROWS, SPREAD, WHOLE, Splitter, is_out_of_memory
 from .spreading import Spreading
 from ..tasks.base import LossError, Output, afterwards, model_loss
+from ..tasks.deferred import hollow
 
 # %% ../../nbs/step/split_check.ipynb #382f340e
 _NOISE = {torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_, Tensor.uniform_}
@@ -162,7 +163,10 @@ class Prober:
         def run() -> Output:
             return engine.run(engine.model, data, some.size) if self.in_fp32 else engine.infer(data, some.size)
 
-        with self._setting(), nn.Module.register_forward_hook(engine.model, lambda *call: results.append(call[2])):
+        def note(module: nn.Module, args: Any, result: Any) -> None:
+            results.extend(map(hollow, leaves(result)))
+
+        with self._setting(), nn.Module.register_forward_hook(engine.model, note):
             seed_all(0, engine.device)
             untouched = _next_draws(engine.device)
             seed_all(0, engine.device)

@@ -31,6 +31,8 @@ from ..data.packing import SCORED
 from ..settings import amount
 from .base import LossError, Output, Reading
 from .boundaries import OFFSETS, WAY, Unpacked, boundary_keywords, has_boundaries, labels_within
+from .chunks import in_chunks
+from .deferred import Deferred
 from .hugging_face import learnt_prompt, router_loss
 
 # %% ../../nbs/tasks/tokens.ipynb #b396c84a
@@ -179,7 +181,7 @@ class TokenTask:
     def _losses(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         "Each token's loss, smoothed and not. It is 0 where the target is `IGNORED`."
         log_p = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-        plain = F.nll_loss(log_p.flatten(0, 1), target.flatten(), reduction="none").view_as(target)
+        plain = F.nll_loss(log_p.flatten(0, -2), target.flatten(), reduction="none").view_as(target)
         if not self.label_smoothing:
             return plain, plain
         return plain.lerp(torch.where(target != IGNORED, -log_p.mean(-1), 0), self.label_smoothing), plain
@@ -305,13 +307,25 @@ class NextToken(TokenTask):
         logits, target = laid_out(logits_in(result)), _targets(labels_within(batch), None, self.pad)
         return unpacked.packed(logits) if unpacked else logits, target, router_loss(model, result)
 
-    def __call__(self, model: Any, batch: Any) -> Output:
-        logits, target, balance = self._predict(model, batch)
-        (losses, plain), real = self._losses(logits, target), target != IGNORED
-        loss, count = _mean(losses, real)
+    def _scores(self, logits: Tensor, target: Tensor) -> list[Tensor]:
+        "Each token's loss, smoothed and not, and whether its target is the likeliest, or one of the five that are."
         with torch.no_grad():
             right = logits.argmax(-1) == target
             near = right | (logits.topk(min(5, logits.shape[-1]), sorted=False).indices == target[..., None]).any(-1)
+        return [*self._losses(logits, target), right, near]
+
+    def __call__(self, model: Any, batch: Any) -> Output:
+        logits, target, balance = self._predict(model, batch)
+        count = (real := target != IGNORED).sum()
+        if isinstance(logits, Deferred) and logits.formula and logits.can_wait():
+            ignored = None if isinstance(batch, Tensor) and self.pad is None else IGNORED
+            total, scores = in_chunks(logits.formula, logits.shape[-1], target.flatten(), self._scores, ignored)
+            losses, plain, right, near = (each.view_as(target) for each in scores)
+        else:
+            losses, plain, right, near = self._scores(logits, target)
+            total = torch.where(real, losses, 0).sum()
+        loss = total / count.clamp(min=1)
+        with torch.no_grad():
             metrics = {"acc": _mean(right, real), "top5": _mean(near, real), "_nll": _mean(plain, real)}
             for name, ids in self.groups.items():
                 inside = _among(target, ids, logits)
