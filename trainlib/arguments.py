@@ -16,7 +16,8 @@ model
 train
     A dataset, a `DataLoader`, a stream or `(X, y)`.
 val
-    The same, or a dict of named sets. With None there is no best, and "best" means the last weights.
+    The same, a dict of named sets, or a share of `train` to hold out, such as 0.1. With None there is
+    no best, and "best" means the last weights.
 loss_fn
     Called as `loss_fn(model(*batch[:-1]), batch[-1])`. With None, `model(*batch)` returns
     `(predictions, loss)`. Shapes (n, 1) and (n,) are paired row by row.
@@ -60,8 +61,8 @@ maximize
     Whether more of `monitor` is better. None knows for a loss, an accuracy and the metrics of trainlib
     and torchmetrics, and refuses any other.
 run_valid_every_iters
-    Samples between validations. None is 20 a run, or one an epoch if that is more. "auto" spends
-    about a tenth of the work on them. The last step always has one.
+    Samples between validations, or "epoch", "2 epochs" or "200 steps". "auto" spends about a tenth of
+    the work on them, and None adds up to 20 a run where they are cheap. The last step always has one.
 callbacks
     `Callback` objects, such as `[EarlyStopping(), EMA()]`.
 
@@ -147,7 +148,8 @@ note
 config
     Your own settings, for `compare` and the trackers: a dict, a dataclass or a namespace.
 chkpt_every_iters
-    Samples between numbered weight files. None is `table_row_every_iters`, or else 5 a run.
+    Samples between numbered weight files, or "epoch" or "200 steps". None is `table_row_every_iters`,
+    or else up to 5 a run.
 keep
     The most numbered files, and past snapshots. None keeps every file, and the first snapshot with
     up to 8 more that fit in 256 MB.

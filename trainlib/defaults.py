@@ -107,8 +107,8 @@ _OTHER_NAMES = {  # what other trainers call an argument
 }
 _DIFFERENCES = {
     "micro_bs": " bs is the whole step, which runs in pieces of micro_bs: 4 batches of 8 are bs=32, micro_bs=8.",
-    "run_valid_every_iters": " It counts samples.",
-    "chkpt_every_iters": " It counts samples.",
+    "run_valid_every_iters": ' It counts samples, or takes "epoch" or "200 steps".',
+    "chkpt_every_iters": ' It counts samples, or takes "epoch" or "200 steps".',
     "table_row_every_iters": " It counts samples.",
 }
 
@@ -137,7 +137,7 @@ def with_defaults(f: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(f)
     def filled(*args: P.args, **kwargs: P.kwargs) -> T:
-        if names[0] == "checkpoint_path" and args:  # or Python would only say that val is missing
+        if names[0] == "checkpoint_path" and args:  # or Python would only say that train is missing
             check_folder(args[0])
         refuse_unknown(f.__name__, () if open_ended else kwargs, names)
         try:

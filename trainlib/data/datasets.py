@@ -59,6 +59,14 @@ class OrderedDataset(Dataset):
         "The order to train in."
         raise NotImplementedError
 
+    def _order_of(self, rows: np.ndarray, seed: int, bs: int) -> Order:
+        "The order to train in on some `rows` alone, as places among those."
+        return Order(len(rows), seed, bs)
+
+    def _to_hold_out(self, count: int) -> np.ndarray:
+        "The rows to choose `count` validation samples from."
+        return np.arange(len(self))
+
     def _key(self, i: int) -> str:
         "What a crash bundle calls sample `i`."
         raise NotImplementedError

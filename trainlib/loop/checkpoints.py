@@ -30,7 +30,6 @@ from ..data.plan import CHECKPOINTS, Plan
 from .history import History, Progress
 from .prepare import Parts
 from .recovery import Recovery
-from ..settings import CallOptions
 from ..store.record import STEP
 from ..store.run_info import Best, RunInfo, scaled
 from ..store.snapshots import Snapshots, disk_needed
@@ -208,10 +207,10 @@ class Checkpoints:
 PICTURES = 10**6  # and the small files
 
 
-def _numbered(plan: Plan, options: CallOptions, lengths: list[int]) -> int:
+def _numbered(plan: Plan, lengths: list[int]) -> int:
     "By default each of a run's `lengths` spreads its own files over the whole, of which an extension writes a part."
-    if every := options.chkpt_every_iters or options.table_row_every_iters:
-        return min(plan.total, math.ceil(plan.samples(plan.total) / every))
+    if plan.saving:
+        return plan.times(plan.saving)
     ends = sorted({0, plan.total, *(length for length in lengths if length < plan.total)})
     return min(plan.total, sum(math.ceil(CHECKPOINTS * (end - start) / end) for start, end in pairwise(ends)))
 
@@ -224,7 +223,7 @@ def disk_bytes(parts: Parts, sizes: dict[str, Any], lengths: list[int], averages
     moments = 2 * sizes["gradient_bytes"] if sizes["optimizer_bytes"] is None else sizes["optimizer_bytes"]
     first = whole - frozen + averages * 4 * sizes["trainable"]
     kept = whole - frozen if options.save == "trainable" else whole
-    files = disk_needed(kept, first + moments, first, frozen, _numbered(plan, options, lengths), options.keep)
+    files = disk_needed(kept, first + moments, first, frozen, _numbered(plan, lengths), options.keep)
     return PICTURES + STEP.itemsize * plan.total + files + averages * kept
 
 

@@ -25,6 +25,7 @@ from torch.utils.data import default_collate
 
 from ..base.docstrings import completed
 from ..base.frontend import Progress
+from ..base.rng import derive, permutation
 from ..base.urls import is_pipe, local_path, shown, url_of
 from ..data.datasets import OrderedDataset
 from ..errors import SampleError, ShardError
@@ -353,8 +354,18 @@ class Shards(OrderedDataset):
         return len(indices) > 0 and 0 <= indices.min() <= indices.max() < len(self)
 
     def _order(self, seed: int, bs: int) -> ShardOrder:
+        return self._order_of(None, seed, bs)
+
+    def _order_of(self, rows: np.ndarray | None, seed: int, bs: int) -> ShardOrder:
         in_place = all(self._store.local) and all(s.url.lower().endswith(".tar") for s in self._store.shards)
-        return ShardOrder(self.counts, seed, bs, self._window, None if in_place else self._store)
+        counts = self.counts if rows is None else np.diff(rows.searchsorted(self._numbering.array))
+        return ShardOrder(counts, seed, bs, self._window, None if in_place else self._store)
+
+    def _to_hold_out(self, count: int) -> np.ndarray:
+        "Those of 32 shards, or of as many as it takes, so that a validation need not fetch them all."
+        shards, bounds = permutation(len(self.counts), derive("held out")), self._numbering.array
+        enough = int(np.diff(bounds)[shards].cumsum().searchsorted(count)) + 1
+        return np.concatenate([np.arange(bounds[s], bounds[s + 1]) for s in sorted(shards[: max(enough, 32)])])
 
     def _key(self, i: int) -> str:
         s, j = self._numbering.locate(i)

@@ -18,6 +18,7 @@ from .change_log import Changes
 # %% ../../nbs/store/upgrade.ipynb #c5e1aefb
 _LACKING_IN_INFO: dict[tuple[str, ...], Any] = {
     ("summary", "reading"): {"follows_loader": False, "kept_block": 8, "strict": False, "common_noise": False},
+    ("summary", "cheap_validations"): None,
     ("trains_loss",): False,
 }
 _LACKING_IN_SNAPSHOT: dict[tuple[str, ...], Any] = {

@@ -97,11 +97,10 @@ def _expected_shares(record: Record) -> dict[str, float]:
 def time_advice(record: Record) -> list[str]:
     "A sentence for each."
     lines, info, share = [_loading(record)], record.info, _expected_shares(record)
-    every = info.settings.get("run_valid_every_iters")
-    less_often = "raise run_valid_every_iters" if every else 'pass run_valid_every_iters="auto"'
-    if every == "auto" or (not every and info.summary.get("validations", info.epochs + 1) <= info.epochs):
-        less_often = f"pass run_valid_every_iters={max(info.total_samples // 4, 1)}, say"
-    if share["validation"] > TOO_MUCH and info.summary.get("validations") != 1:
+    less_often = f'pass run_valid_every_iters="{max(info.total_steps // 2, 1)} steps", say'
+    if info.settings.get("run_valid_every_iters") not in (None, "auto"):
+        less_often = "raise run_valid_every_iters"
+    if share["validation"] > TOO_MUCH and info.summary.get("validations", 3) > 2:
         lines.append(f"Validation takes {share['validation']:.0%} of this run: {less_often}, or use fewer samples.")
     if share["checkpoint"] > TOO_MUCH:
         if info.summary["frozen"] > info.summary["trainable"] and info.settings.get("save") == "all":
