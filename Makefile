@@ -39,7 +39,7 @@ reference: .venv/dev.stamp
 	$(BIN)/python nbs/tests/reference.py
 
 # About two hours in all. Pick some with BENCHMARKS=step. Four need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= fine_tune step calls footprint memory disk steering snapshot kills remote_kills scaling shards packing contrastive fashion gradient_health forecast spikes muon
+BENCHMARKS ?= fine_tune lora step calls footprint memory disk steering snapshot kills remote_kills scaling shards packing contrastive fashion gradient_health forecast spikes muon
 bench: .venv/bench.stamp .venv/test.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 

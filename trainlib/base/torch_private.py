@@ -6,9 +6,9 @@
 __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'foreach_copy_', 'foreach_norm', 'is_view',
            'writes_to', 'BATCH_NORMS', 'INSTANCE_NORMS', 'next_node_number', 'INSTEAD_OF_CALL', 'fused_adamw_',
            'GLOBAL_PRE_HOOKS', 'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN',
-           'uncounted', 'unwatched', 'as_plain_tensors', 'without_storage', 'is_transformed', 'running_node_number',
-           'DataParallel', 'reads_found_inf', 'saving_hooks', 'Counting', 'eager', 'as_worker', 'no_sigchld_handler',
-           'taken_apart']
+           'uncounted', 'unwatched', 'as_plain_tensors', 'without_storage', 'never_compiled', 'is_transformed',
+           'running_node_number', 'DataParallel', 'reads_found_inf', 'saving_hooks', 'Counting', 'eager', 'as_worker',
+           'no_sigchld_handler', 'taken_apart']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
 import sys
@@ -70,6 +70,7 @@ uncounted = _disable_current_modes
 unwatched = torch._C.DisableTorchFunction
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 without_storage = torch.Tensor._make_wrapper_subclass
+never_compiled = torch._disable_dynamo  # which imports the compiler when it is called
 is_transformed = torch._C._are_functorch_transforms_active
 
 

@@ -240,6 +240,9 @@ class Engine:
             self.note(wide_probabilities=True)
         elif "require grad" in text:
             self.note(differentiates=True)
+        elif "Deferred" in text and self.defers:  # a function that is compiled with `fullgraph` takes no stand-in
+            self.defers = False
+            return True
         return self.facts != before
 
     def fitting(self, splitter: Splitter, work: Callable[..., T], *args: Any) -> T:

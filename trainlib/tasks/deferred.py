@@ -8,6 +8,7 @@ __all__ = ['FEWEST_CLASSES', 'heads_of', 'Deferred', 'hollow', 'Block', 'deferri
 # %% ../../nbs/tasks/deferred.ipynb #72525d05
 import inspect
 import math
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base.torch_private import as_plain_tensors, is_transformed, saving_hooks, without_storage, writes_to
+from trainlib.base.torch_private import (
+    as_plain_tensors,
+    is_transformed,
+    never_compiled,
+    saving_hooks,
+    without_storage,
+    writes_to,
+)
 from ..base.trees import leaves, map_tensors
 from .chunks import Formula, cross_entropy
 
@@ -140,15 +148,7 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_function__(cls, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with as_plain_tensors():
-            if f in _FACTS and args[0].value is None:
-                return f(*args, **kwargs)
-            logits = next(each for each in leaves([args, kwargs]) if isinstance(each, Deferred))
-            if args and logits.can_wait() and (result := _extended(f, args, kwargs, logits)) is not None:
-                return result
-            only_looks = f in _FACTS or f is Tensor.detach or (logits.requires_grad and not torch.is_grad_enabled())
-            return logits.block.on_whole(f, args, kwargs, only_looks)
+        return (_apply_uncompiled if "torch._dynamo" in sys.modules else _apply)(f, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -161,6 +161,20 @@ class Deferred(Tensor):
         with as_plain_tensors():
             args, kwargs = map_tensors(value, (args, kwargs or {}))
             return f(*args, **kwargs)
+
+
+def _apply(f: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with as_plain_tensors():
+        if f in _FACTS and args[0].value is None:
+            return f(*args, **kwargs)
+        logits = next(each for each in leaves([args, kwargs]) if isinstance(each, Deferred))
+        if args and logits.can_wait() and (result := _extended(f, args, kwargs, logits)) is not None:
+            return result
+        only_looks = f in _FACTS or f is Tensor.detach or (logits.requires_grad and not torch.is_grad_enabled())
+        return logits.block.on_whole(f, args, kwargs, only_looks)
+
+
+_apply_uncompiled = never_compiled(_apply)
 
 
 class _StandIn(torch.autograd.Function):
