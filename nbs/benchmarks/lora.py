@@ -28,12 +28,13 @@ def exchanges(tokenizer, n):
     pattern = re.compile(r"^\*\*.+\*\* *\n((?:.+\n)+)", re.MULTILINE)
     pairs = [pair for file in files for pair in pairwise(pattern.findall(file.read_text("utf-8")))]
     found = []
-    for said, answer in random.Random(0).sample(pairs, n):
+    for said, answer in random.Random(0).sample(pairs, 2 * n):
         chat = [{"role": "user", "content": said.strip()}, {"role": "assistant", "content": answer.strip()}]
         prompt = len(tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"])
         ids = tokenizer.apply_chat_template(chat)["input_ids"]
-        found.append({"input_ids": ids[:LONGEST], "labels": ([-100] * prompt + ids[prompt:])[:LONGEST]})
-    return found
+        if prompt < LONGEST:  # or else TRL would drop it
+            found.append({"input_ids": ids[:LONGEST], "labels": ([-100] * prompt + ids[prompt:])[:LONGEST]})
+    return found[:n]
 
 
 def trainlib(folder, model, data, tokenizer):
