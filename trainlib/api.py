@@ -118,7 +118,7 @@ def train(
     devices: int = Settings.devices,
     strategy: str = Settings.strategy,
     background: bool = False,
-    save: str = Settings.save,
+    save: str | None = Settings.save,
     keep: int | None = None,
     fork_from: PastStep | Run | None = None,
     skip: Iterable[int] = (),

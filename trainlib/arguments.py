@@ -152,7 +152,8 @@ keep
     The most numbered files, and past snapshots. None keeps every file, and the first snapshot with
     up to 8 more that fit in 256 MB.
 save
-    "trainable" leaves frozen weights out of the weight files.
+    "trainable" leaves frozen weights out of the weight files, and "all" does not. None is
+    "trainable" if most weights are frozen. `run.load` gives the whole model either way.
 quiet
     No display. Skips, rollbacks and stops still go to standard error.
 table_row_every_iters

@@ -260,7 +260,7 @@ class CallOptions:
     max_time: Any = None  # in seconds, once checked
     on_stop: str = "raise"
     chkpt_every_iters: int | None = None
-    save: str = "all"
+    save: str | None = None
     keep: int | None = None
     note: str = ""
     config: Mapping[str, Any] | None = None
@@ -274,7 +274,7 @@ class CallOptions:
         _check_flags(self, "check_split", "quiet")
         _check_functions(self, "visual_class")
         one_of("on_stop", self.on_stop, ("return", "raise"))
-        one_of("save", self.save, ("all", "trainable"))
+        one_of("save", self.save, (None, "all", "trainable"))
         _put(
             self,
             max_time=None if self.max_time is None else seconds("max_time", self.max_time),

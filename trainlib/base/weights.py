@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['uncompiled', 'own_name', 'own_state', 'shapes', 'is_sharded', 'local', 'placed_like', 'load_own_state', 'is_dense',
-           'same_bits', 'not_finite', 'adapter_facts', 'check_adapters']
+           'same_bits', 'once_each', 'digests', 'not_finite', 'adapter_facts', 'check_adapters']
 
 # %% ../../nbs/base/weights.ipynb #5d4cfd20
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 # %% ../../nbs/base/weights.ipynb #c78db092
@@ -93,6 +94,22 @@ def same_bits(a: Any, b: Any) -> bool:
         return False
     a, b = _words(a), _words(b)
     return torch.equal(a, b) if a.dtype == b.dtype else torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+# %% ../../nbs/base/weights.ipynb #8905cfe0
+def once_each(f: Callable[[Tensor], Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    "`f` of each tensor, where the names of one tensor share a result."
+    places = {name: (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for name, t in tensors.items()}
+    results = {place: f(tensors[name]) for place, name in {place: name for name, place in places.items()}.items()}
+    return {name: results[place] for name, place in places.items()}
+
+
+def _digest(tensor: Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(_words(tensor).numpy().data) + f"{tensor.dtype}{tuple(tensor.shape)}".encode()
+
+
+def digests(state: Mapping[str, Any]) -> dict[str, bytes]:
+    "Of this process's part of each plain tensor."
+    return once_each(_digest, {name: local(value) for name, value in state.items() if is_dense(local(value))})
 
 # %% ../../nbs/base/weights.ipynb #d0820c8e
 def not_finite(model: nn.Module) -> set[str]:

@@ -27,7 +27,7 @@ from ..data.feed import Feed
 from ..errors import ResumeError, RunError
 from .call import Call, draw_seed, first_info
 from .callback import overrides
-from .checkpoints import disk_bytes, warn_of_full_disk
+from .checkpoints import default_save, disk_bytes, warn_of_full_disk
 from .finding import new_run_notice, runs_to_try
 from .given import ADDRESS, WEIGHTS, Differences, check_same_sets, differences_from
 from .identity import changes_notice, check_continues, groups_of, identity
@@ -106,6 +106,7 @@ class Target:
         changes.become(self.world.from_main(list(changes.refresh())))
         if not self.origin:
             self.call, self.called_with = going_on(self.call, old, changes)
+            self.call = replace(self.call, settings=self.call.settings.with_values({"save": old.settings["save"]}))
         given = self.call.settings
         as_begun = {
             name: value for name, value in old.left_out.items() if getattr(given, name) in (None, old.settings[name])
@@ -278,6 +279,8 @@ def _set_up_for(
     target = Target(call, world, path)
     engine = Engine(undo, call.model, target.settings, world, target.old.precision if target.old else "")
     parts = Parts(undo, engine, call.train, call.val, target.resumes, stopping, length=target.length, old=target.old)
+    save = default_save(engine.model, parts.stepper.params)
+    parts.settings = engine.settings = parts.settings.with_values({"save": save})
     description = target.describe(parts)
     target.check(RunInfo(**description))
     return target, parts, description

@@ -193,8 +193,11 @@ def read_source(path: Path) -> Mapping[str, Any]:
     if not file.is_file():
         raise FileNotFoundError(f"init_from={files.shown(path)!r} is neither a weights file nor a run.")
     if read_label(file).get("frozen"):
-        with suppress(FrozenMissing):  # out of its run it is a part of the model, like any other
+        try:
             return load_weights(file)
+        except FrozenMissing:  # out of its run it is a part of the model, like any other
+            if is_run(file.parent):
+                raise
     if lost := [shard.name for shard in shards_of(file) if not shard.is_file()]:
         raise FileNotFoundError(f"init_from={files.shown(path)!r} lacks its shard {lost[0]}. Copy the whole folder.")
     return {name: value for shard in shards_of(file) for name, value in read_weights(shard).items()}

@@ -187,9 +187,8 @@ def summary_lines(info: RunInfo) -> list[str]:
     size = f"about {info.total_samples / info.total_steps:,.0f}" if s.get("uneven") else f"{info.settings['bs']:,}"
     lines.append(f"{length} of {size} samples, on {where} in {info.precision}")
     if "disk_bytes" in s:
-        can_shrink = s["frozen"] > s["trainable"] and info.settings.get("save") != "trainable"
-        hint = '. Most weights are frozen, so save="trainable" would take less' * can_shrink
-        lines[-1] += f". Disk: up to {scaled(s['disk_bytes'], 'B')}{hint}"
+        once = ", with the frozen weights stored once" * bool(s["frozen"] and info.settings.get("save") == "trainable")
+        lines[-1] += f". Disk: up to {scaled(s['disk_bytes'], 'B')}{once}"
     if info.parent:
         lines.append(
             f"A fork of {PurePath(info.parent['path']).name} after step {info.parent['step']:,}. "

@@ -209,21 +209,24 @@ class Snapshots:
             if wait_for_shards:
                 self.writer.submit(wait_for_shards)
             return
-        self.stage.ready = list(self.frozen.kept.values())
         staged = self.stage({"state": state, "weights": weights}, part=state is None)
         self.record.flush()
         info = self.record.info
         best = info.best if "best.pt" in weights else self.best
         label = {"step": self.record.step, "rewinds": info.rewinds}
+        labels = {
+            name: label | ({"frozen": self.frozen.name} if self.frozen.same - tensors.keys() else {})
+            for name, tensors in weights.items()
+        }
         self.prepared |= state is not None and state["step"] > 0
         text = replace(info, best=best, saved_step=state["step"] if state else info.saved_step).text()
 
         def job() -> None:
             self.record.sync()
-            self.frozen.write(self.writer)
+            self.frozen.sync()
             for name, tensors in staged["weights"].items():
                 is_best = name == "best.pt" and best is not None
-                self._write_weights(self.run / name, tensors, label | ({"best": vars(best)} if is_best else {}))
+                self._write_weights(self.run / name, tensors, labels[name] | ({"best": vars(best)} if is_best else {}))
                 if is_best:
                     self.best = best
             if wait_for_shards:
@@ -240,8 +243,6 @@ class Snapshots:
         self.writer.submit(job)
 
     def _write_weights(self, path: Path, tensors: dict[str, Any], label: dict[str, Any]) -> None:
-        if self.frozen.kept.keys() - tensors.keys():
-            label = label | {"frozen": self.frozen.name}
         if not share_with_equal(path, tensors, label, dict.fromkeys([*self.recent, self.run / "best.pt"])):
             self.writer.save(tensors, path, label)
         self.recent.append(path)
@@ -319,7 +320,6 @@ class Snapshots:
     def close(self) -> None:
         self.writer.cancel()
         self.stage, self.unfinished = Stage(), None
-        self.frozen.kept = self.frozen.unwritten = {}
         if self.group is not None:
             retire(self.group)
 

@@ -32,8 +32,8 @@ _ARRAY = "__ndarray__"
 class _Copier:
     "Makes one copy. It takes its buffers from `spare` where it can, and lists those that it used in `buffers`."
 
-    def __init__(self, spare: dict[Any, list[Tensor]], unknown: Callable[[Any], Any] | None, ready: set[int]):
-        self.spare, self.unknown, self.ready = spare, unknown, ready
+    def __init__(self, spare: dict[Any, list[Tensor]], unknown: Callable[[Any], Any] | None):
+        self.spare, self.unknown = spare, unknown
         self.buffers: dict[Any, list[Tensor]] = defaultdict(list)
         self.copies: dict[Any, Tensor] = {}
 
@@ -45,7 +45,7 @@ class _Copier:
         return {self.tree(key): part for key, part in new.items()} if isinstance(new, dict) else new
 
     def leaf(self, value: Any) -> Any:
-        if type(value) in _PLAIN or id(value) in self.ready:
+        if type(value) in _PLAIN:
             return value
         if isinstance(value, Tensor):
             return self.tensor(value.detach())
@@ -78,7 +78,6 @@ class Stage:
 
     def __init__(self) -> None:
         self.buffers: dict[Any, list[Tensor]] = {}
-        self.ready: list[Tensor] = []  # copies that never change, and are taken as they are
 
     def reserve(self, tensors: list[Tensor]) -> None:
         "Make buffers for `tensors` ahead of time. New memory costs several times what the copy does."
@@ -88,7 +87,7 @@ class Stage:
 
     def __call__(self, tree: Any, unknown: Callable[[Any], Any] | None = None, part: bool = False) -> Any:
         "`unknown` converts a value that cannot be stored, which otherwise raises. A `part` frees no unused buffers."
-        copier = _Copier({kind: spare[:] for kind, spare in self.buffers.items()}, unknown, set(map(id, self.ready)))
+        copier = _Copier({kind: spare[:] for kind, spare in self.buffers.items()}, unknown)
         if not part:
             self.buffers = copier.buffers
         try:

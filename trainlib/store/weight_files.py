@@ -23,10 +23,10 @@ from torch import Tensor
 
 from ..base import files
 from ..base.distributed import World
-from ..base.weights import is_dense, local, placed_like, same_bits
+from ..base.weights import digests, once_each, placed_like, same_bits
 from ..errors import RunError
 from .folder import folder_at
-from .staging import LABEL_MARK, Stage, Writer
+from .staging import LABEL_MARK
 
 # %% ../../nbs/store/weight_files.ipynb #3f60b0a9
 _LONGEST = 4096
@@ -72,65 +72,71 @@ def completed(state: dict[str, Any], run: Path) -> dict[str, Any]:
     return state | {part: frozen | state[part] for part in ("model", "weights") if part in state}
 
 # %% ../../nbs/store/weight_files.ipynb #1f5ab60d
+def _own_bytes(tensor: Tensor) -> Tensor:
+    "`torch.save` would write all the storage of a view, and the name of a device."
+    is_all = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    return tensor if tensor.is_cpu and is_all else tensor.to("cpu", copy=True)
+
+
 class Frozen:
     "The frozen weights of the run that is being written. Every process makes one."
 
     def __init__(self, run: Path, world: World, sharded: bool = False):
         self.run, self.world, self.sharded = run, world, sharded
         self.name = world.from_main(uuid.uuid4().hex[:12])
-        self.is_chosen = self.is_used = False
-        self.kept: dict[str, Tensor] = {}
-        self.unwritten: dict[str, Tensor] = {}  # for the writer
+        self.is_chosen = self.is_used = self.needs_sync = False
+        self.stored: dict[str, bytes] = {}  # the digest of each
+        self.same: set[str] = set()  # those that were last found unchanged
 
     def choose(self, tensors: Mapping[str, Any], whole: Mapping[str, Any]) -> None:
         "Store these `tensors` once. `whole` is the same, with those that FSDP has spread gathered."
-        self.is_chosen, self.is_used = True, bool(tensors)
+        if tensors and self.world.is_main:
+            files.check_claim(path := frozen_file(self.run, self.name))
+            path.parent.mkdir(exist_ok=True)
+            with files.atomic(path, sync=False) as file:  # now, since a copy to write later takes as long
+                torch.save(once_each(_own_bytes, whole), file)
+            self.needs_sync = True
         if self.sharded or self.world.is_main:
-            self.kept = Stage()({name: local(value) for name, value in tensors.items()})
-            self.unwritten = Stage()(whole) if self.sharded else self.kept
+            self.stored = digests(tensors)
+        self.is_chosen, self.is_used = True, bool(tensors)
 
-    def write(self, writer: Writer) -> None:
+    def sync(self) -> None:
         "For a job to call, before it writes any file that needs them."
-        if self.unwritten:
-            (path := frozen_file(self.run, self.name)).parent.mkdir(exist_ok=True)
-            writer.save(self.unwritten, path)
-            self.unwritten = {}
+        if self.needs_sync:
+            with files.explained(path := frozen_file(self.run, self.name)), open(path, "r+b") as file:
+                os.fsync(file.fileno())
+            files.sync_folder(path.parent)
+            self.needs_sync = False
 
     def adopt(self, name: str, model: Mapping[str, Any]) -> None:
         "Go on with the file `name`, from a snapshot of `model`. It is empty once all of them have changed."
         if name and name != self.name and (self.sharded or self.world.is_main):
             stored = read_frozen(self.run, name)
-            self.kept = {key: local(placed_like(value, model.get(key))).cpu() for key, value in stored.items()}
+            self.stored = digests({key: placed_like(value, model.get(key)) for key, value in stored.items()})
         self.name, self.is_chosen, self.is_used = name or self.name, True, True
 
     def unchanged(self, model: Mapping[str, Any]) -> set[str]:
         "The names in the `state_dict` `model` that can be left out."
-        same = _unchanged(self.kept, {name: local(value) for name, value in model.items()})
-        return set.intersection(*self.world.gather(same)) if self.sharded and self.kept else same
+        same = _unchanged(self.stored, model)
+        self.same = set.intersection(*self.world.gather(same)) if self.sharded and self.stored else same
+        return self.same
 
     def out_of(self, bundle: dict[str, Any]) -> dict[str, Any]:
         "A crash bundle without them. Any process may write one, alone."
         if not bundle["model"] or not self.is_chosen:
             return bundle
-        stored = {} if self.sharded else self.kept
+        stored = {} if self.sharded else self.stored
         if not stored and frozen_file(self.run, self.name).exists():
-            stored = read_frozen(self.run, self.name)
+            stored = digests(read_frozen(self.run, self.name))
         same = _unchanged(stored, bundle["model"])
         return bundle | {"model": without(bundle["model"], same), "frozen": self.name} if same else bundle
 
 
-def _unchanged(stored: Mapping[str, Tensor], model: Mapping[str, Any]) -> set[str]:
+def _unchanged(stored: Mapping[str, bytes], model: Mapping[str, Any]) -> set[str]:
     if not stored.keys() <= model.keys():  # completing the rest would bring a tensor back that is gone
         return set()
-    same: dict[Any, bool] = {}  # tied weights are compared once
-    names = set()
-    for name, old in stored.items():
-        if is_dense(new := model[name]):
-            if (pair := (old.data_ptr(), old.shape, new.data_ptr(), new.shape, new.stride())) not in same:
-                same[pair] = same_bits(old, new)
-            if same[pair]:
-                names.add(name)
-    return names
+    now = digests({name: model[name] for name in stored})
+    return {name for name in now if now[name] == stored[name]}
 
 
 def without(state: Mapping[str, Any], names: set[str]) -> dict[str, Any]:

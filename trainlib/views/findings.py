@@ -104,10 +104,7 @@ def time_advice(record: Record) -> list[str]:
     if share["validation"] > TOO_MUCH and info.summary.get("validations") != 1:
         lines.append(f"Validation takes {share['validation']:.0%} of this run: {less_often}, or use fewer samples.")
     if share["checkpoint"] > TOO_MUCH:
-        if info.summary["frozen"] > info.summary["trainable"] and info.settings.get("save") == "all":
-            remedy = 'Most weights are frozen: pass save="trainable"'
-        else:
-            remedy = f"It follows each validation and each numbered file: {less_often}, and raise chkpt_every_iters"
+        remedy = f"It follows each validation and each numbered file: {less_often}, and raise chkpt_every_iters"
         lines.append(f"Saving takes {share['checkpoint']:.0%} of this run. {remedy}.")
     if (padding := info.summary.get("padding", 0)) * share["compute"] > TOO_MUCH:
         first = "" if info.summary["is_collated"] else "leave the padding to a collate_fn, and "
