@@ -1,6 +1,6 @@
 """What a fine-tune of distilgpt2 leaves on disk, and the share of the call that saving holds it up.
 
-Usage: python disk.py [trainable] [lora] [full]
+Usage: python disk.py [lora] [all] [full]
 """
 
 import sys
@@ -17,8 +17,8 @@ from trainlib import train
 
 NAME = "distilbert/distilgpt2"
 CASES = {  # whether it has an adapter, and the options
-    "trainable": (True, {"save": "trainable"}),
     "lora": (True, {}),
+    "all": (True, {"save": "all"}),
     "full": (False, {"keep": 1, "steps": 10, "run_valid_every_iters": 24}),
 }
 
