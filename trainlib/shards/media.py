@@ -66,6 +66,8 @@ _SIDEWAYS = (2, 4, 5, 6)  # the turns that swap height and width
 
 
 def _turn(image: Any) -> int | None:
+    if image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info:
+        return None
     try:
         return _TURNS.get(image.getexif().get(0x0112))
     except Exception:  # A damaged tag says nothing, to a viewer either.
@@ -75,6 +77,11 @@ def _turn(image: Any) -> int | None:
 def _upright(image: Any) -> Any:
     image.load()
     return image if (turn := _turn(image)) is None else image.transpose(turn)
+
+
+def _interleaved(image: Any) -> np.ndarray:
+    "As (3, height, width), with each pixel's channels side by side in memory."
+    return np.frombuffer(bytearray(image.tobytes()), np.uint8).reshape(image.height, image.width, 3).transpose(2, 0, 1)
 
 
 def _pixels(image: Any) -> np.ndarray:
@@ -180,13 +187,17 @@ class ImageDecoder:
             raise self._refusal("several frames, of which RGB is the first", "keep", "rgb")
         if self.mode is None and (_top(image, data) > 255 or _unread_channels(image)):
             raise self._refusal("more bits or channels than RGB", "keep", "rgb")
-        if self.draft and image.format in ("JPEG", "MPO"):  # the smallest scale that is this large once upright
+        is_jpeg = image.format in ("JPEG", "MPO")
+        is_photo = is_jpeg and self.mode is None and image.width * image.height > 256**2
+        if self.draft and is_jpeg:  # the smallest scale that is this large once upright
             height, width = self.draft
             image.draft(None, (height, width) if _turn(image) in _SIDEWAYS else (width, height))
+        image.decodermaxblock = len(data)  # in one piece
         upright = _upright(image)
         if self.mode is None and _is_see_through(image):
             raise self._refusal("transparent pixels, and RGB drops its alpha", "rgba", "rgb")
-        return _pixels(upright if upright.mode == mode else upright.convert(mode))
+        shown = upright if upright.mode == mode else upright.convert(mode)
+        return _interleaved(shown) if is_photo else _pixels(shown)
 
     def _kept(self, image: Any, data: bytes) -> np.ndarray:
         "Several frames come as (frames, channels, height, width)."

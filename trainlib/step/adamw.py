@@ -37,24 +37,29 @@ class AdamW(torch.optim.AdamW):
             theirs: Any = torch.optim.AdamW.step
             return (theirs.__wrapped__ if hasattr(theirs, "hooked") else theirs)(self, closure)  # without the hooks
         bad, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        found: list[tuple[Any, ...]] = []
+        counts: Any = []
+        for group in self.param_groups:
+            params, grads, means, squares, steps = [], [], [], [], []
+            for p in group["params"]:
+                if (grad := p.grad) is not None:
+                    state = self.state[p] or self._begin(p)
+                    params.append(p)
+                    grads.append(grad)
+                    means.append(state["exp_avg"])
+                    squares.append(state["exp_avg_sq"])
+                    steps.append(state["step"])
+            if params:
+                found.append((group, params, grads, means, squares, steps))
+                counts += steps
+        if not counts:
+            return None
         with torch.no_grad():
-            for group in self.param_groups:
-                params, grads, means, squares = [], [], [], []
-                steps: Any = []
-                for p in group["params"]:
-                    if (grad := p.grad) is not None:
-                        state = self.state[p] or self._begin(p)
-                        params.append(p)
-                        grads.append(grad)
-                        means.append(state["exp_avg"])
-                        squares.append(state["exp_avg_sq"])
-                        steps.append(state["step"])
-                if not params:
-                    continue
-                if steps[0].is_cpu:
-                    foreach_add_(steps, _ONE, alpha=1.0)
-                else:
-                    foreach_add_(steps, 1)
+            if counts[0].is_cpu:  # one kernel for all the groups
+                foreach_add_(counts, _ONE, alpha=1.0)
+            else:
+                foreach_add_(counts, 1)
+            for group, params, grads, means, squares, steps in found:
                 fused_adamw_(
                     params,
                     grads,
@@ -72,8 +77,8 @@ class AdamW(torch.optim.AdamW):
                     grad_scale=scale,
                     found_inf=bad,
                 )
-                if bad is not None:
-                    foreach_sub_(steps, [bad] * len(steps))
+            if bad is not None:
+                foreach_sub_(counts, [bad] * len(counts))
 
     def _begin(self, p: torch.Tensor) -> dict[str, torch.Tensor]:
         step = torch.zeros((), dtype=torch.float32, device=p.device)

@@ -48,8 +48,14 @@ class Entry(NamedTuple):
     scored: Scored | None
     postponed: tuple[MetricFunction, ...] = ()  # which would wait for the device
 
+    def take_loss(self, loss: float, weight: float) -> None:
+        "The step's loss has reached the host."
+        for name in [name for name, each in self.losses.items() if each is _TO_FOLLOW]:
+            self.losses[name] = weighted(loss, weight)
+
 
 _LOSS = "loss:"
+_TO_FOLLOW = (math.nan, math.nan)
 
 
 def _loss_columns(totals: Sums) -> dict[str, float]:
@@ -112,11 +118,12 @@ class Meters:
     def collection(self) -> Collection | None:
         return self.of_set.collection if self.of_set else None
 
-    def measure(self, output: Output, size: int) -> Entry:
-        "What a piece of `size` samples would add. `output` is from `run_task`."
+    def measure(self, output: Output, size: int, loss_follows: bool = False) -> Entry:
+        "What a piece of `size` samples would add. `output` is from `run_task`. A loss that follows is for `take_loss`."
         losses, sums = {}, {}
         for name, loss in output.loss.items():
-            losses[name] = weighted(loss, output.weight[name])
+            follows = loss_follows and len(output.loss) == 1 and loss.is_cuda and loss.dtype != torch.float64
+            losses[name] = _TO_FOLLOW if follows else weighted(loss, output.weight[name])
         self.has_loss = bool(losses)
         weight = next(iter(output.weight.values()), size) if output._items is None else output._items
         for name, value in output.metrics.items():

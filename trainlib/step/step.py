@@ -24,7 +24,7 @@ from ..base.attributes import Picture, modules_of
 from ..base.clock import Clock
 from ..base.restoring import Buffers
 from ..base.rng import derive, seed_all
-from ..base.torch_private import foreach_mul_, foreach_norm
+from ..base.torch_private import flag_not_finite_, foreach_mul_, foreach_norm, writes_to
 from ..base.weights import is_sharded, local, own_name
 from ..data.batches import Batch
 from ..errors import Failure
@@ -185,20 +185,20 @@ class StepResult:
         self.grad_norm = norm
         return self.outcome
 
-    def send(self, loss: Tensor, norm: Any, weight: Any, scale: Any) -> Tensor:
-        "Start copying the numbers to the host. Returns a flag on the device: whether the step must be skipped."
-        values = loss, norm, weight, scale
-        numbers = torch.stack([value.float() for value in values if isinstance(value, Tensor)])
+    def send(self, loss: Tensor, norm: Any, weight: Any, scale: Any, *more: Tensor) -> Tensor:
+        "Start copying the numbers to the host. Returns them, followed by `more`. `norm` may be a tuple of its parts."
+        values = loss, weight, scale, *(norm if isinstance(norm, tuple) else [norm])
+        numbers = torch.stack([*(value.float() for value in values if isinstance(value, Tensor)), *more])
         arrived = torch.cuda.Event() if numbers.is_cuda else None
         self._sent = values, numbers.to("cpu", non_blocking=numbers.is_cuda), arrived
         if arrived:
             arrived.record()
-        not_finite = (numbers * 0).sum().isnan()  # half the kernels of isfinite().all()
-        return not_finite | (weight == 0) if isinstance(weight, Tensor) or not weight else not_finite
+        return numbers
 
     def read(self, loss: Tensor, norm: Any, weight: Any, scale: Any) -> Outcome:
         "Judge the step now, with one wait at most."
         if loss.is_cpu:
+            norm = math.hypot(*norm) if isinstance(norm, tuple) else norm
             return self.judge(loss.item(), float(norm), float(weight), float(scale))
         self.send(loss, norm, weight, scale)
         return self.wait()
@@ -210,7 +210,10 @@ class StepResult:
         if arrived:
             arrived.synchronize()
         read = iter(numbers.tolist())
-        return self.judge(*(next(read) if isinstance(value, Tensor) else value for value in values))
+        loss, weight, scale, *norms = (next(read) if isinstance(value, Tensor) else value for value in values)
+        for entry in self.measured:
+            entry.take_loss(loss, weight)
+        return self.judge(loss, math.hypot(*norms), weight, scale)
 
 # %% ../../nbs/step/step.ipynb #877f3597
 def nothing() -> None:
@@ -238,10 +241,12 @@ class Stepper:
         self.loss = WeightedLoss(engine, self.params)
         self.loss_state = LossState(engine)
         self.buffers = Buffers(self.parallel.stateful())
+        self.sends_its_loss = self.backend.lags and not self.world.many  # to the host, where the meters can sum it
         self.name = "step"  # what its seeds are derived from
         self.measured: list[Entry] = []  # each piece's metrics
         self.norms: tuple[Tensor, ...] = ()  # of each gradient that is not None: unscaled, and before clipping
-        self._one = torch.ones((), device=engine.device)
+        self._one = torch.ones((), dtype=torch.float32, device=engine.device)
+        self._zero, self._first_gradient = torch.zeros_like(self._one), self._one.clone()
         trained = [*self.params, *(p for group in optimizers.param_groups for p in group["params"])]
         trained = list({id(p): p for p in trained}.values())
         kinds = [[p for p in trained if is_sharded(p) == sharded] for sharded in (True, False)]  # no kernel takes both
@@ -288,15 +293,20 @@ class Stepper:
         seed_all(self.seed(step), self.backend.device)
         with self.clock.named("forward"):
             output = self.engine.output(data, batch.size, full=batch.size == self.splitter.size)
-            self.measured.append(self.meters.measure(output, batch.size))
+            self.measured.append(self.meters.measure(output, batch.size, loss_follows=self.sends_its_loss))
             loss = self.loss.add(output)
         del output  # its predictions would take memory during the backward pass
         self.backward(loss)
 
     def backward(self, loss: Tensor) -> None:
         with self.clock.named("backward"):
-            if loss.requires_grad:
-                self.scaler.scale(loss).backward()
+            if not loss.requires_grad:
+                return
+            if not (loss.is_cuda and loss.shape == () and loss.device == self._first_gradient.device):
+                return self.scaler.scale(loss).backward()
+            if writes_to(self._first_gradient):  # by a hook of the user's
+                self._first_gradient = self._one.clone()
+            loss.backward(self.scaler.scale(self._first_gradient))  # the same, with fewer kernels
 
     def update(self, batch: Batch, step: int) -> StepResult:
         with self.clock.named("optimizer"):
@@ -320,10 +330,13 @@ class Stepper:
         norm = self.measure_norms(grads)
         result = StepResult(step, batch, measured=self.measured, own_loss=self.loss.value)
         if self.backend.lags and self.optimizers.take_a_flag and not self.adaloras:  # the device decides
-            skip = result.send(loss, torch.as_tensor(norm), weight, scale)
+            is_empty = (weight == 0).float() if isinstance(weight, Tensor) else self._zero if weight else self._one
+            numbers = result.send(loss, norm if self.backend.cuda else torch.as_tensor(norm), weight, scale, is_empty)
+            flag_not_finite_([numbers[:-1]], skip := numbers[-1], self._one)
             self.clip(grads, norm)
-            self.optimizers.step_unless(skip.float())
-            self.buffers.restore(only_if=skip)
+            self.optimizers.step_unless(skip)
+            if self.buffers.slots:
+                self.buffers.restore(only_if=skip.bool())
         elif result.read(loss, norm, weight, scale) is Outcome.APPLIED:  # the host decides
             self.clip(grads, norm)
             self.optimizers.step(closure=lambda: self._again(batch, step))
@@ -351,7 +364,7 @@ class Stepper:
         return result
 
     def measure_norms(self, grads: list[Tensor]) -> Any:
-        "Fill in `norms`, and return the norm of all the gradients. That is a float where reading it costs no wait."
+        "Fill in `norms`, and return the norm of all the gradients: a float, a tensor, or a tuple of its parts."
         self.norms = foreach_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
         if self.engine.in_lockstep:  # each process has a part of each gradient
             whole = [not is_sharded(p) for p in self.params if p.grad is not None]  # but all of the loss's own
@@ -362,6 +375,8 @@ class Stepper:
             return torch.linalg.vector_norm(norms)
         if self.backend.on_cpu:
             return math.hypot(*map(Tensor.item, self.norms))
+        if self.engine.settings.clip_gradient_norm is None:  # so only the host needs their sum
+            return tuple(self.norms)
         return torch.linalg.vector_norm(torch.stack(self.norms))
 
     def clip(self, grads: list[Tensor], norm: Any) -> None:
