@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BLOCK', 'Items', 'Copier', 'looks_batched', 'Listed', 'has_listed', 'unlisted', 'Unbatcher', 'OwnState', 'Reading',
-           'keeps_batches', 'groups_of', 'Pass', 'Readers']
+           'keeps_batches', 'groups_of', 'has_position', 'Pass', 'Readers']
 
 # %% ../../nbs/data/readers.ipynb #ff81da87
 import copy
@@ -286,7 +286,7 @@ def groups_of(samples: Iterator[Any], size: int) -> Iterator[list[Any]]:
         yield group
 
 
-def _has_position(value: Any) -> bool:
+def has_position(value: Any) -> bool:
     "A sample that is read from an iterator or a queue, and not used, is lost."
     return isinstance(value, Iterator | queue.Queue | queue.SimpleQueue) or "multiprocessing.queues" in str(type(value))
 
@@ -349,7 +349,7 @@ class Readers:
         self.stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self.is_hugging_face = hasattr(dataset, "_starting_state_dict")
         self.parts = list(parts_of(dataset))
-        self.has_position = any(map(_has_position, self.parts))
+        self.has_position = any(map(has_position, self.parts))
         self.own = OwnState(dataset)
         self.began: dict[str, Any] | None = None  # the `OwnState`s of the last pass, wherever it was read
         self.ended: dict[str, Any] | None = None

@@ -25,6 +25,7 @@ import torch
 
 from ..base.distributed import is_alive, warn_if_alone
 from ..base.files import lack_of_room, write_text
+from ..base.frontend import rate_bar
 from ..base.trees import leaves
 from ..errors import ResumeError, RunError
 from .rank import Launch, process_ids
@@ -175,9 +176,12 @@ class _Foreground:
         self.culprit = 0  # its rank
 
     def train(self) -> Path:
-        ready = self.exchange / "ready"
-        while self._going() and not ready.exists():
-            time.sleep(POLL_SECONDS / 2)
+        ready, searched = self.exchange / "ready", self.exchange / "searched"
+        with rate_bar() as bar:
+            while self._going() and not ready.exists():
+                if not self.call.settings.quiet and searched.exists() and (percent := searched.stat().st_size):
+                    bar.show(percent)
+                time.sleep(POLL_SECONDS / 2)
         if ready.exists():
             self.interrupts.arm()
             name, earlier_notices = json.loads(ready.read_text())

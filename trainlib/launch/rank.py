@@ -17,7 +17,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -135,9 +135,15 @@ class Rank:
             warnings.filterwarnings("ignore", NOT_WHOLE)
         threading.Thread(target=_watch_others, args=(self.exchange, launch.parent, self.output), daemon=True).start()
         settings = replace(call.settings, on_stop="return")  # it is the user's program that halts
-        path = fit(replace(call, settings=settings, claimed=self.claimed), self._view, self.failed)
+        path = fit(
+            replace(call, settings=settings, claimed=self.claimed), self._view, self.failed, lambda: nullcontext(self)
+        )
         if self.rank == 0 and not (self.exchange / "ready").exists():  # it had already finished
             self._say_ready(path, new_notices=0)
+
+    def show(self, percent: int) -> None:
+        "Of the search for a rate. The kernel has the bar, and reads the file's size."
+        (self.exchange / "searched").write_bytes(bytes(percent))
 
     def _say_ready(self, path: Path, new_notices: int) -> None:
         earlier = len(Record(path).notices) - new_notices

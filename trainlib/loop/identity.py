@@ -20,6 +20,7 @@ from ..errors import ResumeError
 from .call import Call
 from .given import SEED_THE_SPLIT, Differences, changed, split_change
 from .prepare import Parts
+from ..settings import LEFT_OUT
 from ..step.optimizers import Optimizers
 from ..store.run_info import Group, RunInfo
 
@@ -113,6 +114,8 @@ def check_continues(call: Call, path: Path, old: RunInfo, new: RunInfo, found: D
     "Refuse a call that is not that of the run, which has `steps`."
     same_device = _kind(old.device) == _kind(new.device)
     before, now = (info.identity | ({"precision": info.precision} if same_device else {}) for info in (old, new))
+    if "lr" not in old.left_out and before["lr"] != now["lr"] == LEFT_OUT["lr"] != call.settings.lr:
+        now["lr"] = None  # and not the number that stands in for it
     recipe, split = list(differences(before, now)), split_change(call, old, found.sets)
     if lines := recipe + (obstacles(call, old, found) or found.lines() * bool(split)):
         listed = "\n  ".join(lines[:12] + [f"and {len(lines) - 12} more"] * (len(lines) > 12))

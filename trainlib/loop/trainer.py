@@ -32,6 +32,7 @@ from .fork import Fork
 from .history import History, Progress
 from .hooks import Hooks
 from .prepare import Parts
+from .rate_search import Bar
 from .recovery import Rollback
 from .resume import Target, set_up
 from .signals import Interrupts
@@ -469,14 +470,16 @@ def ignore(error: BaseException) -> None:
     pass
 
 
-def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore) -> Path:
+def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore, bar: Bar = nullcontext) -> Path:
     "Train in this process, and return the run's folder."
     with Interrupts(call.began, call.settings.max_time, call.on_stop) as stop, ExitStack() as undo:
         device = choose_device(call.settings.device, local_rank())
         world = undo.enter_context(joined(device, (call.root, {**call.settings.plain(), "device": None})))
         try:
             callbacks = Callbacks(call.settings.callbacks)
-            target, parts, description = set_up(undo, call, world, stop.is_requested)
+            target, parts, description = set_up(
+                undo, call, world, stop.is_requested, bar if world.is_main else nullcontext
+            )
             fork = Fork(call.origin, target, parts, RunInfo(**description)) if call.origin else None
             has_ended = target.has_ended(RunInfo(**description))
             parts.unless_accepted.pop_all()

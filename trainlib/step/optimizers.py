@@ -163,10 +163,22 @@ def _scale_of(group: dict[str, Any], scales: dict[str, float], resumes: bool) ->
     return next(iter(found)) if len(found) == 1 else 1.0
 
 
+def _has_no_rate(optimizer: Optimizer, read: float | None) -> bool:
+    "`read` is the rate that the groups carried, since its function asked them for one."
+    if read == LEFT_OUT["lr"]:
+        return True
+    lr = inspect.signature(type(optimizer)).parameters.get("lr")
+    if lr is None or not isinstance(lr.default, float) or lr.default >= 1:  # the 1 of LBFGS or Prodigy is a factor
+        return False
+    # A number that the user wrote is another object than the class's default, even if the two are equal.
+    return read is lr.default or all(group.get("lr") is lr.default for group in optimizer.param_groups)
+
+
 @dataclass
 class Made:
     members: list[Optimizer]
     own: dict[str, list[float]]  # the values of `lr` and `weight_decay` that the user's optimizers chose, in order
+    lacks_rate: bool  # whether neither the call nor an optimizer gives one
 
 
 def make_optimizers(
@@ -178,6 +190,7 @@ def make_optimizers(
 ) -> Made:
     "Each group gets the `names` of its parameters, and its `peak_lr`. Each phase of `Phases` has its own optimizers."
     params = {own_name(name): p for name, p in model.named_parameters()} | (of_loss or {})
+    lacks_rate = settings.lr is None
     if not callable(settings.optimizer):
         settings = settings.with_values(LEFT_OUT)
     own: dict[str, set[float]] = {name: set() for name in LEFT_OUT if getattr(settings, name) is None}
@@ -190,6 +203,7 @@ def make_optimizers(
         else:
             made = _built_in(model, [_filled(group, params, settings) for group in planned], settings)
         for member in made:
+            lacks_rate &= _has_no_rate(member, factory.settings.lr)
             if _has_own_groups(member):
                 _impose(member.param_groups, "lr", factory.settings.lr, resumes)
                 _impose(member.param_groups, "weight_decay", factory.settings.weight_decay, resumes)
@@ -199,7 +213,7 @@ def make_optimizers(
                 own.get(name, set()).update(values)
         members += made
     _check_shares(members, params, resumes)
-    return Made(members, {name: sorted(values) for name, values in own.items()})
+    return Made(members, {name: sorted(values) for name, values in own.items()}, lacks_rate)
 
 
 def _adopt(

@@ -8,7 +8,6 @@ __all__ = ['P', 'suggest', 'RangeTest', 'lr_find']
 # %% ../../nbs/tools/lr_search.ipynb #0a1077d6
 import functools
 import inspect
-import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -21,17 +20,17 @@ from torch import nn
 from ..arguments import ARGUMENTS
 from ..base.attributes import kept
 from ..base.docstrings import completed
-from ..base.frontend import with_short_tracebacks
+from ..base.frontend import rate_bar, with_short_tracebacks
 from ..base.restoring import borrowed
 from ..data.inputs import with_loader
 from ..defaults import with_defaults
 from ..loop.call import default_seed
 from ..loop.prepare import rehearsal, steps_of
-from ..loop.recovery import IN_A_ROW
 from ..settings import Settings, amount, whole
 from ..step.engine import check_model
 from ..step.groups import loss_parameters, plan_groups
 from ..step.optimizers import Optimizers, make_optimizers
+from ..step.rates import blown_up
 from ..store.record import Outcome
 from ..tasks.base import Task
 from ..views.layout import COLORS, GREY
@@ -42,15 +41,6 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 
 # %% ../../nbs/tools/lr_search.ipynb #c181c2d0
-def _blown_up(losses: list[float]) -> bool:
-    "Whether the last few losses are all far above the first few, on the scale of the losses so far."
-    finite = [loss for loss in losses[:-IN_A_ROW] if math.isfinite(loss)]
-    if len(finite) < 5:
-        return False
-    first = float(np.median(finite[:10]))
-    return not any(loss <= first + max(abs(first), 2 * (first - min(finite))) for loss in losses[-IN_A_ROW:])
-
-
 def _check_follows_lr(optimizers: Optimizers, model: nn.Module, settings: Settings) -> None:
     slower = replace(settings, lr=settings.lr / 2)
     other = Optimizers(
@@ -68,14 +58,15 @@ def _sweep(model: nn.Module, data: Any, settings: Settings, start: float) -> tup
     rising = replace(settings, lr_schedule=lambda progress: (start / settings.lr) ** (1 - progress))
     rates: list[float] = []
     losses: list[float] = []
-    with rehearsal(model, data, rising) as parts:
+    with rehearsal(model, data, rising) as parts, rate_bar() as bar:
         if callable(settings.optimizer):
             _check_follows_lr(parts.optimizers, model, settings)
         for rate, result in steps_of(parts):
+            bar.show(100 * result.step // parts.plan.total)
             if result.outcome is not Outcome.EMPTY:
                 rates.append(rate)
                 losses.append(result.loss)
-            if _blown_up(losses):
+            if blown_up(losses):
                 break
     return rates, losses
 
