@@ -25,6 +25,7 @@ from .base.files import shown
 from .base.frontend import in_notebook, rate_bar, with_short_tracebacks
 from .base.redaction import remember
 from .data.curriculum import Curriculum
+from .data.holdout import training_and_validation
 from .data.inputs import with_loader
 from .data.step_samples import sources_of
 from .defaults import check_folder, in_use, refuse_unknown, with_defaults
@@ -71,7 +72,7 @@ def train(
     checkpoint_path: str | os.PathLike[str],
     model: nn.Module,
     train: Any,
-    val: Any,
+    val: Any = None,
     half: bool = Settings.half,
     bs: int = Settings.bs,
     lr: float | None = None,
@@ -85,7 +86,7 @@ def train(
     profiler: Any = None,
     run_valid_every_iters: int | str | None = None,
     table_row_every_iters: int | None = None,
-    chkpt_every_iters: int | None = None,
+    chkpt_every_iters: int | str | None = None,
     device: Any = None,
     trainable_params: Iterable[nn.Parameter] | None = None,
     *,
@@ -210,6 +211,7 @@ def _checked_call(arguments: dict[str, Any]) -> Call:
     root, settings = localized(root, "checkpoint_path").absolute(), with_loader(Settings(**rest), data)
     remember(settings.config)
     was_trained = settings.init_from is None and is_as_left(model)
+    data, val = training_and_validation(data, val)
     return Call(root, model, data, val, settings, defaults=in_use.get(), was_trained=was_trained)
 
 

@@ -28,7 +28,7 @@ from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.datasets import OrderedDataset, nested
 from ..data.encoding import Encoding, encoding_of, remember, target_place
 from ..data.inputs import open_feed
-from ..data.plan import Plan
+from ..data.plan import Plan, cheap_validations
 from ..data.readers import Reading
 from ..data.streams import KeptFeed
 from ..data.tables import encoding_for
@@ -150,9 +150,13 @@ class Parts:
         self.settings = self.engine.settings = self.settings.with_values({"maximize": more})
 
     def _make_plan(self, length: Length) -> None:
+        weights = sum(p.numel() for p in self.user_model.parameters() if not nn.parameter.is_lazy(p))
+        cheap = self.old.summary.get("cheap_validations", cheap_validations(weights, self.evaluator.samples()))
+        self.facts["cheap_validations"] = cheap
+
         def make(epochs: int, steps: int | None) -> Plan:
             settings = replace(self.settings, epochs=epochs, steps=steps)
-            return Plan(self.feed.epoch_sizes(epochs, steps), settings, self.evaluator.samples())
+            return Plan(self.feed.epoch_sizes(epochs, steps), settings, self.evaluator.samples(), cheap)
 
         own = make(self.settings.epochs, self.settings.steps)
         self.plan, self.asked_steps = length.plan(own, make), own.total
