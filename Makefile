@@ -38,8 +38,8 @@ guides: .venv/test.stamp .venv/examples.stamp
 reference: .venv/dev.stamp
 	$(BIN)/python nbs/tests/reference.py
 
-# About two hours in all. Pick some with BENCHMARKS=step. Four need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= fine_tune step calls footprint memory disk steering snapshot kills remote_kills scaling shards packing contrastive fashion gradient_health forecast spikes muon
+# About two hours in all. Pick some with BENCHMARKS=step. Five need Debian's dataset-fashion-mnist.
+BENCHMARKS ?= fine_tune step calls footprint memory disk steering snapshot kills remote_kills scaling shards packing contrastive fashion gradient_health forecast spikes muon rates
 bench: .venv/bench.stamp .venv/test.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 

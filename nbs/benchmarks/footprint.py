@@ -79,7 +79,7 @@ def drawing():
 def million():
     torch.set_num_threads(1)
     x, marks = torch.randn(100_000, 4), Marks(100_000)
-    data, options = TensorDataset(x, x.sum(1, keepdim=True)), {"bs": 8, "loss_fn": torch.nn.MSELoss()}
+    data, options = TensorDataset(x, x.sum(1, keepdim=True)), {"bs": 8, "lr": 1e-4, "loss_fn": torch.nn.MSELoss()}
     with tempfile.TemporaryDirectory() as folder:
         val = TensorDataset(*data[:64])
         run = train(

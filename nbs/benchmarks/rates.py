@@ -157,21 +157,21 @@ def llama():
     return LlamaForCausalLM(LlamaConfig(vocab_size=128, **sizes))
 
 
-def fine_tune(name, first, steps, layers=2, lora=0):
-    "The first `layers` of an encoder learn which play 12 tokens are from. It keeps only the tokens that occur."
+def fine_tune(name, first, steps, lora=0, speaker=True):
+    "The first two layers of an encoder learn which play 12 tokens are from. It keeps only the tokens that occur."
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     texts, labels = speeches(first)
-    texts = [text.partition("\n")[2] if first % 2 else text for text in texts]  # without the speaker, it is harder
+    texts = [text if speaker else text.partition("\n")[2] for text in texts]
     rows = AutoTokenizer.from_pretrained(name)(texts, padding=True, truncation=True, max_length=12, return_tensors="pt")
     used, ids = rows["input_ids"].unique(return_inverse=True)
     data = [dict(input_ids=i, attention_mask=m, labels=y) for i, m, y in zip(ids, rows["attention_mask"], labels)]
 
     def model():
-        net = AutoModelForSequenceClassification.from_pretrained(name, num_labels=4, num_hidden_layers=layers)
+        net = AutoModelForSequenceClassification.from_pretrained(name, num_labels=4, num_hidden_layers=2)
         net.set_input_embeddings(nn.Embedding.from_pretrained(net.get_input_embeddings().weight[used], freeze=False))
         return get_peft_model(net, LoraConfig(task_type="SEQ_CLS", r=lora, lora_alpha=2 * lora)) if lora else net
 
@@ -205,7 +205,7 @@ TUNING = {
         partial(Characters, 128, 32), rows(33), dict(task=NextToken(), steps=300, bs=4)
     ),
     "tiny_bert_full": lambda: fine_tune(TINY, 0, 300),
-    "tiny_bert_lora": lambda: fine_tune(TINY, 1, 200, lora=8),
+    "tiny_bert_lora": lambda: fine_tune(TINY, 1, 200, lora=8, speaker=False),
     "minilm_full": lambda: fine_tune(MINILM, 3, 100),
     "minilm_lora": lambda: fine_tune(MINILM, 2, 100, lora=8),
 }

@@ -22,7 +22,7 @@ from .phases import Phases
 class Prior:
     lr: float
     kind: str
-    is_fine_tune: bool = False
+    is_fine_tune: bool = False  # whether a high rate can destroy what the model knows
 
 
 def _rounded(lr: float) -> float:
@@ -46,10 +46,11 @@ def prior_of(model: nn.Module, optimizers: Optimizers, is_loaded: bool = False, 
     general = _rounded(min(1e-3 * size**-0.3, 0.01))
     if not is_trained:
         return Prior(general, "a fresh model of this size")
-    has_adapters = any("lora_" in name for name, p in model.named_parameters() if p.requires_grad)
-    if has_adapters or (scales and not any(p.requires_grad for p in scales)):
-        return Prior(general, "an adapted model of this size", True)
-    return Prior(_rounded(min(1e-4 * size**-0.5, 0.003)), "a pretrained model of this size", True)
+    if any("lora_" in name for name, p in model.named_parameters() if p.requires_grad):
+        return Prior(general, "adapters on a model of this size", True)
+    if scales and not any(p.requires_grad for p in scales):
+        return Prior(general, "a head on a frozen model of this size")
+    return Prior(_rounded(min(1.5e-4 * size**-0.5, general)), "a pretrained model of this size", True)
 
 # %% ../../nbs/step/rates.ipynb #1a0c6958
 SHORTEST, LONGEST = 10, 500
@@ -83,13 +84,13 @@ class Trial:
         late = self.late()
         return sum(late.values()) / len(late) if 6 * len(late) >= self.steps else math.inf
 
-    def is_worse(self, other: "Trial") -> bool:
-        "By more than twice the noise."
+    def is_worse(self, other: "Trial", errors: float = 1) -> bool:
+        "By more than so many standard errors."
         if math.inf in (self.score(), other.score()):
             return self.score() > other.score()
         ours, theirs = self.late(), other.late()
         gaps = np.array([ours[step] - theirs[step] for step in ours if step in theirs])
-        return len(gaps) > 1 and bool(gaps.mean() > 2 * gaps.std(ddof=1) / len(gaps) ** 0.5)
+        return len(gaps) > 1 and bool(gaps.mean() > errors * gaps.std(ddof=1) / len(gaps) ** 0.5)
 
     def all_fall(self) -> bool:
         "Whether each phase's loss ends a tenth below its start, which those of adversaries cannot."
@@ -109,7 +110,7 @@ def next_rate(trials: list[Trial], prior: Prior) -> float | None:
     if best.score() == math.inf:
         return ordered[0].lr / FACTOR**2
     if best is ordered[-1]:
-        return best.lr * FACTOR
+        return None if prior.is_fine_tune and best.lr > 9 * prior.lr else best.lr * FACTOR
     return best.lr / FACTOR if best is ordered[0] else None
 
 # %% ../../nbs/step/rates.ipynb #1f6d7cc2
@@ -130,4 +131,9 @@ def chosen(trials: list[Trial], prior: Prior, total: int) -> float | None:
         return None
     if len(next(iter(best.losses.values()))) > 1 and not best.all_fall():
         return None
-    return _rounded(_bottom(ordered, ordered.index(best)) * (best.steps / total) ** 0.25)
+    lr, shortening = _bottom(ordered, ordered.index(best)), (best.steps / total) ** 0.25
+    if not prior.is_fine_tune:
+        return _rounded(lr * shortening)
+    as_good = [each for each in ordered if not each.is_worse(best, errors=2)]
+    safest = min(as_good, key=lambda each: abs(math.log(each.lr / prior.lr)))
+    return _rounded(min((lr if safest is best else safest.lr) * shortening, 2.5 * prior.lr))

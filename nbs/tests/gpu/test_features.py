@@ -372,3 +372,10 @@ def test_plain_attributes_resume_on_the_device():
     resumed = fit(stopped.path.parent, model(), resume=True)
     same(resumed.model, fit(None, model()).model, atol=1e-6)
     assert resumed.model.carried.device == resumed.model.weight.device
+
+
+def test_a_found_rate_leaves_no_trace():
+    options = dict(steps=70, run_valid_every_iters=10**6)
+    as_on_cpu(partial(fit, lr=None, **options))
+    found = fit(lr=None, **options)
+    same_run(found, fit(lr=found.settings["lr"], **options))
