@@ -171,7 +171,8 @@ def fine_tune(name, first, steps, lora=0, speaker=True):
     data = [dict(input_ids=i, attention_mask=m, labels=y) for i, m, y in zip(ids, rows["attention_mask"], labels)]
 
     def model():
-        net = AutoModelForSequenceClassification.from_pretrained(name, num_labels=4, num_hidden_layers=2)
+        options = dict(num_labels=4, num_hidden_layers=2, ignore_mismatched_sizes=True)
+        net = AutoModelForSequenceClassification.from_pretrained(name, **options)
         net.set_input_embeddings(nn.Embedding.from_pretrained(net.get_input_embeddings().weight[used], freeze=False))
         return get_peft_model(net, LoraConfig(task_type="SEQ_CLS", r=lora, lora_alpha=2 * lora)) if lora else net
 

@@ -115,12 +115,13 @@ def next_rate(trials: list[Trial], prior: Prior) -> float | None:
 
 # %% ../../nbs/step/rates.ipynb #1f6d7cc2
 def _bottom(ordered: list[Trial], at: int) -> float:
-    three = ordered[max(at - 1, 0) : at + 2]
+    three, lr = ordered[: max(at + 2, 3)][-3:], ordered[at].lr
     scores = np.array([each.score() for each in three])
     if len(three) < 3 or not np.isfinite(scores).all():
-        return ordered[at].lr
+        return lr
     a, b, _ = np.polyfit(np.log([each.lr for each in three]), np.log(scores) if min(scores) > 0 else scores, 2)
-    return math.exp(-b / (2 * a)) if a > 0 else ordered[at].lr
+    reach = math.log(FACTOR) / 2
+    return lr * math.exp(np.clip(-b / (2 * a) - math.log(lr), -reach, reach)) if a > 0 else lr
 
 
 def chosen(trials: list[Trial], prior: Prior, total: int) -> float | None:
