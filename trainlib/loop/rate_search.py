@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..base.attributes import parts_of
 from ..base.rng import preserved
@@ -34,7 +35,7 @@ from ..store.record import Outcome
 # %% ../../nbs/loop/rate_search.ipynb #ab526b3a
 def _may_change(parts: Parts) -> list[Tensor]:
     optimized = [p for group in parts.optimizers.param_groups for p in group["params"]]
-    params = dict.fromkeys([*parts.engine.parallel.stateful().parameters(), *optimized])
+    params = [p for p in dict.fromkeys([*parts.engine.parallel.stateful().parameters(), *optimized]) if not is_lazy(p)]
     trained, frozen = (Counter(p.shape for p in params if p.requires_grad == flag) for flag in (True, False))
     return [p for p in params if p.requires_grad or frozen[p.shape] <= 2 * trained[p.shape]]
 

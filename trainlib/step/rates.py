@@ -31,7 +31,7 @@ def _rounded(lr: float) -> float:
 
 def _learnt_scales(model: nn.Module) -> list[nn.Parameter]:
     scales = (getattr(each, "weight", None) for each in model.modules() if "Norm" in type(each).__name__)
-    return [p for p in scales if isinstance(p, nn.Parameter) and p.ndim == 1 and len(p.detach().unique()) > 1]
+    return [p for p in scales if type(p) is nn.Parameter and p.ndim == 1 and len(p.detach().unique()) > 1]
 
 
 def prior_of(model: nn.Module, optimizers: Optimizers, is_loaded: bool = False, task: Any = None) -> Prior:
