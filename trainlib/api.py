@@ -22,7 +22,7 @@ from .arguments import ARGUMENTS
 from .base.distributed import local_rank
 from .base.docstrings import completed
 from .base.files import shown
-from .base.frontend import in_notebook, with_short_tracebacks
+from .base.frontend import in_notebook, rate_bar, with_short_tracebacks
 from .base.redaction import remember
 from .data.curriculum import Curriculum
 from .data.holdout import training_and_validation
@@ -157,7 +157,8 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
     # A generator is used up by now, and what was steered is in the run.
     arguments |= {"checkpoint_path": call.root, "trainable_params": call.settings.trainable_params}
     if at is not None or call.settings.resume:
-        arguments |= {name: run.settings[name] for name in STEERABLE}
+        unknown = ["lr"] * (call.settings.background and call.settings.lr is None)  # the search may still be on
+        arguments |= {name: run.settings[name] for name in STEERABLE if name not in unknown}
     arguments |= {"fork_from": None, "skip": ()}
     run._again, run._model = partial(_again, arguments), call.model
     run._sources = sources_of(call.train) if at is None else sources_of(call.train, at._sources, at.step)
@@ -186,7 +187,7 @@ def _execute(call: Call) -> Path:
         viewed.append(True)
         return live(record, call.model, settings.visual_class, settings.quiet, halts)
 
-    path = fit(call, view)
+    path = fit(call, view, bar=nullcontext if settings.quiet else rate_bar)
     if not viewed and not settings.quiet and in_notebook():  # it had already ended, and still shows its plot
         with live(Record(path), None, SimpleVisual, quiet=False):
             pass

@@ -24,8 +24,8 @@ loss_fn
 bs
     Samples in a step, over all processes. A `DataLoader` brings its own.
 lr
-    The peak learning rate. None is that of your `optimizer`, or else 1e-4. A module's `lr_scale`
-    multiplies it.
+    The peak learning rate. None is the one that you wrote into your `optimizer`, or else short trials
+    find one. A module's `lr_scale` multiplies it.
 epochs
     Passes over `train`.
 metrics

@@ -114,7 +114,7 @@ def is_torch_schedule(spec: Any) -> bool:
     return isinstance(spec, Mapping) and "torch" in spec
 
 # %% ../nbs/settings.ipynb #04f0093f
-LEFT_OUT = {"lr": 1e-4, "weight_decay": 0.1}  # what None stands for, without an optimizer of the user's
+LEFT_OUT = {"lr": 1e-4, "weight_decay": 0.1}  # for None, without an optimizer of the user's. A found rate follows
 
 
 def _as_module(part: Any) -> nn.Module | None:

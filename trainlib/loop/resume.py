@@ -11,7 +11,7 @@ import pickle
 import re
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,7 @@ from .finding import new_run_notice, runs_to_try
 from .given import ADDRESS, WEIGHTS, Differences, check_same_sets, differences_from
 from .identity import changes_notice, check_continues, groups_of, identity
 from .prepare import Length, Parts
+from .rate_search import Bar, find_rate
 from .repeating import going_on
 from .signals import Interrupts
 from .steering import check_skip, mixes_decay
@@ -111,6 +112,8 @@ class Target:
         as_begun = {
             name: value for name, value in old.left_out.items() if getattr(given, name) in (None, old.settings[name])
         }
+        if given.lr is None and not callable(given.optimizer) and (self.origin or self.call.names_its_run):
+            as_begun["lr"] = old.settings["lr"]
         self.call = replace(self.call, settings=replace(given, **as_begun))
         before = 0 if asked.given & {"epochs", "steps"} else old.asked_steps
         self.length = Length(before, changes.length(old.total_steps), asked.more_epochs, asked.more_steps)
@@ -274,7 +277,7 @@ class Target:
 
 # %% ../../nbs/loop/resume.ipynb #2b23cefb
 def _set_up_for(
-    path: Path | None, undo: ExitStack, call: Call, world: World, stopping: Callable[[], bool]
+    path: Path | None, undo: ExitStack, call: Call, world: World, stopping: Callable[[], bool], bar: Bar
 ) -> tuple[Target, Parts, dict[str, Any]]:
     target = Target(call, world, path)
     engine = Engine(undo, call.model, target.settings, world, target.old.precision if target.old else "")
@@ -283,11 +286,14 @@ def _set_up_for(
     parts.settings = engine.settings = parts.settings.with_values({"save": save})
     description = target.describe(parts)
     target.check(RunInfo(**description))
+    if not target.resumes and parts.lacks_rate:  # only now, when nothing is left to refuse
+        find_rate(undo, parts, call.train, call.was_trained, bar)
+        description = target.describe(parts)
     return target, parts, description
 
 
 def set_up(
-    undo: ExitStack, call: Call, world: World, stopping: Callable[[], bool]
+    undo: ExitStack, call: Call, world: World, stopping: Callable[[], bool], bar: Bar = nullcontext
 ) -> tuple[Target, Parts, dict[str, Any]]:
     "The call's run, its parts, and its fields of `RunInfo`."
     check_same_sets(call, world)
@@ -295,6 +301,6 @@ def set_up(
     for path in likely:
         attempt = undo.enter_context(ExitStack())
         with suppress(ResumeError):
-            return _set_up_for(path, attempt, call, world, stopping)
+            return _set_up_for(path, attempt, call, world, stopping, bar)
         attempt.close()
-    return _set_up_for(last, undo, call, world, stopping)
+    return _set_up_for(last, undo, call, world, stopping, bar)

@@ -172,7 +172,8 @@ def summary_lines(info: RunInfo) -> list[str]:
     if not (s := info.summary):
         return []
     cost = f", {scaled(s['macs'])} multiply-accumulates per sample" if s.get("macs") else ""
-    lines = [f"{s['model']}: {s['trainable']:,} trainable and {s['frozen']:,} frozen parameters{cost}"]
+    lines = [f"Chose lr={s['rate']['lr']:g}, {s['rate']['how']}"] if "rate" in s and not info.parent else []
+    lines += [f"{s['model']}: {s['trainable']:,} trainable and {s['frozen']:,} frozen parameters{cost}"]
     if "batch" in s:
         lines.append(f"Batch {s['batch']}" + (f", predictions {s['predictions']}" if s["predictions"] else ""))
     held = {"weights": s["weight_bytes"], "gradients": s["gradient_bytes"], "optimizer": s["optimizer_bytes"]}
