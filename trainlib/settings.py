@@ -114,7 +114,7 @@ def is_torch_schedule(spec: Any) -> bool:
     return isinstance(spec, Mapping) and "torch" in spec
 
 # %% ../nbs/settings.ipynb #04f0093f
-LEFT_OUT = {"lr": 1e-4, "weight_decay": 0.1}  # what None stands for, without an optimizer of the user's
+LEFT_OUT = {"lr": 1e-4, "weight_decay": 0.1}  # for None, without an optimizer of the user's. A found rate follows
 
 
 def _as_module(part: Any) -> nn.Module | None:
@@ -276,7 +276,7 @@ class CallOptions:
     max_time: Any = None  # in seconds, once checked
     on_stop: str = "raise"
     chkpt_every_iters: int | str | None = None
-    save: str = "all"
+    save: str | None = None
     keep: int | None = None
     note: str = ""
     config: Mapping[str, Any] | None = None
@@ -290,7 +290,7 @@ class CallOptions:
         _check_flags(self, "check_split", "quiet")
         _check_functions(self, "visual_class")
         one_of("on_stop", self.on_stop, ("return", "raise"))
-        one_of("save", self.save, ("all", "trainable"))
+        one_of("save", self.save, (None, "all", "trainable"))
         _put(
             self,
             max_time=None if self.max_time is None else seconds("max_time", self.max_time),

@@ -172,7 +172,8 @@ def summary_lines(info: RunInfo) -> list[str]:
     if not (s := info.summary):
         return []
     cost = f", {scaled(s['macs'])} multiply-accumulates per sample" if s.get("macs") else ""
-    lines = [f"{s['model']}: {s['trainable']:,} trainable and {s['frozen']:,} frozen parameters{cost}"]
+    lines = [f"Chose lr={s['rate']['lr']:g}, {s['rate']['how']}"] if "rate" in s and not info.parent else []
+    lines += [f"{s['model']}: {s['trainable']:,} trainable and {s['frozen']:,} frozen parameters{cost}"]
     if "batch" in s:
         lines.append(f"Batch {s['batch']}" + (f", predictions {s['predictions']}" if s["predictions"] else ""))
     held = {"weights": s["weight_bytes"], "gradients": s["gradient_bytes"], "optimizer": s["optimizer_bytes"]}
@@ -187,9 +188,8 @@ def summary_lines(info: RunInfo) -> list[str]:
     size = f"about {info.total_samples / info.total_steps:,.0f}" if s.get("uneven") else f"{info.settings['bs']:,}"
     lines.append(f"{length} of {size} samples, on {where} in {info.precision}")
     if "disk_bytes" in s:
-        can_shrink = s["frozen"] > s["trainable"] and info.settings.get("save") != "trainable"
-        hint = '. Most weights are frozen, so save="trainable" would take less' * can_shrink
-        lines[-1] += f". Disk: up to {scaled(s['disk_bytes'], 'B')}{hint}"
+        once = ", with the frozen weights stored once" * bool(s["frozen"] and info.settings.get("save") == "trainable")
+        lines[-1] += f". Disk: up to {scaled(s['disk_bytes'], 'B')}{once}"
     if info.parent:
         lines.append(
             f"A fork of {PurePath(info.parent['path']).name} after step {info.parent['step']:,}. "
