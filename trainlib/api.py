@@ -14,7 +14,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -102,7 +102,7 @@ def train(
     freeze: str | Sequence[str] = (),
     init_from: str | os.PathLike[str] | None = None,
     collate_fn: Callable[..., Any] | None = None,
-    lengths: Callable[[Any], float] | None = None,
+    lengths: Callable[[Any], float] | Literal[False] | None = None,
     curriculum: Curriculum | None = None,
     callbacks: Sequence[Callback] = (),
     seed: int | None = None,
@@ -290,7 +290,7 @@ def evaluate(
     task: Task | None = None,
     metrics: Mapping[str, Any] | Sequence[Any] | None = None,
     collate_fn: Callable[..., Any] | None = None,
-    lengths: Callable[[Any], float] | None = None,
+    lengths: Callable[[Any], float] | Literal[False] | None = None,
     precision: str | None = None,
     micro_bs: int | str | None = None,
     seed: int = 0,
@@ -360,7 +360,7 @@ def predict(
     task: Task | None = None,
     metrics: Mapping[str, Any] | Sequence[Any] | None = None,
     collate_fn: Callable[..., Any] | None = None,
-    lengths: Callable[[Any], float] | None = None,
+    lengths: Callable[[Any], float] | Literal[False] | None = None,
     precision: str | None = None,
     micro_bs: int | str | None = None,
     seed: int = 0,

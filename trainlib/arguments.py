@@ -83,9 +83,10 @@ _RUNNING = """
 Batches
 -------
 collate_fn
-    Makes a batch from a list of samples. None stacks them.
+    Makes a batch from a list of samples. None stacks them, and pads tokens for a model that masks that.
 lengths
-    A function from a sample to its length. Each step then runs in sorted pieces, with less padding.
+    A function from a sample to its length, so that a step runs in sorted pieces with less padding.
+    None does so for tokens wherever the loss stays the same, and False never.
 drop_last
     Drop each training epoch's short last batch.
 dl_workers

@@ -43,7 +43,7 @@ def read_file(path: Path) -> dict[str, Any]:
         import tomllib
     else:
         import tomli as tomllib
-    known = [*Settings().plain(), "quiet", "optimizer", "on_stop"]
+    known = [*Settings().plain(), "quiet", "optimizer", "lengths", "on_stop"]
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         if unknown := [name for name in values if name not in known]:

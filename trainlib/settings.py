@@ -16,7 +16,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -246,7 +246,7 @@ class Execution:
     half: bool = True
     precision: str | None = None
     micro_bs: int | str | None = None
-    lengths: Callable[[Any], Any] | None = None
+    lengths: Callable[[Any], Any] | Literal[False] | None = None
     dl_workers: int | None = None
     compile: bool | str | Mapping[str, Any] = False
     deterministic: bool = False
@@ -256,7 +256,8 @@ class Execution:
 
     def __post_init__(self) -> None:
         _check_flags(self, "half", "deterministic", "background")
-        _check_functions(self, "lengths")
+        if self.lengths is not False:
+            _check_functions(self, "lengths")
         one_of("precision", self.precision, (None, "fp32", "fp16", "bf16"))
         one_of("strategy", self.strategy, ("ddp", "fsdp"))
         _put(
@@ -329,6 +330,8 @@ class Settings(CallOptions, Execution, Recipe):
             del values["lr_schedule"]
         if isinstance(self.optimizer, str):
             values["optimizer"] = self.optimizer
+        if self.lengths is False:
+            values["lengths"] = False
         if json.loads(json.dumps(self.compile, default=str)) != self.compile:  # it holds an object, such as a backend
             del values["compile"]
         return {name: value for name, value in values.items() if not callable(value)}

@@ -75,6 +75,7 @@ class ByLength:
 
     most: int
     on_cpu: bool = True
+    fills: int = 0  # if sorting was not asked for, the tokens that fill the device
 
     def cut(self, lengths: np.ndarray) -> list[np.ndarray]:
         "The places of each piece's samples, at the least cost. The longest come first, so that memory runs out early."
@@ -85,7 +86,10 @@ class ByLength:
         costs, starts = np.zeros(n + 1), [0] * (n + 1)  # of the first so many samples, and of their last piece
         for stop in range(1, n + 1):
             start = np.arange(max(stop - self.most, 0), stop)
-            each = costs[start] + widths[start] * (stop - start) + overhead
+            tokens = widths[start] * (stop - start)
+            each = costs[start] + tokens + overhead
+            if self.fills:
+                each += ((tokens < self.fills) | (stop - start < 2)) * (widths[0] + overhead) * n
             costs[stop], starts[stop] = each.min(), int(start[each.argmin()])
         pieces = []
         while n:
@@ -117,6 +121,8 @@ class Batch:
     stacked: bool = True  # or else a `collate_fn` chose the layout
     most: Cut = None  # the pieces that were asked of the feed
     order: Any = None  # for each row, its sample's place among those here, if they were sorted by length
+    is_ragged: bool = False  # whether its samples are tokens of several lengths
+    twins: Any = None  # if trainlib has padded them, a batch of two without the padding, and the same with it
     feed: Any = None  # which can load it again, or a few of its step's samples,
     origin: Any = None  # from this
     of: int = 0  # the samples of that step, in all processes

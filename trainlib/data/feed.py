@@ -26,6 +26,7 @@ from .changes import Changes, Version, as_of
 from .collation import Collator, Fields
 from .datasets import Epochs, OrderedDataset, loader_of, whole_batch
 from .own_generators import OwnGenerators
+from .padding import Padding, token_count
 from .plan import Plan, StepSizes
 from .samplers import Order, SamplerOrder, share
 from .workers import Workers, caught
@@ -40,6 +41,7 @@ class Loading:
     drop_last: bool = False
     collate_fn: Callable[[Any], Any] | None = None
     lengths: Callable[[Any], Any] | None = None
+    padding: Padding | None = None  # in place of a `collate_fn`, for samples that need it
     skip_bad: bool = False
     workers: int = 0
     workers_optional: bool = False  # whether their first jobs may show that the data must do without them
@@ -61,7 +63,15 @@ class Loading:
 
     def collator(self) -> Collator:
         seed = derive(self.seed, "collate") if self.noise_by_sample else None
-        return Collator(self.collate_fn, self.name, self.fields, self.lengths or len, self.keeps_order, seed)
+        lengths = self.lengths or token_count
+        return Collator(
+            self.collate_fn, self.name, self.fields, lengths, self.keeps_order, seed, self.padding, self.never_stacks
+        )
+
+    @property
+    def never_stacks(self) -> bool:
+        "Whether no batch is known to be its samples' rows. One process cannot tell whether another has padded its own."
+        return self.collate_fn is not None or (self.padding is not None and self.processes > 1)
 
 # %% ../../nbs/data/feed.ipynb #ac639b0c
 class Feed:
@@ -250,7 +260,7 @@ class Fetch:
         return replace(batch, size=0, indices=job.indices[:0], dropped=[]) if stands_in else batch
 
     def _loads_all(self, job: Job) -> bool:
-        return job.most == WHOLE_STEP and self.loading.collate_fn is not None
+        return job.most == WHOLE_STEP and self.loading.never_stacks
 
     def _next_good(self, job: Job, dropped: list[str]) -> Any:
         "A sample to stand in, when all those of `job` were bad."
@@ -262,9 +272,9 @@ class Fetch:
         raise ValueError(f"over 100 samples in a row are bad in {self.loading.name}: {why}")
 
     def _load(self, job: Job) -> Batch:
-        indices, collate_fn = job.indices, self.loading.collate_fn
+        indices = job.indices
         dataset, rows = unwrapped(self.dataset, indices)
-        if collate_fn is None and (data := _gathered(dataset, rows)) is not None:
+        if not self.loading.never_stacks and (data := _gathered(dataset, rows)) is not None:
             return Batch(data, len(indices), indices)
         return self.own.during(lambda: self._collated(job, dataset, rows))
 

@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -28,8 +29,10 @@ from .buckets import Buckets
 from .changes import Changes
 from .collation import Fields, fields_taken
 from .datasets import Epochs, is_stream, nested, shuffle_of
-from .feed import Feed, IndexedFeed, Loading, in_memory
+from .feed import Feed, IndexedFeed, Loading, in_memory, unwrapped
 from .mix import BlendFeed, Mix
+from .packing import Packed
+from .padding import Padding, padding_for, ragged_fields
 from .pipelines import Traits
 from .plan import Plan, StepSizes
 from .readers import Copier, OwnState, Reading, keeps_batches
@@ -351,11 +354,20 @@ def _check_lengths(loading: Loading, is_batched: bool) -> None:
         return
     if is_batched:
         raise ValueError(f"lengths= sorts samples, but {loading.name} gives finished batches. Leave it out.")
-    if loading.collate_fn is None:
+    if loading.collate_fn is None and loading.padding is None:
         raise ValueError(
             f"lengths= saves the padding that a collate_fn would add, and {loading.name} has no collate_fn. "
             "Leave the samples unpadded, and pass one that pads them to their longest."
         )
+
+
+def _padding(data: Any, model: torch.nn.Module, settings: Settings) -> Padding | None:
+    "A list's first samples show whether even a batch of one has tokens."
+    inner, fields = unwrapped(data, np.arange(0))[0], fields_taken(model)
+    if type(inner) in (torch.Tensor, torch_data.TensorDataset, Packed) or keeps_batches(data):
+        return None
+    padding = padding_for(model, settings, fields.names, fields.is_hugging_face)
+    return padding and replace(padding, varies=type(inner) is list and bool(ragged_fields(inner[:256])))
 
 
 def _as_loader_has_it(loading: Loading, loader: DataLoader[Any]) -> Loading:
@@ -416,7 +428,7 @@ def open_feed(
         seed,
         drop_last=settings.drop_last,
         collate_fn=settings.collate_fn,
-        lengths=settings.lengths,
+        lengths=settings.lengths if callable(settings.lengths) else None,
         skip_bad=settings.on_error == "skip",
         pin=device.type == "cuda",
         rank=world.rank,
@@ -430,6 +442,8 @@ def open_feed(
     if loader is not None:
         loading = _as_loader_has_it(loading, loader)
         workers = loader.num_workers if workers is None else workers
+    if loading.collate_fn is None and model is not None:
+        loading = replace(loading, padding=_padding(data, model, settings))
     if training and is_stream(data):  # which is read again and again to fill a step
         whole("bs, for a stream,", loading.bs, most=10**8)
     loading = _with_workers(loading, data, workers, device)

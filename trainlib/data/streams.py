@@ -347,7 +347,7 @@ class CollatingFeed(Feed):
 
     def _own(self, samples: list[Any], seed: int) -> Batch:
         "This process's share of a step. If nothing is left of that, a good sample stands in."
-        loads_all = self.most == WHOLE_STEP and self.loading.collate_fn is not None
+        loads_all = self.most == WHOLE_STEP and self.loading.never_stacks
         rank, processes = (0, 1) if loads_all else (self.loading.rank, self.loading.processes)
         mine, seed = samples[share(len(samples), rank, processes)], derive(seed, rank)
         batch = self._collated(mine, seed, self.most) if mine else Batch(None, 0)

@@ -127,11 +127,15 @@ def check_continues(call: Call, path: Path, old: RunInfo, new: RunInfo, found: D
         )
 
 # %% ../../nbs/loop/identity.ipynb #0dde94d1
+def _lengths(info: RunInfo) -> Any:
+    return info.objects.get("lengths", info.settings.get("lengths"))
+
+
 def changes_notice(old: RunInfo, new: RunInfo, found: Differences) -> str:
     pairs: dict[str, tuple[Any, Any]] = {
         "device": (_kind(old.device), _kind(new.device)),
         "processes": (old.processes, new.processes),
-        "lengths": (old.objects.get("lengths"), new.objects.get("lengths")),
+        "lengths": (_lengths(old), _lengths(new)),
     }
     lines = found.lines() + [changed(name, was, now) for name, (was, now) in pairs.items() if was != now]
     return f"The run goes on with changes, so not to the bit. {'; '.join(lines[:8])}." if lines else ""

@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from ..base.clock import Clock
 from ..base.restoring import swapped
 from ..data.batches import Batch, Pieces
-from ..data.collation import padding_facts
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.datasets import OrderedDataset, nested
 from ..data.encoding import Encoding, encoding_of, remember, target_place
@@ -43,6 +42,7 @@ from ..step.modes import Modes
 from ..step.monitor import direction
 from ..step.muon import muon_groups
 from ..step.optimizers import Optimizers, make_optimizers
+from ..step.padding_check import check_padding
 from ..step.schedules import schedule_for
 from ..step.step import Stepper, StepResult, TaskWithStep
 from ..step.trial import try_single_sample, try_training_batch
@@ -195,8 +195,7 @@ class Parts:
         if self.settings.loss_fn is not None:
             piece = first.data.parts[0] if isinstance(first.data, Pieces) else first.data
             self._remember(encoding_of(self.user_model) | target_place(self.user_model, piece))
-        if self.settings.lengths is None and not self.feed.regroups:
-            self.facts |= padding_facts(first)
+        self.facts["is_ragged"] = engine.is_ragged(first)
         try:
             with self.modes.watching(self.world) as wake:
                 self.train_names = try_training_batch(engine, first, self.facts, wake)
@@ -206,6 +205,7 @@ class Parts:
             can_skip = self.settings.on_error == "skip" and not engine.in_lockstep
             if not can_skip or isinstance(error, LossError | ShardError):
                 raise
+        check_padding(engine, first)
         return first
 
     def _make_optimizers(self, undo: ExitStack, resumes: bool) -> None:
@@ -231,6 +231,8 @@ class Parts:
         kind = task.stepper if isinstance(task, TaskWithStep) else Stepper
         self.stepper = stepper = kind(engine, self.optimizers, meters, self.clock, self.plan.largest_step)
         undo.callback(stepper.clear)
+        engine.may_sort &= (self.old.summary | self.facts).get("is_ragged", False)
+        stepper.splitter.sorts |= engine.may_sort
         for adalora in stepper.adaloras if self.rehearses else ():
             undo.callback(adalora.load_state_dict, adalora.state_dict())
         engine.compile(undo)

@@ -21,7 +21,7 @@ from ..base.rng import preserved
 from ..base.setting_values import compile_keywords, uses_cuda_graphs
 from ..base.trees import map_tensors
 from ..base.weights import load_own_state, own_name, own_state, uncompiled
-from ..data.batches import to_device
+from ..data.batches import Batch, to_device
 from ..data.packing import is_packed_rows
 from ..metrics import _told
 from ..settings import Settings
@@ -83,6 +83,8 @@ class Engine:
         self.takes_state = takes_state(self.task)
         self.way: str | None = None  # in which packed rows are run, once one has come
         self.splits = False  # whether a batch may be run in pieces
+        self.may_sort = settings.lengths is None  # unasked
+        self.has_checked_padding = False
         self.needs_loss = True  # or else predictions will do
 
     @property
@@ -109,10 +111,23 @@ class Engine:
 
     def splitter(self, bs: int) -> Splitter:
         "For batches of up to `bs` samples."
-        settings, sorts = self.settings, self.settings.lengths is not None
+        settings, sorts = self.settings, callable(self.settings.lengths)
         is_small = settings.micro_bs == "auto" or (isinstance(settings.micro_bs, int) and settings.micro_bs < bs)
         self.splits |= bs > 1 and (is_small or sorts or self.world.many)
-        return Splitter(settings.micro_bs, bs, self.world, sorts, self.backend.on_cpu)
+        return Splitter(settings.micro_bs, bs, self.world, sorts, self.backend.on_cpu, 0 if sorts else self._fills())
+
+    def _fills(self) -> int:
+        "The tokens whose work outlasts the launch of its kernels. That work grows with the square of the width."
+        if self.backend.on_cpu:
+            return 1
+        width = max(
+            (each.embedding_dim for each in self.model.modules() if isinstance(each, nn.Embedding)), default=512
+        )
+        return min(max(2**32 // max(width, 1) ** 2, 2**10), 2**15)
+
+    def is_ragged(self, batch: Batch) -> bool:
+        "Whether the set that begins with `batch` has tokens worth sorting. Every process must call it."
+        return not batch.feed.regroups and self.world.any(batch.is_ragged)[0]
 
     @contextmanager
     def autocast(self) -> Iterator[None]:

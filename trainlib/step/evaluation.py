@@ -31,6 +31,7 @@ from .loss_check import TargetError, checking_loss
 from .meters import Entry, Meters
 from .metric_functions import quietly
 from .noise import Noise
+from .padding_check import check_padding
 from .split_check import SplitCheck
 from .sums import NotRecordable, without_clashes
 from .trial import on_a_piece, trial
@@ -171,9 +172,18 @@ class Evaluator(Pass):
         for i, batch in enumerate(islice(self.checked(feed.once()), limit)):
             if i == 0:
                 feed.check_shared(batch, self.world)
+                if not limit and self.engine.may_sort and meters.has_loss:
+                    check.splitter.sorts = self.engine.is_ragged(batch) and check.found.may_sort
             if not limit and meters.has_loss and check(batch) and i:
                 return False
-            entries = self._entries(batch, i, feed, weighing, bool(limit))
+            try:
+                entries = self._entries(batch, i, feed, weighing, bool(limit))
+            except Exception:
+                if check.stops_sorting(batch):
+                    return False
+                raise
+            if i == 0 or not self.world.many:
+                check_padding(self.engine, batch)
             if not limit and self.engine.facts.ratios is None and self._finds_ratios(batch, feed, weighing):
                 return False
             if check.found.rules and self.world.any(weighing.has_other_terms)[0]:

@@ -46,13 +46,15 @@ class Splitter:
         world: World,
         sorts: bool = False,
         on_cpu: bool = True,
+        fills: int = 0,
     ):
         check_micro_bs(micro_bs, world.size)
         self.world, self.auto = world, micro_bs == "auto"
         self.way = APART
         self.sorts, self.on_cpu = sorts, on_cpu  # by length, if pieces are collated apart
+        self.fills = fills  # as in `ByLength`
         self.keeps_whole = False  # for a BatchNorm, which pieces by length would change
-        self.is_idle = micro_bs is None and not sorts and not world.many
+        self.is_idle = micro_bs is None and not world.many
         self.share = -(-bs // world.size)
         self.size = min(micro_bs, self.share) if isinstance(micro_bs, int) else self.share
         self.span: int | None = None  # the largest share of the present batch, where steps differ in size
@@ -67,6 +69,10 @@ class Splitter:
         return self.sorts and not self.keeps_whole and self.share > 1
 
     @property
+    def sorts_unasked(self) -> bool:
+        return self.may_sort and self.fills > 0
+
+    @property
     def is_sorting(self) -> bool:
         return self.may_sort and self.way == APART
 
@@ -74,7 +80,7 @@ class Splitter:
     def most(self) -> Cut:
         "What to ask of a feed."
         if self.is_sorting:
-            return ByLength(self.size, self.on_cpu)
+            return ByLength(self.size, self.on_cpu, self.fills)
         if self.way != APART:
             return WHOLE_STEP if self.world.many else None
         return self.size if self.size < self.share else None
@@ -82,7 +88,7 @@ class Splitter:
     def leaves_whole(self, batch: Batch) -> bool:
         "Whether `batch` can only ever be one piece, in one process."
         is_plain = batch.most is None and not (batch.feed and batch.feed.is_uneven)
-        return self.is_idle and is_plain and 0 < batch.size <= self.size and batch.of <= self.size
+        return self.is_idle and not self.sorts and is_plain and 0 < batch.size <= self.size and batch.of <= self.size
 
     def cut(self, batch: Batch, move: Callable[[Any], Any], copy: bool = False) -> list[tuple[Any, int]]:
         "The pieces of `batch` with their sizes, on the device. To use it again ask for a `copy`, as tasks can write."

@@ -36,6 +36,7 @@ from .device import widened
 from .engine import Engine
 from .evaluation import Pass
 from .micro_batches import Splitter
+from .padding_check import check_padding
 from ..tasks.base import _PREDICTIONS, _SEQUENCES, TARGET_NAMES, Output, _keywords, fields_of, takes_state
 
 # %% ../../nbs/step/predicting.ipynb #37e3a1a8
@@ -270,8 +271,13 @@ class Predictor(Pass):
 
     def _as_if_whole(self, batch: Batch, seed: int) -> list[Piece]:
         splitter = self.splitter
+        if splitter.sorts_unasked and not self.may_sort and not self._is_padded_unevenly(batch):
+            splitter.sorts = type(batch.data) is not Pieces  # which would save nothing
         if splitter.sorts and not self.may_sort and self._is_padded_unevenly(batch):
-            by_length, splitter.sorts = self._tried(batch, seed, splitter.size), False
+            by_length = []
+            with suppress(*[Exception] * splitter.sorts_unasked):  # the model may not take so little
+                by_length = self._tried(batch, seed, splitter.size)
+            splitter.sorts = False
             pieces = self._as_if_whole(batch, seed)
             agrees = _distance(by_length, _flat(pieces, batch)) <= self.rounding
             splitter.sorts = self.may_sort = agrees and any(map(_has_floats, leaves(pieces[0][1])))
@@ -299,6 +305,8 @@ class Predictor(Pass):
         return []
 
     def _keep(self, batch: Batch, number: int) -> None:
+        if number == 0 and self.engine.may_sort:
+            self.splitter.sorts = self.engine.is_ragged(batch)
         try:
             pieces = self._as_if_whole(batch, derive(self.feed.loading.seed, "batch", number, 0))
         except Exception as error:
@@ -306,6 +314,7 @@ class Predictor(Pass):
                 add_note(error, "For data with no target, give that parameter a default, or pass a task=.")
             add_note(error, f"This came from batch {number} of {self.feed.loading.name}, {outline(batch.data)}.")
             raise
+        check_padding(self.engine, batch)
         for piece in pieces:
             self.collection.add(number, *piece)
         if pieces and self.collection.examples is None:

@@ -38,6 +38,7 @@ from .engine import Engine
 from .micro_batches import APART, ROWS, SPREAD, WHOLE, Splitter, is_out_of_memory
 from .spreading import Spreading
 from ..tasks.base import LossError, Output, afterwards, model_loss
+from ..tasks.hugging_face import has_router_loss
 
 # %% ../../nbs/step/split_check.ipynb #382f340e
 _NOISE = {torch.rand, torch.rand_like, torch.randn, torch.randn_like, Tensor.normal_, Tensor.uniform_}
@@ -120,6 +121,7 @@ class Prober:
         self.engine = engine
         self.in_fp32 = not engine.in_lockstep  # FSDP may gather in half
         self.in_eval = self.lacked_memory = False
+        self.counts_passes = False  # whether each pass has a router loss of its own, or moves a buffer
         self.most = math.inf  # samples that the model gets at a time
 
     @property
@@ -164,12 +166,13 @@ class Prober:
 
         with self._setting(), nn.Module.register_forward_hook(engine.model, lambda *call: results.append(call[2])):
             seed_all(0, engine.device)
-            untouched = _next_draws(engine.device)
+            untouched, buffers = _next_draws(engine.device), self._buffers()
             seed_all(0, engine.device)
             with _WithoutChance(engine.device), around or nullcontext(), _Mixing(some.size) as mixing:
                 with Counting() as counting:
                     output = run()
             terms = counting.unstated(output)
+            self.counts_passes |= self._buffers() != buffers or has_router_loss(engine.configs, output.metrics)
             is_random = _next_draws(engine.device) != untouched
         terms |= {part: [Term(output.loss[part], output.weight[part])] for part in output._stated}
         is_hidden = any(isinstance(leaf, Tensor) and leaf.requires_grad and not leaf.ndim for leaf in leaves(results))
@@ -178,6 +181,12 @@ class Prober:
         return Measured(
             some.size, terms, list(output._stated), counting.selects, mixing.is_seen, held, is_random, is_hidden
         )
+
+    def _buffers(self) -> list[Any]:
+        "The sums of those that are saved, and so no caches."
+        state = {} if self.engine.in_lockstep else self.engine.model.state_dict(keep_vars=True)
+        saved = [each for each in state.values() if type(each) is Tensor and each.layout == torch.strided]
+        return [each.detach().sum().nan_to_num().item() for each in saved if not each.is_quantized]
 
     @contextmanager
     def _setting(self) -> Iterator[None]:
@@ -318,6 +327,7 @@ class Findings:
     saw_ragged: bool = False  # whether a group has had samples of several sizes
     has_agreed: bool = False  # whether a few samples have shown a way of one pass, which a step has yet to confirm
     trims: bool = False  # whether the pieces that are spread may lose their padding
+    may_sort: bool = True  # unasked
     comparisons: int = 0
 
 
@@ -341,26 +351,46 @@ class SplitCheck:
         found, splitter = self.found, self.splitter
         must_split = self.world.many or batch.of > splitter.size
         if must_split and found.way == WHOLE and not self.validates:
-            found = self.found = Findings()
+            found = self.found = Findings(may_sort=found.may_sort)
         splitter.way = found.way
         is_split = batch.feed is not None and batch.of > 1 and (must_split or splitter.may_sort)
         if not is_split or batch.origin is self.last or found.comparisons >= MOST_COMPARISONS:
             return False
         if found.is_proven and (found.way != APART or found.saw_ragged):
             return False
-        if not (is_ragged := self._is_ragged(batch)) and found.is_proven:
+        is_ragged, is_optional = self._is_ragged(batch), splitter.sorts_unasked and not must_split
+        if not is_ragged and is_optional:
+            self.stops_sorting(batch)
+        if not is_ragged and (found.is_proven or is_optional):
             return False
         self.last = batch.origin
         for _ in range(1 + self.validates):  # which does not wait for another batch to confirm
             new, refusal = self.world.from_main(self._compare(batch, is_ragged, must_split))
             if refusal:
                 raise Failure(LossError(refusal), shared=True, fatal=True)
-            self.found, splitter.way = new, new.way
+            if is_optional and new.is_proven and new.way != APART:
+                new = Findings(may_sort=False)
+            elif is_optional and new.may_sort and not (new.is_proven and new.saw_ragged):
+                new = replace(new, way=WHOLE, is_proven=False)
+            self._adopt(new)
             if not new.has_agreed:
                 break
         if new.way != APART and new.is_proven:
             self._mention_lengths()
         return (new.way, new.rules) != (found.way, found.rules)
+
+    def _adopt(self, found: Findings) -> None:
+        self.found, self.splitter.way = found, found.way
+        if self.splitter.fills and not found.may_sort:
+            self.splitter.sorts = False
+
+    def stops_sorting(self, batch: Batch) -> bool:
+        "Give up the pieces of `batch`, if only their lengths made them. Returns whether it did."
+        splitter = self.splitter
+        is_optional = splitter.sorts_unasked and not self.world.many and batch.of <= splitter.size
+        if stops := is_optional and type(batch.data) is Pieces:
+            self._adopt(Findings(may_sort=False))
+        return stops
 
     def begin(self, batch: Batch) -> None:
         "Choose the way, or refuse, before the first step."
@@ -373,7 +403,7 @@ class SplitCheck:
             raise refusal.error from None
 
     def _mention_lengths(self) -> None:
-        if self.splitter.sorts and self.world.is_main and not self.validates:
+        if self.splitter.sorts and not self.splitter.fills and self.world.is_main and not self.validates:
             warnings.warn(
                 "lengths= is not used, since sorted pieces would not give the step's loss in one pass. That takes "
                 "a mean or a sum, masked padding, no BatchNorm, and a collate_fn that draws nothing at random.",
@@ -412,6 +442,10 @@ class SplitCheck:
             is_open = not (is_stock or engine.task is model_loss or old.comparisons)
             return replace(found, way=safe if is_open else old.way, rules=old.rules), ""
 
+        is_optional = self.splitter.sorts_unasked and not must_split
+        found.may_sort &= not probe.counts_passes
+        if is_optional and not found.may_sort:
+            return Findings(may_sort=False), ""
         found.is_hidden, found.is_stated = whole.is_hidden, whole.is_stated
         is_known = found.is_hidden or found.is_stated or is_stock
         can_wait = not (is_known or self.validates or old.comparisons) and whole.may_mix
@@ -421,6 +455,7 @@ class SplitCheck:
                 pieces = [probe(some) for some in cut() if some.size]
                 if len(pieces) > 1 and (fit := _fitting(whole, pieces, probe.tolerance, group.stacked)):
                     rules, proves = fit
+                    proves &= not (is_optional and math.isclose(pieces[0].total, pieces[1].total, rel_tol=1e-5))
                     is_confirmed = old.has_agreed or whole.bytes * batch.of / group.size > MOST_BYTES
                     if is_known or (proves and is_confirmed):
                         return replace(found, way=way, rules=rules, is_proven=proves), ""
@@ -485,11 +520,10 @@ class SplitCheck:
         return True
 
     def spread(self) -> None:
-        self.found, self.splitter.way = Findings(SPREAD, is_proven=True), SPREAD
+        self._adopt(Findings(SPREAD, is_proven=True, may_sort=self.found.may_sort))
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.found)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.found = Findings(**state)
-        self.splitter.way = self.found.way
+        self._adopt(Findings(**state))

@@ -33,6 +33,7 @@ from .engine import Engine, LossState, outside_the_model
 from .masters import WideSums, narrow_ones
 from .meters import Entry, Meters
 from .optimizers import Optimizers
+from .padding_check import check_padding
 from .split_check import OtherTerms, SplitCheck
 from .tracing import operations
 from .weighing import Weighing
@@ -258,6 +259,8 @@ class Stepper:
         "Leave the batch's gradient in the parameters."
         if batch.error is not None:
             raise batch.error
+        if batch.twins and not self.world.many:
+            check_padding(self.engine, batch)
         if self.world.many:
             self.parallel.before_step()
         self.buffers.save()
@@ -387,6 +390,8 @@ class Stepper:
         weighing.begin(batch, len(pieces), seed)
         self.loss.begin(len(pieces))
         if self.loss.lacks_totals:
+            if not hasattr(self.engine.task, "weights") and self.check.stops_sorting(batch):  # a second pass
+                return self.backward_in_pieces(batch, step)
             seed_all(seed, self.backend.device)
             self.loss.find_totals(self._pieces(batch), weighing)
             self.buffers.restore()
@@ -425,6 +430,7 @@ class Stepper:
             has_other_terms = isinstance(error, OtherTerms) and not self.world.many
             hurries = not self.world.many and self.check.hurries_for(error)
             adapts = self.engine.adapts_to(error) or hurries or self.splitter.halves_for(error)
+            adapts = adapts or self.check.stops_sorting(batch)
         elif error.shared:
             has_other_terms, adapts = self.world.any(
                 isinstance(error.error, OtherTerms), self.engine.adapts_to(error.error)

@@ -117,6 +117,7 @@ class TokenTask:
     "What the token tasks share."
 
     _shape: tuple[str, ...] = ("batch", "time")
+    _takes_tokens = True  # which may be padded
     _finite_when_empty = True  # so a step need not read the counts
 
     def __init__(self, label_smoothing: float, time_first: bool | None):

@@ -79,7 +79,7 @@ def _loading(record: Record) -> str:
 
 
 def _expected_shares(record: Record) -> dict[str, float]:
-    "Of validation, saving and computing in the whole run. They are 0 for a short run."
+    "Of validation and saving in the whole run. They are 0 for a short run."
     seconds = phase_seconds(record)
     if record.step < 2:
         return dict.fromkeys(seconds, 0.0)
@@ -91,7 +91,7 @@ def _expected_shares(record: Record) -> dict[str, float]:
     # The first saves also make the buffers that later ones use.
     rest = sum(seconds.values()) - seconds["validation"] if len(record.rows) > 1 or not steps else 0
     saving = (1 - validating) * seconds["checkpoint"] / rest if rest else 0.0
-    return {"validation": validating, "checkpoint": saving, "compute": 1 - saving - time_shares(record).get("data", 0)}
+    return {"validation": validating, "checkpoint": saving}
 
 
 def time_advice(record: Record) -> list[str]:
@@ -108,12 +108,6 @@ def time_advice(record: Record) -> list[str]:
         else:
             remedy = f"It follows each validation and each numbered file: {less_often}, and raise chkpt_every_iters"
         lines.append(f"Saving takes {share['checkpoint']:.0%} of this run. {remedy}.")
-    if (padding := info.summary.get("padding", 0)) * share["compute"] > TOO_MUCH:
-        first = "" if info.summary["is_collated"] else "leave the padding to a collate_fn, and "
-        lines.append(
-            f"{padding:.0%} of the first batch is padding: {first}pass lengths=, a function from a sample to its "
-            "length, for the same steps in less time."
-        )
     return [line for line in lines if line]
 
 # %% ../../nbs/views/findings.ipynb #ad98b256
