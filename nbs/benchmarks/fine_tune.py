@@ -1,13 +1,13 @@
 """One epoch of MiniLM as a classifier of Shakespeare's speeches, as whole calls in turn, in a Jupyter kernel.
 
-Usage: fine_tune.py [DEVICE [ROUNDS]]. Every trainer has its own defaults and display, but for bs and the rate.
+Every trainer has its own defaults and display, but for bs, the rate and the epochs. See --help.
 """
 
+import argparse
 import copy
 import random
 import re
 import statistics
-import sys
 import tempfile
 import time
 from functools import partial
@@ -63,30 +63,32 @@ def trainer(folder, model, data, val, collate, device, **more):
     return job.evaluate()["eval_loss"]
 
 
-def trainlib(folder, model, data, val, collate, device, buckets=False, **more):
+def trainlib(folder, model, data, val, collate, device, buckets=False, collates=False, **more):
     data, val = (Buckets(data, length), Buckets(val, length)) if buckets else (data, val)
-    run = train(folder, model, data, val, bs=BS, lr=LR, epochs=1, collate_fn=collate, device=device, **more)
+    more |= {"collate_fn": collate} if collates else {}
+    run = train(folder, model, data, val, bs=BS, lr=LR, epochs=1, device=device, **more)
     return run.history.val_loss.iloc[-1]
 
 
 RUNNERS = {
     "Trainer": trainer,
-    "lengths": partial(trainlib, lengths=length, run_valid_every_iters="auto"),
-    "defaults": trainlib,
+    "bare": trainlib,
+    "own collator": partial(trainlib, collates=True),
     "hand loop": by_hand,
-    "one validation": partial(trainlib, run_valid_every_iters=TRAIN),
-    "Buckets": partial(trainlib, buckets=True, run_valid_every_iters="auto"),
+    "whole steps": partial(trainlib, lengths=False, run_valid_every_iters="epoch"),
+    "Buckets": partial(trainlib, buckets=True),
     "grouping Trainer": partial(trainer, train_sampling_strategy="group_by_length"),
 }
 RATIOS = [
-    ("lengths", "Trainer", "0.60x"),
+    ("bare", "Trainer", "0.50x"),
+    ("own collator", "Trainer", "0.50x"),
     ("Buckets", "grouping Trainer", "0.95x"),
-    ("one validation", "hand loop", "1.00x"),
-    ("defaults", "Trainer", "none"),
+    ("whole steps", "hand loop", "1.00x"),
 ]
 
 
-def measure(device="cpu", rounds=3, names=tuple(RUNNERS)):
+def measure(device="cpu", rounds=3, names=tuple(RUNNERS), threads=None):
+    torch.set_num_threads(threads or torch.get_num_threads())
     transformers.logging.set_verbosity_error()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     samples, classes = speeches(tokenizer)
@@ -99,13 +101,13 @@ def measure(device="cpu", rounds=3, names=tuple(RUNNERS)):
             loss = RUNNERS[name](folder, fresh, data, val, collate, device)
             return time.perf_counter() - began, loss
 
-    for name in ("Trainer", "lengths"):  # imports are paid once in a kernel
+    for name in ("Trainer", "bare"):  # imports are paid once in a kernel
         timed(name, samples[:BS], samples[:BS])
     found = {name: [] for name in names}
     for i in range(rounds):
         for name in names[:: -1 if i % 2 else 1]:
             found[name].append(timed(name, samples[:TRAIN], samples[TRAIN:]))
-    lines = [f"{statistics.mean(map(length, samples)):.0f} tokens on average"]
+    lines = [f"{statistics.mean(map(length, samples)):.0f} tokens on average, {torch.get_num_threads()} threads"]
     lines += [f"{name:<18}" + "  ".join(f"{s:5.1f} s, loss {v:.3f}" for s, v in found[name]) for name in names]
     for ours, theirs, target in (each for each in RATIOS if {*each[:2]} <= {*names}):
         ratios = [a[0] / b[0] for a, b in zip(found[ours], found[theirs])]
@@ -117,5 +119,10 @@ def measure(device="cpu", rounds=3, names=tuple(RUNNERS)):
 if __name__ == "__main__":
     from in_kernel import in_kernel
 
-    device, rounds = [*sys.argv[1:], *["cpu", "3"][len(sys.argv) - 1 :]]
-    in_kernel("fine_tune", f"measure({device!r}, {int(rounds)})")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", nargs="?", default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, help="torch's own number by default")
+    parser.add_argument("--only", nargs="+", choices=RUNNERS, default=list(RUNNERS), help="such as Trainer bare")
+    given = parser.parse_args()
+    in_kernel("fine_tune", f"measure({given.device!r}, {given.rounds}, {given.only}, {given.threads})")

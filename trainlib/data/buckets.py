@@ -116,7 +116,7 @@ class BucketOrder(Order):
 
 # %% ../../nbs/data/buckets.ipynb #44e2e7f0
 class Buckets(Dataset):
-    """Shuffled steps of samples with similar lengths, for your `collate_fn` to pad.
+    """Shuffled steps of samples with similar lengths, which need little padding.
 
     Parameters
     ----------
