@@ -36,6 +36,11 @@ def _is_text(value: Any) -> bool:
     return any(isinstance(leaf, str | bytes) for leaf in leaves(value))
 
 
+def _is_numeric(value: Any) -> bool:
+    is_flat = type(value) is list and {int, float}.issuperset(map(type, value))  # which needs no walk
+    return is_flat or all(isinstance(leaf, int | float) for leaf in leaves(value))
+
+
 @dataclass(frozen=True)
 class Fields:
     "What a model takes by name."
@@ -71,8 +76,7 @@ class Fields:
             if key in sample and key not in self.names and "labels" not in sample and "labels" in self.names:
                 sample["labels"] = sample.pop(key)
         plain = [key for key in sample if key in self.names and type(sample[key]) in (list, float)]
-        numeric = [key for key in plain if all(isinstance(leaf, int | float) for leaf in leaves(sample[key]))]
-        return sample | {key: torch.tensor(sample[key]) for key in numeric}
+        return sample | {key: torch.tensor(sample[key]) for key in plain if _is_numeric(sample[key])}
 
 # %% ../../nbs/data/collation.ipynb #bb6c58f2
 _known: "WeakKeyDictionary[nn.Module, Fields]" = WeakKeyDictionary()

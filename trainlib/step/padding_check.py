@@ -38,7 +38,9 @@ def _results(engine: Engine, data: Any) -> list[Tensor]:
             stack.enter_context(head.register_forward_pre_hook(note))
         seed_all(0, engine.device)
         output = engine.infer(map_tensors(Tensor.clone, engine.move(data)), 2)
-    found = [each for each in leaves([output.loss, output.preds, last]) if isinstance(each, Tensor)]
+    found = [
+        each for each in leaves([output.loss, output.preds, last]) if isinstance(each, Tensor) and not each.is_meta
+    ]
     return [
         torch.atleast_1d(each.detach())[:1].float().nan_to_num(0, 0, 0) for each in found if each.is_floating_point()
     ]

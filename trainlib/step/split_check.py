@@ -38,6 +38,7 @@ from .engine import Engine
 from .micro_batches import APART, ROWS, SPREAD, WHOLE, Splitter, is_out_of_memory
 from .spreading import Spreading
 from ..tasks.base import LossError, Output, afterwards, model_loss
+from ..tasks.deferred import hollow
 from ..tasks.hugging_face import has_router_loss
 
 # %% ../../nbs/step/split_check.ipynb #382f340e
@@ -164,7 +165,10 @@ class Prober:
         def run() -> Output:
             return engine.run(engine.model, data, some.size) if self.in_fp32 else engine.infer(data, some.size)
 
-        with self._setting(), nn.Module.register_forward_hook(engine.model, lambda *call: results.append(call[2])):
+        def note(module: nn.Module, args: Any, result: Any) -> None:
+            results.extend(map(hollow, leaves(result)))
+
+        with self._setting(), nn.Module.register_forward_hook(engine.model, note):
             seed_all(0, engine.device)
             untouched, buffers = _next_draws(engine.device), self._buffers()
             seed_all(0, engine.device)
@@ -423,12 +427,13 @@ class SplitCheck:
         "What is found, or else a refusal."
         engine, old, is_stock = self.engine, self.found, getattr(self.engine.task, "is_stock", False)
         probe, safe = Prober(engine), SPREAD if must_split else WHOLE
+        is_optional = self.splitter.sorts_unasked and not must_split
         found = replace(old, comparisons=old.comparisons + 1, rules={}, is_proven=False, has_agreed=False)
         if old.has_agreed:
             start, at, stop = 0, -(-min(batch.of, MOST_SAMPLES) // 3), min(batch.of, MOST_SAMPLES)
             probe.most = self.splitter.size
         else:
-            n = min(max(4, min(self.splitter.size, 8) // 2 * 2), batch.of)
+            n = min(4 if is_optional else max(4, min(self.splitter.size, 8) // 2 * 2), batch.of)
             places = _places(self.world, batch, n, is_ragged)
             start, at, stop = places or (0, max(1, (n - 1) // 2), n)
             found.saw_ragged |= is_ragged and places is not None
@@ -442,7 +447,6 @@ class SplitCheck:
             is_open = not (is_stock or engine.task is model_loss or old.comparisons)
             return replace(found, way=safe if is_open else old.way, rules=old.rules), ""
 
-        is_optional = self.splitter.sorts_unasked and not must_split
         found.may_sort &= not probe.counts_passes
         if is_optional and not found.may_sort:
             return Findings(may_sort=False), ""
