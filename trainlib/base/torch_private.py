@@ -8,7 +8,7 @@ __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'for
            'GLOBAL_PRE_HOOKS', 'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION', 'CPU_RNN', 'CUDA_RNN',
            'uncounted', 'unwatched', 'as_plain_tensors', 'without_storage', 'never_compiled', 'is_transformed',
            'running_node_number', 'DataParallel', 'reads_found_inf', 'saving_hooks', 'Counting', 'eager', 'as_worker',
-           'no_sigchld_handler', 'taken_apart']
+           'no_sigchld_handler', 'taken_apart', 'has_hooks']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
 import sys
@@ -135,3 +135,7 @@ def taken_apart(iterator: Any) -> tuple[list[Any], Callable[[], None], list[Any]
         signal_handling._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False
     return iterator._workers, iterator._shutdown_workers, iterator._index_queues
+
+# %% ../../nbs/base/torch_private.ipynb #ee130661
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(getattr(tensor, "_backward_hooks", True))

@@ -325,10 +325,11 @@ class CollatingFeed(Feed):
     def _collated(self, samples: list[Any], seed: int, most: Cut) -> Batch:
         if self.loading.collate_fn:
             seed_all(seed)
+        if was_batched := any(stream.readers.batched for stream in self.streams):
+            self.collate.padding = None  # it has padded its batches itself, and may mean to keep them
         try:
             batch = self.collate(samples, most)
         except Exception as error:  # from the user's samples or collate_fn
-            was_batched = any(stream.readers.batched for stream in self.streams)
             return Batch(None, 0, error=self._unstackable(error) if was_batched else error)
         may_be_listed = not self.loading.collate_fn and any(s.readers.batched is not False for s in self.streams)
         return replace(batch, data=unlisted(batch.data)) if may_be_listed and has_listed(samples[0]) else batch

@@ -29,6 +29,7 @@ from ..base.weights import is_sharded, local, own_name
 from ..data.batches import Batch
 from ..errors import Failure
 from .adalora import NOT_BEGUN, adaloras
+from .embeddings import adding_rows, large_tables
 from .engine import Engine, LossState, outside_the_model
 from .masters import WideSums, narrow_ones
 from .meters import Entry, Meters
@@ -238,6 +239,7 @@ class Stepper:
         self.check = SplitCheck(engine, self.splitter)
         self.loss = WeightedLoss(engine, self.params)
         self.loss_state = LossState(engine)
+        self.tables = large_tables(engine)
         self.buffers = Buffers(self.parallel.stateful())
         self.name = "step"  # what its seeds are derived from
         self.measured: list[Entry] = []  # each piece's metrics
@@ -397,7 +399,7 @@ class Stepper:
             self.buffers.restore()
         seed_all(seed, self.backend.device)
         for i, (data, size) in enumerate(pieces):
-            with self.parallel.accumulating(last=i == len(pieces) - 1):
+            with self.parallel.accumulating(last=i == len(pieces) - 1), adding_rows(self.tables if i else []):
                 with self.clock.named("forward"):
                     loss = self.parallel.wrapped(self._forward)(data, size, weighing)
                 self.backward(loss)
