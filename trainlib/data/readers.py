@@ -29,6 +29,7 @@ from ..base.torch_private import as_worker
 from ..base.trees import leaves, map_leaves
 from .batches import checksum, has_length, is_column, outline, take
 from .feed import Loading
+from .padding import is_tokens
 from .pipelines import Traits, seeded
 from .workers import Workers, caught
 from ..settings import MOST_PROCESSES, whole
@@ -125,6 +126,8 @@ def looks_batched(item: Any, name: str, strict: bool = True) -> bool:
             "Say which: set dataset.is_batched = True or False."
         )
 
+    if isinstance(item, Mapping) and is_tokens(ids := item.get("input_ids")) and getattr(ids, "ndim", 1) == 1:
+        return False
     rows, whole = _rows(item), _fields(item, records=True)
     records = list(filter(_is_records, whole))
     if None not in rows and len(rows) == 1:
