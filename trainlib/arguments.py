@@ -24,8 +24,8 @@ loss_fn
 bs
     Samples in a step, over all processes. A `DataLoader` brings its own.
 lr
-    The peak learning rate. None is that of your `optimizer`, or else 1e-4. A module's `lr_scale`
-    multiplies it.
+    The peak learning rate. None is the one that you wrote into your `optimizer`, or else short trials
+    find one. A module's `lr_scale` multiplies it.
 epochs
     Passes over `train`.
 metrics
@@ -155,7 +155,8 @@ keep
     The most numbered files, and past snapshots. None keeps every file, and the first snapshot with
     up to 8 more that fit in 256 MB.
 save
-    "trainable" leaves frozen weights out of the weight files.
+    "trainable" leaves frozen weights out of the weight files, and "all" does not. None is
+    "trainable" if most weights are frozen. `run.load` gives the whole model either way.
 quiet
     No display. Skips, rollbacks and stops still go to standard error.
 table_row_every_iters
