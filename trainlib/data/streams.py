@@ -325,10 +325,11 @@ class CollatingFeed(Feed):
     def _collated(self, samples: list[Any], seed: int, most: Cut) -> Batch:
         if self.loading.collate_fn:
             seed_all(seed)
+        if was_batched := any(stream.readers.batched for stream in self.streams):
+            self.collate.padding = None  # it has padded its batches itself, and may mean to keep them
         try:
             batch = self.collate(samples, most)
         except Exception as error:  # from the user's samples or collate_fn
-            was_batched = any(stream.readers.batched for stream in self.streams)
             return Batch(None, 0, error=self._unstackable(error) if was_batched else error)
         may_be_listed = not self.loading.collate_fn and any(s.readers.batched is not False for s in self.streams)
         return replace(batch, data=unlisted(batch.data)) if may_be_listed and has_listed(samples[0]) else batch
@@ -347,7 +348,7 @@ class CollatingFeed(Feed):
 
     def _own(self, samples: list[Any], seed: int) -> Batch:
         "This process's share of a step. If nothing is left of that, a good sample stands in."
-        loads_all = self.most == WHOLE_STEP and self.loading.collate_fn is not None
+        loads_all = self.most == WHOLE_STEP and self.loading.never_stacks
         rank, processes = (0, 1) if loads_all else (self.loading.rank, self.loading.processes)
         mine, seed = samples[share(len(samples), rank, processes)], derive(seed, rank)
         batch = self._collated(mine, seed, self.most) if mine else Batch(None, 0)

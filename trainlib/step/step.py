@@ -29,10 +29,12 @@ from ..base.weights import is_sharded, local, own_name
 from ..data.batches import Batch
 from ..errors import Failure
 from .adalora import NOT_BEGUN, adaloras
+from .embeddings import adding_rows, large_tables
 from .engine import Engine, LossState, outside_the_model
 from .masters import WideSums, narrow_ones
 from .meters import Entry, Meters
 from .optimizers import Optimizers
+from .padding_check import check_padding
 from .split_check import OtherTerms, SplitCheck
 from .tracing import operations
 from .weighing import Weighing
@@ -240,6 +242,7 @@ class Stepper:
         self.check = SplitCheck(engine, self.splitter)
         self.loss = WeightedLoss(engine, self.params)
         self.loss_state = LossState(engine)
+        self.tables = large_tables(engine)
         self.buffers = Buffers(self.parallel.stateful())
         self.sends_its_loss = self.backend.lags and not self.world.many  # to the host, where the meters can sum it
         self.name = "step"  # what its seeds are derived from
@@ -263,6 +266,8 @@ class Stepper:
         "Leave the batch's gradient in the parameters."
         if batch.error is not None:
             raise batch.error
+        if batch.twins and not self.world.many:
+            check_padding(self.engine, batch)
         if self.world.many:
             self.parallel.before_step()
         self.buffers.save()
@@ -402,12 +407,14 @@ class Stepper:
         weighing.begin(batch, len(pieces), seed)
         self.loss.begin(len(pieces))
         if self.loss.lacks_totals:
+            if not hasattr(self.engine.task, "weights") and self.check.stops_sorting(batch):  # a second pass
+                return self.backward_in_pieces(batch, step)
             seed_all(seed, self.backend.device)
             self.loss.find_totals(self._pieces(batch), weighing)
             self.buffers.restore()
         seed_all(seed, self.backend.device)
         for i, (data, size) in enumerate(pieces):
-            with self.parallel.accumulating(last=i == len(pieces) - 1):
+            with self.parallel.accumulating(last=i == len(pieces) - 1), adding_rows(self.tables if i else []):
                 with self.clock.named("forward"):
                     loss = self.parallel.wrapped(self._forward)(data, size, weighing)
                 self.backward(loss)
@@ -440,6 +447,7 @@ class Stepper:
             has_other_terms = isinstance(error, OtherTerms) and not self.world.many
             hurries = not self.world.many and self.check.hurries_for(error)
             adapts = self.engine.adapts_to(error) or hurries or self.splitter.halves_for(error)
+            adapts = adapts or self.check.stops_sorting(batch)
         elif error.shared:
             has_other_terms, adapts = self.world.any(
                 isinstance(error.error, OtherTerms), self.engine.adapts_to(error.error)
