@@ -7,6 +7,7 @@ __all__ = ['Cut', 'WHOLE_STEP', 'outline', 'size_of', 'is_column', 'has_length',
            'is_packed', 'to_device', 'checksum', 'field_checksums']
 
 # %% ../../nbs/data/batches.ipynb #5171cc0f
+import math
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -76,6 +77,7 @@ class ByLength:
     most: int
     on_cpu: bool = True
     fills: int = 0  # if sorting was not asked for, the tokens that fill the device
+    enough: float = math.inf  # tokens, beyond which a piece of several samples is no faster, and only takes memory
 
     def cut(self, lengths: np.ndarray) -> list[np.ndarray]:
         "The places of each piece's samples, at the least cost. The longest come first, so that memory runs out early."
@@ -88,8 +90,11 @@ class ByLength:
             start = np.arange(max(stop - self.most, 0), stop)
             tokens = widths[start] * (stop - start)
             each = costs[start] + tokens + overhead
+            is_lone = stop - start < 2
             if self.fills:
-                each += ((tokens < self.fills) | (stop - start < 2)) * (widths[0] + overhead) * n
+                is_short = 2 * widths[start] <= self.enough
+                each += ((tokens < self.fills) | (is_lone & is_short)) * (widths[0] + overhead) * n
+            each += ((tokens > self.enough) & ~is_lone) * 2 * (widths[0] + overhead) * n
             costs[stop], starts[stop] = each.min(), int(start[each.argmin()])
         pieces = []
         while n:

@@ -6,6 +6,7 @@
 __all__ = ['STRATEGIES', 'TaskFacts', 'check_model', 'Engine', 'LossState', 'outside_the_model']
 
 # %% ../../nbs/step/engine.ipynb #47c8cef7
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -121,7 +122,13 @@ class Engine:
         settings, sorts = self.settings, callable(self.settings.lengths)
         is_small = settings.micro_bs == "auto" or (isinstance(settings.micro_bs, int) and settings.micro_bs < bs)
         self.splits |= bs > 1 and (is_small or sorts or self.world.many)
-        return Splitter(settings.micro_bs, bs, self.world, sorts, self.backend.on_cpu, 0 if sorts else self._fills())
+        fills, enough = (0, math.inf) if sorts else (self._fills(), self._enough())
+        return Splitter(settings.micro_bs, bs, self.world, sorts, self.backend.on_cpu, fills, enough)
+
+    def _enough(self) -> float:
+        "The tokens that keep a CPU busy. Only under peft, where a further piece has few gradients to add."
+        base: Any = next(their_models(self.model), None) if self.backend.on_cpu else None
+        return max(2**35 // base.num_parameters(), 256) if hasattr(base, "peft_config") else math.inf
 
     def _fills(self) -> int:
         "The tokens whose work outlasts the launch of its kernels. That work grows with the square of the width."

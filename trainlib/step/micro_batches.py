@@ -6,6 +6,7 @@
 __all__ = ['APART', 'ROWS', 'SPREAD', 'WHOLE', 'check_micro_bs', 'is_out_of_memory', 'Splitter']
 
 # %% ../../nbs/step/micro_batches.ipynb #4eee3f12
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -47,12 +48,13 @@ class Splitter:
         sorts: bool = False,
         on_cpu: bool = True,
         fills: int = 0,
+        enough: float = math.inf,
     ):
         check_micro_bs(micro_bs, world.size)
         self.world, self.auto = world, micro_bs == "auto"
         self.way = APART
         self.sorts, self.on_cpu = sorts, on_cpu  # by length, if pieces are collated apart
-        self.fills = fills  # as in `ByLength`
+        self.fills, self.enough = fills, enough  # as in `ByLength`
         self.keeps_whole = False  # for a BatchNorm, which pieces by length would change
         self.is_idle = micro_bs is None and not world.many
         self.share = -(-bs // world.size)
@@ -80,7 +82,7 @@ class Splitter:
     def most(self) -> Cut:
         "What to ask of a feed."
         if self.is_sorting:
-            return ByLength(self.size, self.on_cpu, self.fills)
+            return ByLength(self.size, self.on_cpu, self.fills, self.enough)
         if self.way != APART:
             return WHOLE_STEP if self.world.many else None
         return self.size if self.size < self.share else None

@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -84,6 +85,13 @@ def _tried(engine: Engine, batch: Batch, summary: dict[str, Any]) -> tuple[Outpu
         add_note(batch.error, "This came from loading the first training batch.")
         raise batch.error
     splitter = engine.splitter(max(engine.settings.bs, batch.of, batch.size))
+    is_language_model = engine.defers and engine.heads and engine.configs
+    if is_language_model and batch.is_ragged and engine.may_sort and not engine.world.many:
+        splitter.size = min(splitter.size, 2)  # padded whole, it could cost more than a step in sorted pieces
+        with preserved():
+            few = batch.feed.some(batch, slice(0, splitter.size))
+        if few.size and few.error is None:
+            batch = replace(batch, data=few.data, size=few.size, most=splitter.most)
 
     def attempt(training: bool | None) -> tuple[Output, int]:
         seed_all(engine.settings.seed or 0, engine.device)  # lazy layers draw their weights here
