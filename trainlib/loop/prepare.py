@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from weakref import proxy
@@ -113,8 +113,7 @@ class Parts:
             check_tables(engine, data, val)
             first = self._try_first_batch(length or Length())
         self.val_names = self.evaluator.trial()
-        self._given = self.settings  # whose `lr` may be None
-        self._make_optimizers(undo, self._given, resumes)
+        self._make_optimizers(undo, self.settings, resumes)
         self._make_stepper(undo)
         self._connect(undo)
         if not resumes and not self.world.any(first.error is not None)[0]:
@@ -249,11 +248,25 @@ class Parts:
             self.feed.rank_by(partial(own_losses, self.evaluator, proxy(self.feed)))
             self._begun = None
 
-    def remake(self, undo: ExitStack, found: Mapping[str, Any], **changes: Any) -> None:
-        "New optimizers and a new stepper, as `changes` to the call give them. `found` is part of a stepper's state."
-        self._make_optimizers(undo, replace(self._given, **changes), resumes=False)
+    def remake(self, undo: ExitStack, settings: Settings, first: Stepper) -> None:
+        "New optimizers for `settings`, and a new stepper, which knows what setting up has shown to the `first`."
+        self._make_optimizers(undo, settings, resumes=False)
         self._make_stepper(undo)
-        self.stepper.load_state_dict(self.stepper.state_dict() | deepcopy(dict(found)))
+        found = {name: value for name, value in first.state_dict().items() if name in ("way", "micro_bs", "phases")}
+        self.stepper.load_state_dict(self.stepper.state_dict() | deepcopy(found))
+        vars(self.stepper.splitter).update(vars(first.splitter))
+        new, old = ([each, *(phase.stepper for phase in getattr(each, "phases", ()))] for each in (self.stepper, first))
+        for ours, theirs in zip(new, old):  # or the first batch would count as a second opinion
+            ours.check.last = theirs.check.last
+
+    @contextmanager
+    def first_batch_aside(self) -> Iterator[None]:
+        "The block may read the data and rewind it. The run then begins with the very batch that was tried."
+        first, self._begun = list(islice(self._begun or (), 1)), None
+        yield
+        if first:
+            next(batches := self.feed.batches(self.plan, 0))
+            self._begun = chain(first, batches)
 
     def batches(self, step: int) -> Iterator[Batch]:
         "The batches that follow `step` steps. The trial's batch is not loaded twice, unless the data has changed."

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,8 @@ class Start:
             undo.callback(self._restore)
             undo.callback(setattr, feed, "most", feed.most)
             undo.callback(vars(engine).update, dict(vars(engine)))
+            for adalora in self.parts.stepper.adaloras:
+                undo.callback(adalora.load_state_dict, deepcopy(adalora.state_dict()))
             undo.enter_context(preserved(engine.device))
             undo.enter_context(engine.unchanged(weights=False))
             engine.compiled = None  # whose graphs depend on the shapes that it has seen
@@ -99,7 +102,6 @@ def _tried(parts: Parts, count: int, on_step: Callable[[], None]) -> Trial:
 
 # %% ../../nbs/loop/rate_search.ipynb #70f79224
 Bar = Callable[[], AbstractContextManager[Any]]  # gives what has a `show` for the percentage that is done
-_FOUND = ("way", "micro_bs", "phases", "adalora")  # what setting up has left in a stepper
 
 
 def _reads_once(parts: Parts, data: Any) -> bool:
@@ -113,13 +115,13 @@ def find_rate(undo: ExitStack, parts: Parts, data: Any, was_trained: bool = Fals
         return
     is_loaded, total, left_out = was_trained or bool(parts.settings.init_from), parts.plan.total, parts.left_out
     prior = parts.world.from_main(prior_of(parts.user_model, parts.optimizers, is_loaded, parts.settings.task))
-    found = deepcopy({name: value for name, value in parts.stepper.state_dict().items() if name in _FOUND})
+    given, first = replace(parts.settings, **dict.fromkeys(left_out)), parts.stepper
     count, budget = trial_steps(total)
     trials: list[Trial] = []
     why = "the run is too short for trials" if not count else "the data can be read once" * _reads_once(parts, data)
     if not why:
         start, taken = Start(parts), iter(range(1, budget + 1))
-        with bar() as shown, np.errstate(all="ignore"):
+        with parts.first_batch_aside(), bar() as shown, np.errstate(all="ignore"):
 
             def on_step() -> None:
                 if shown:
@@ -127,10 +129,10 @@ def find_rate(undo: ExitStack, parts: Parts, data: Any, was_trained: bool = Fals
 
             while sum(each.steps for each in trials) + count <= budget and (lr := next_rate(trials, prior)):
                 with start.returned_to() as undo_trial:
-                    parts.remake(undo_trial, found, lr=lr, metrics=None)
+                    parts.remake(undo_trial, replace(given, lr=lr, metrics=None), first)
                     trials.append(_tried(parts, count, on_step))
     lr = parts.world.from_main(chosen(trials, prior, total))
-    parts.remake(undo, found, lr=lr or prior.lr)
+    parts.remake(undo, replace(given, lr=lr or prior.lr), first)
     parts.left_out = left_out | {"lr": parts.settings.lr}
     default = f"the default for {prior.kind}, since {why or 'the loss does not rank the rates'}"
     parts.facts["rate"] = {
