@@ -29,7 +29,7 @@ from ..base.weights import is_sharded, local, own_name
 from ..data.batches import Batch
 from ..errors import Failure
 from .adalora import NOT_BEGUN, adaloras
-from .embeddings import adding_rows, large_tables
+from .embeddings import KeptGradients, adding_rows, large_tables
 from .engine import Engine, LossState, outside_the_model
 from .masters import WideSums, narrow_ones
 from .meters import Entry, Meters
@@ -242,7 +242,7 @@ class Stepper:
         self.check = SplitCheck(engine, self.splitter)
         self.loss = WeightedLoss(engine, self.params)
         self.loss_state = LossState(engine)
-        self.tables = large_tables(engine)
+        self.tables, self.kept = large_tables(engine), KeptGradients(engine)
         self.buffers = Buffers(self.parallel.stateful())
         self.sends_its_loss = self.backend.lags and not self.world.many  # to the host, where the meters can sum it
         self.name = "step"  # what its seeds are derived from
@@ -296,12 +296,13 @@ class Stepper:
         self.loss.begin(1)
         data = self.backend.move(batch.data)
         seed_all(self.seed(step), self.backend.device)
-        with self.clock.named("forward"):
-            output = self.engine.output(data, batch.size, full=batch.size == self.splitter.size)
-            self.measured.append(self.meters.measure(output, batch.size, loss_follows=self.sends_its_loss))
-            loss = self.loss.add(output)
-        del output  # its predictions would take memory during the backward pass
-        self.backward(loss)
+        with self.kept.first_pass() if self.kept.tables else nullcontext():
+            with self.clock.named("forward"):
+                output = self.engine.output(data, batch.size, full=batch.size == self.splitter.size)
+                self.measured.append(self.meters.measure(output, batch.size, loss_follows=self.sends_its_loss))
+                loss = self.loss.add(output)
+            del output  # its predictions would take memory during the backward pass
+            self.backward(loss)
 
     def backward(self, loss: Tensor) -> None:
         with self.clock.named("backward"):
@@ -414,7 +415,8 @@ class Stepper:
             self.buffers.restore()
         seed_all(seed, self.backend.device)
         for i, (data, size) in enumerate(pieces):
-            with self.parallel.accumulating(last=i == len(pieces) - 1), adding_rows(self.tables if i else []):
+            rows = adding_rows(self.tables) if i else self.kept.first_pass()
+            with self.parallel.accumulating(last=i == len(pieces) - 1), rows:
                 with self.clock.named("forward"):
                     loss = self.parallel.wrapped(self._forward)(data, size, weighing)
                 self.backward(loss)
