@@ -80,6 +80,7 @@ class Plan:
         saving = settings.chkpt_every_iters or settings.table_row_every_iters
         self._validating, self.saving = (interval(each) if each else None for each in (every, saving))
         self._earlier: dict[int, Plan] = {}
+        self._stretch = range(0)  # from one validation up to the next, as last asked for
         self.sizes = [epoch.samples for epoch in epochs]
         self._steps = [0, *accumulate(epoch.steps for epoch in epochs)]
         self._samples = [0, *accumulate(self.sizes)]
@@ -151,9 +152,12 @@ class Plan:
 
     def _validated_at(self, step: int) -> int:
         'The last step up to `step` that validates under "auto", the end of the run aside.'
-        epoch, i = self.locate(step)
-        times, steps = self._auto(epoch), self.epoch_steps(epoch)
-        return step - i + math.ceil(i * times // steps * steps / times)
+        if step not in self._stretch:
+            epoch, i = self.locate(step)
+            times, steps = self._auto(epoch), self.epoch_steps(epoch)
+            done = i * times // steps
+            self._stretch = range(*(step - i + math.ceil(k * steps / times) for k in (done, done + 1)))
+        return self._stretch.start
 
     def validates(self, step: int) -> bool:
         if self.is_auto:
