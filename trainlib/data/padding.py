@@ -70,7 +70,7 @@ def ragged_fields(samples: list[Any]) -> list[Any]:
     "The keys of the token fields whose lengths differ."
     keys = [key for key, value in _fields(samples[0]).items() if is_tokens(value)]
     rows = list(map(_fields, samples)) if keys else []
-    columns = {key: [row.get(key) for row in rows] for key in keys}
+    columns: dict[Any, list[Any]] = {key: [row.get(key) for row in rows] for key in keys}
     return [key for key, column in columns.items() if all(map(is_tokens, column)) and len(set(map(len, column))) > 1]
 
 
@@ -138,14 +138,16 @@ def padding_for(model: nn.Module, recipe: Recipe, names: frozenset[str], is_hugg
     if not tables and not is_token_task:
         return None
     configs = (getattr(module, "config", None) for module in model.modules())
-    stated = [getattr(config, "pad_token_id", None) for config in configs]
+    stated: list[Any] = [getattr(config, "pad_token_id", None) for config in configs]
     size = max((table.num_embeddings for table in tables), default=2**63)
-    pad = next((i for i in stated + [each.padding_idx for each in tables] if _is_whole(i) and 0 <= i < size), 0)
+    stated += [each.padding_idx for each in tables]
+    pad = next((i for i in stated if _is_whole(i) and 0 <= i < size), 0)
     ignored = getattr(loss_fn, "keywords", {}).get("ignore_index", getattr(loss_fn, "ignore_index", -100))
     inputs = 8 if is_token_task else 1
     while loss_fn is None and inputs < 8 and (each := parameter_at(model, inputs)) and each.name not in _TARGETS:
         inputs += 1
-    if _is_whole(own := getattr(task, "pad", None)) and is_token_task:  # from which it makes the mask
-        return Padding(int(own), ignored, inputs)  # type: ignore[arg-type]
+    own: Any = getattr(task, "pad", None)
+    if _is_whole(own) and is_token_task:  # from which it makes the mask
+        return Padding(int(own), ignored, inputs)
     takes_dicts = is_token_task or (is_hugging_face and task is None and loss_fn is None)
     return Padding(int(pad), ignored, inputs, is_token_task or "attention_mask" in names, takes_dicts)
