@@ -151,7 +151,7 @@ class Deferred(Tensor):
         return (_apply_uncompiled if "torch._dynamo" in sys.modules else _apply)(f, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def value(tensor: Any) -> Tensor:
             if not isinstance(tensor, Deferred):
                 return tensor
