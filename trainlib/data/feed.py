@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +69,7 @@ class Loading:
             self.collate_fn, self.name, self.fields, lengths, self.keeps_order, seed, self.padding, self.never_stacks
         )
 
-    @property
+    @cached_property
     def never_stacks(self) -> bool:
         "Whether no batch is known to be its samples' rows. One process cannot tell whether another has padded its own."
         return self.collate_fn is not None or (self.padding is not None and self.processes > 1)

@@ -168,7 +168,7 @@ class Plan:
 
     def checkpoints(self, step: int) -> bool:
         if self.saving is None and self.is_auto:  # so that they share their snapshots
-            return self.validates(step) and (
+            return step in (self.total, self._validated_at(step)) and (
                 step * CHECKPOINTS // self.total > self._validated_at(step - 1) * CHECKPOINTS // self.total
             )
         return self._due(step, self.saving, CHECKPOINTS)
