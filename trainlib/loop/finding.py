@@ -70,7 +70,10 @@ def _may_fit(call: Call, run: Path, old: RunInfo) -> bool:
 
 def _distance(call: Call, run: Path, old: RunInfo) -> tuple[bool, int]:
     values = {name: getattr(call.settings, name) for name in (*STEERABLE, "epochs", "steps")}
-    return bool(differences_from(call, run, old)), sum(value != old.settings[name] for name, value in values.items())
+    lacks_config = bool(old.settings.get("config")) and not call.settings.config
+    return lacks_config or bool(differences_from(call, run, old)), sum(
+        value != old.settings[name] for name, value in values.items()
+    )
 
 
 def runs_to_try(call: Call) -> list[Path | None]:

@@ -116,7 +116,7 @@ _HOW_IN_CONFIG = re.compile(r"resume|stop_at|max_time|epochs|micro_bs|compile|qu
 def _config_changes(old: RunInfo, call: Call) -> list[str]:
     both = old.settings, call.settings.plain()
     had, has = (redacted(settings.get("config") or {}) for settings in both)
-    if (not has and call.names_its_run) or not (had or old.given):
+    if (not has and (call.names_its_run or not old.has_ended)) or not (had or old.given):
         return []
     echoes = {key for key in had if key in has and [each.get(key, ()) for each in both] == [had[key], has[key]]}
     had, has = (
