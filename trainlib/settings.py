@@ -201,9 +201,9 @@ class Recipe:
 
     def _check_metrics(self) -> None:
         for kind in ("metrics", "val_metrics"):
-            if isinstance(given := getattr(self, kind), list | tuple):
-                _put(self, **{kind: (given := _by_name(kind, given))})
-            elif given is not None and not hasattr(given, "items"):
+            if isinstance(listed := getattr(self, kind), list | tuple):
+                _put(self, **{kind: _by_name(kind, listed)})
+            if (given := getattr(self, kind)) is not None and not hasattr(given, "items"):
                 raise TypeError(f'{kind} must be a list of functions or a dict of them, such as {{"acc": accuracy}}.')
             for name, metric in (given or {}).items():
                 if not isinstance(name, str) or name in ("", "loss") or not callable(metric):
