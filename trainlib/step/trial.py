@@ -28,7 +28,7 @@ from ..settings import Settings
 from .engine import Engine
 from .loss_check import checking_loss
 from .meters import Meters
-from .micro_batches import Splitter
+from .micro_batches import Splitter, is_out_of_memory
 from .model_cost import counted
 from .parallel import T
 from .spreading import Spreading
@@ -45,7 +45,7 @@ def on_a_piece(engine: Engine, splitter: Splitter, batch: Batch, work: Callable[
                 warnings.filterwarnings("ignore", ".*degrees of freedom")
             return work(data, size)
     except Exception as error:
-        if size < batch.of and not engine.in_lockstep and not isinstance(error, torch.OutOfMemoryError):
+        if size < batch.of and not engine.in_lockstep and not is_out_of_memory(error):
             with suppress(Exception):
                 with preserved():
                     whole = batch.feed.some(batch, slice(0, batch.of))
