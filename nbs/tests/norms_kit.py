@@ -183,8 +183,8 @@ def main(rank):
         check(net(), data, precision="bf16", atol=0.05, strategy=strategy)
         with raises(ValueError, "single sample"):
             go(net(last=[nn.BatchNorm1d(4)]), data, strategy=strategy)
-        noisy = [net(last=[nn.Dropout()]) for _ in range(2)]
-        same_run(go(noisy[0], data, data, strategy=strategy), quickly(go(noisy[1], data, data, strategy=strategy, stop_at=2).resume))
+        whole, part = (go(net(last=[nn.Dropout()]), data, data, strategy=strategy, stop_at=at) for at in (None, 2))
+        same_run(whole, quickly(part.resume))
     twin = net(nn.BatchNorm2d(4), nn.Sequential(nn.BatchNorm2d(4), nn.Tanh()))
     model = net(nn.SyncBatchNorm(4), nn.Sequential(SyncAct(4)))
     check(model, data, twin=twin)

@@ -255,7 +255,7 @@ class Norms:
             raise self._cannot_share(norm, "does not call F.batch_norm")
         return output
 
-    def _batch_norm(self, norm: nn.Module, stands_in: bool, x: Tensor, *running: Tensor | None, **given: Any) -> Tensor:
+    def _batch_norm(self, norm: nn.Module, stands_in: bool, x: Tensor, *running: Any, **given: Any) -> Tensor:
         if not given["training"]:
             return F.batch_norm(x, *running, **given)
         rows = x[:0] if stands_in else x

@@ -284,7 +284,7 @@ def check_can_shard(device: torch.device) -> None:
         )
 
 # %% ../../nbs/step/parallel.ipynb #8061b950
-def check_dtypes(unit: nn.Module, names: Mapping[Tensor, str]) -> None:
+def check_dtypes(unit: nn.Module, names: Mapping[nn.Parameter, str]) -> None:
     "Refuse `unit` if FSDP cannot gather together those of its parameters that are not sharded yet."
     takes_any_frozen = torch.__version__ >= "2.8"
     held = [p for p in unit.parameters() if not is_sharded(p) and (p.requires_grad or not takes_any_frozen)]
