@@ -94,7 +94,8 @@ class Diversion:
         self.forward = torch.compiler.disable(self._forward)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        norm, kind = self.norm, type(self.norm)
+        norm = self.norm
+        kind: type = type(norm)
         if isinstance(norm, nn.SyncBatchNorm):
             norm.__class__ = _unsynced(kind)
         try:
