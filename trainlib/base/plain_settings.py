@@ -146,7 +146,7 @@ class PlainSettings(dict[str, Held]):
         if (plain := _plain(name.rpartition(".")[2], value)) is not ABSENT:
             self[name] = Held(plain, owner)
         elif isinstance(value, Tensor | np.ndarray):
-            is_fixed = type(value) is np.ndarray or (is_plain_tensor(value) and not value.requires_grad)
+            is_fixed = type(value) is np.ndarray or (is_plain_tensor(value) and not part(value, "requires_grad"))
             if is_fixed and value.ndim <= 1 and (self.is_loss or _is_torchs_loss(owner)):
                 self[name] = Held(digest(value), owner)
         elif type(value) in (list, set, frozenset, dict, OrderedDict) or isinstance(value, tuple):
