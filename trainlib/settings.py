@@ -57,7 +57,7 @@ def _name_of(metric: Any) -> str:
     return getattr(metric, "__name__", None) or re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(metric).__name__).lower()
 
 
-def _by_name(kind: str, metrics: Sequence[Any]) -> dict[str, Any]:
+def _by_name(kind: str, metrics: Any) -> dict[str, Any]:
     named = {_name_of(metric): metric for metric in metrics}
     if len(named) < len(metrics) or "<lambda>" in named or not all(map(callable, metrics)):
         raise ValueError(

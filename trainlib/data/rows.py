@@ -123,7 +123,8 @@ def _known(data: Any, depth: int) -> Rows | None:
     if isinstance(data, OrderedDataset):
         inner = rows_of(getattr(data, "dataset", ()), depth)  # as of `Packed`
         return Rows(len(data), lambda i: [data._source(i)], inner.named(".dataset"), owner=data)
-    if are_columns(arrays := data.tensors if isinstance(data, TensorDataset) else data) or arrays is not data:
+    arrays: Any = data.tensors if isinstance(data, TensorDataset) else data
+    if isinstance(data, TensorDataset) or are_columns(arrays):
         return _side_by_side(len(arrays[0]), {str(k): rows_of(each, 0) for k, each in enumerate(arrays)}, arrays[0])
     if is_from("datasets", "Dataset", data):
         return _of_arrow(data)

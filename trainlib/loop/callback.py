@@ -34,7 +34,7 @@ class Callback:
     >>> class Size(Callback):
     ...     def on_validation(self, state):
     ...         state.record(size=sum(p.norm().item() for p in state.model.parameters()))
-    >>> train("runs", model, data, val, callbacks=[Size()], monitor="size")
+    >>> train("runs", model, data, val, callbacks=[Size()], monitor="size", maximize=False)
 
     Notes
     -----

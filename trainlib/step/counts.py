@@ -109,14 +109,14 @@ class Counting(TorchFunctionMode):
         name = _name(f)
         if name in _CONSTANTS and not value.requires_grad:
             return []
-        if not args or getattr(args[0], "ndim", 0):
+        if not args or getattr(args[0], "shape", ()):
             return [_mean(f, name, args, kwargs, value)]
         operands = list(map(self._of, args))
         means = [any(term.count is not None for term in each) for each in operands]
         if name in ("add", "sub", "rsub") and len(args) == 2 and not kwargs:
             return _added(name, args, operands, value)
         if name == "div" and len(args) == 2 and (not means[0] or means[1]):
-            return [self._quotient(*operands, args[1], value)]
+            return [self._quotient(operands[0], operands[1], args[1], value)]
         if name not in {*_SAME, "mul", "div", "neg"} or sum(means) != 1:
             return [Term(value)]
         terms = operands[at := means.index(True)]

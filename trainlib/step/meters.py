@@ -66,7 +66,7 @@ def _with_row(preds: Any, target: Any, ndims: tuple[int, int] | None) -> tuple[A
     if not isinstance(preds, Tensor) or not isinstance(target, Tensor):
         return preds, target
     if ndims:
-        return tuple(each[None] if each.ndim < ndim else each for each, ndim in zip((preds, target), ndims))
+        return preds[None] if preds.ndim < ndims[0] else preds, target[None] if target.ndim < ndims[1] else target
     target = target if target.ndim else target[None]
     is_flattened = preds.ndim == 2 and len(preds) == target.numel()  # as (tokens, classes)
     has_lost = len(target) == 1 and preds.shape[:1] != (1,) and preds.ndim <= target.ndim and not is_flattened

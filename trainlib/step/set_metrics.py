@@ -237,4 +237,5 @@ def _pieces(collection: Collection) -> list[Scored]:
 
 def _rows(piece: Scored, rows: slice) -> Scored:
     size = len(range(piece.size)[rows])
-    return Scored(size, *take((piece.preds, piece.target), piece.size, rows), piece.reading, size)
+    preds, target = take((piece.preds, piece.target), piece.size, rows)
+    return Scored(size, preds, target, piece.reading, size)

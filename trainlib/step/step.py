@@ -30,8 +30,9 @@ from ..data.batches import Batch
 from ..errors import Failure
 from .adalora import NOT_BEGUN, adaloras
 from .engine import Engine, LossState, outside_the_model
-from .masters import WideSums, narrow_ones
+from .masters import WideSums, narrow_ones, sum_wide_in
 from .meters import Entry, Meters
+from .micro_batches import SPREAD
 from .optimizers import Optimizers
 from .split_check import OtherTerms, SplitCheck
 from .tracing import operations
@@ -395,6 +396,8 @@ class Stepper:
             with self.parallel.accumulating(last=i == len(pieces) - 1):
                 with self.clock.named("forward"):
                     loss = self.parallel.wrapped(self._forward)(data, size, weighing)
+                if self.narrow and self.splitter.way == SPREAD:
+                    sum_wide_in(loss)
                 self.backward(loss)
             if len(pieces) > 1:
                 self.loss.sums.take(self.narrow)

@@ -105,8 +105,10 @@ def read_rows(data: bytes, saved_step: float = math.inf) -> tuple[list[str], lis
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     if not (text := re.sub(r"\Asep=.\s+", "", data.decode("utf-16" if is_wide else "utf-8-sig"))):
         return [], []
-    separator, *space = found[0] if (found := re.search(r"[,;\t] ?", text)) else ","
-    header, *lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=bool(space))
+    separator = found[0] if (found := re.search(r"[,;\t] ?", text)) else ","
+    header, *lines = csv.reader(
+        io.StringIO(text, newline=""), delimiter=separator[0], skipinitialspace=len(separator) > 1
+    )
     if "step" not in header:
         raise ValueError("it has no column step")
     at = header.index("step")
