@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.weights import is_sharded, local, placed_like
+from .tracing import operations
 
 # %% ../../nbs/step/masters.ipynb #8ad27c50
 NARROW = (torch.bfloat16, torch.float16)
