@@ -11,8 +11,10 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
+from weakref import proxy
 
 import torch
 import torch.distributed as dist
@@ -45,7 +47,8 @@ class Single:
         self.find_norms()
 
     def find_norms(self) -> None:
-        self.norms = Norms(self.model, list(self.backend.settings.loss_modules().values()), self.world, self.meet)
+        meet = partial(type(self).meet, proxy(self))  # with no cycle, which would keep the model alive
+        self.norms = Norms(self.model, list(self.backend.settings.loss_modules().values()), self.world, meet)
 
     def meet(self, place: int, count: int) -> int:
         "The sum of `count` over the processes, which must all be at `place` in their forward pass."

@@ -161,6 +161,7 @@ class Spreading:
         with self._undiverted():
             if not rows:
                 return module(*args, **kwargs)
+            given = map_tensors(self._shared, given) if world.many else given
             step, mine = -(-rows * self.most // self.samples), range(rows)[share(rows, world.rank, world.size)]
             cuts = [mine[at : at + step] for at in range(0, -(-rows // world.size), step)]
             sizes = list(map(len, cuts))
@@ -175,6 +176,13 @@ class Spreading:
             return output
         self.before_exchange()
         return gathered_rows(output, len(mine), world)
+
+    def _shared(self, field: Tensor) -> Tensor:
+        "`field`, whose gradient is that of all the rows in each process, as a gradient penalty needs it."
+        if field.requires_grad and torch.is_grad_enabled():
+            world, field = self.world, field.view_as(field)
+            field.register_hook(lambda grad: grad if grad is None else world.sum(grad) / world.size)
+        return field
 
     def _run(self, module: nn.Module, given: dict[Any, Any], size: int) -> Any:
         seed = derive(self.seed, self.world.rank, next(self.numbers))
