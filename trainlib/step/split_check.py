@@ -422,7 +422,10 @@ class SplitCheck:
                 if len(pieces) > 1 and (fit := _fitting(whole, pieces, probe.tolerance, group.stacked)):
                     rules, proves = fit
                     is_confirmed = old.has_agreed or whole.bytes * batch.of / group.size > MOST_BYTES
-                    if is_known or (proves and is_confirmed):
+                    is_only_way = is_known or (proves and is_confirmed)
+                    if must_split and not is_only_way and not old.has_agreed:
+                        is_only_way = bool(self._spread(probe, group, whole, trims=False)[0])
+                    if is_only_way:
                         return replace(found, way=way, rules=rules, is_proven=proves), ""
                     return replace(found, way=safe, rules=rules if proves else {}, has_agreed=proves), ""
 
@@ -460,7 +463,10 @@ class SplitCheck:
         spreading = Spreading(self.engine.model, group.size, -(-group.size // 2), 0, self.engine.device, trims=trims)
         scale = sum(abs(float(term.value)) for terms in whole.terms.values() for term in terms if term.count != 0)
         try:
-            if abs((loss := probe(group, spreading).total) - whole.total) <= probe.tolerance * scale + 1e-8:
+            loss = probe(group, spreading).total
+            if not spreading.has_cut:
+                return "the task calls no module with a tensor whose rows are the samples", False
+            if abs(loss - whole.total) <= probe.tolerance * scale + 1e-8:
                 return "", spreading.has_trimmed
             where = "inside the model" if whole.is_hidden else "from a model that mixes its samples"
             text = f"{group.size} samples have a loss of {whole.total:.6g} {where}, but of {loss:.6g} in two pieces"
