@@ -403,7 +403,7 @@ class SplitCheck:
             start, at, stop = places or (0, max(1, (n - 1) // 2), n)
             found.saw_ragged |= is_ragged and places is not None
         whole = probe.whole(group := _load(self.world, batch, start, stop))
-        if whole is None and probe.lacked_memory:  # which holding all the predictions would lack too
+        if whole is None and (probe.lacked_memory or old.has_agreed):  # so a step cannot be spread either
             return replace(found, way=APART, rules=old.rules, comparisons=MOST_COMPARISONS), ""
         if whole is None and stop - start < batch.of:  # the task may need more samples, or just so many
             start, at, stop = 0, batch.of // 2, batch.of
@@ -424,7 +424,8 @@ class SplitCheck:
                     is_confirmed = old.has_agreed or whole.bytes * batch.of / group.size > MOST_BYTES
                     is_only_way = is_known or (proves and is_confirmed)
                     if must_split and not is_only_way and not old.has_agreed:
-                        is_only_way = bool(self._spread(probe, group, whole, trims=False)[0])
+                        difference, spreading = self._spread(probe, group, whole, trims=False)
+                        is_only_way = bool(difference) or spreading.rows_cut != {group.size}
                     if is_only_way:
                         return replace(found, way=way, rules=rules, is_proven=proves), ""
                     return replace(found, way=safe, rules=rules if proves else {}, has_agreed=proves), ""
@@ -432,7 +433,8 @@ class SplitCheck:
         found = replace(found, way=safe, is_proven=not can_wait)
         if old.has_agreed or not must_split:
             return found, ""
-        difference, found.trims = self._spread(probe, group, whole)
+        difference, spreading = self._spread(probe, group, whole)
+        found.trims = spreading.has_trimmed
         if not difference:
             return found, ""
         if self.validates:
@@ -458,21 +460,21 @@ class SplitCheck:
             ways[ROWS] = lambda: _by_rows(group, max(2, at - start))
         return ways
 
-    def _spread(self, probe: Prober, group: Batch, whole: Measured, trims: bool = True) -> tuple[str, bool]:
-        "How calling the model on pieces changes the loss of `group`, if it does, and whether they may lose padding."
+    def _spread(self, probe: Prober, group: Batch, whole: Measured, trims: bool = True) -> tuple[str, Spreading]:
+        "How calling the model on pieces changes the loss of `group`, if it does, and how they were cut."
         spreading = Spreading(self.engine.model, group.size, -(-group.size // 2), 0, self.engine.device, trims=trims)
         scale = sum(abs(float(term.value)) for terms in whole.terms.values() for term in terms if term.count != 0)
         try:
             loss = probe(group, spreading).total
-            if not spreading.has_cut:
-                return "the task calls no module with a tensor whose rows are the samples", False
+            if not spreading.rows_cut:
+                return "the task calls no module with a tensor whose rows are the samples", spreading
             if abs(loss - whole.total) <= probe.tolerance * scale + 1e-8:
-                return "", spreading.has_trimmed
+                return "", spreading
             where = "inside the model" if whole.is_hidden else "from a model that mixes its samples"
             text = f"{group.size} samples have a loss of {whole.total:.6g} {where}, but of {loss:.6g} in two pieces"
         except Exception as error:
             text = f"the model or the task fails on pieces, with {type(error).__name__}: {str(error)[:200]}"
-        return self._spread(probe, group, whole, False) if spreading.has_trimmed else (text, False)
+        return self._spread(probe, group, whole, False) if spreading.has_trimmed else (text, spreading)
 
     def hurries_for(self, error: BaseException) -> bool:
         "After a lack of memory, a way that waits for the next step to confirm it is tried on this one."

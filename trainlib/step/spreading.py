@@ -132,7 +132,8 @@ class Spreading:
         trained = [each for each in model.modules() if next(each.parameters(), None) is not None]
         self.own_calls = {each: vars(each).get(INSTEAD_OF_CALL) for each in trained}
         self.numbers, self.is_on = count(), False
-        self.trims, self.has_trimmed, self.has_cut = trims, False, False
+        self.trims, self.has_trimmed = trims, False
+        self.rows_cut: set[int] = set()  # of the calls that had several pieces
 
     def __enter__(self) -> None:
         self.is_on = True
@@ -165,7 +166,7 @@ class Spreading:
             step, mine = -(-rows * self.most // self.samples), range(rows)[share(rows, world.rank, world.size)]
             cuts = [mine[at : at + step] for at in range(0, -(-rows // world.size), step)]
             sizes = list(map(len, cuts))
-            self.has_cut |= len(cuts) > 1
+            self.rows_cut |= {rows} if len(cuts) > 1 else set()
             if self.trims and len(cuts) > 1 and (by_width := ByWidth.of(module, given, rows, mine)):
                 self.has_trimmed = True
                 outputs = [self._run(module, piece, size) for piece, size in zip(by_width.pieces(sizes), sizes)]
