@@ -392,7 +392,8 @@ class SplitCheck:
     def _compare(self, batch: Batch, is_ragged: bool, must_split: bool) -> tuple[Findings, str]:
         "What is found, or else a refusal."
         engine, old, is_stock = self.engine, self.found, getattr(self.engine.task, "is_stock", False)
-        probe, safe = Prober(engine), SPREAD if must_split else WHOLE
+        keeps_pieces = engine.parallel.norms.per_piece and not self.validates  # as a stored run that began so does
+        probe, safe = Prober(engine), WHOLE if not must_split else APART if keeps_pieces else SPREAD
         found = replace(old, comparisons=old.comparisons + 1, rules={}, is_proven=False, has_agreed=False)
         if old.has_agreed:
             start, at, stop = 0, -(-min(batch.of, MOST_SAMPLES) // 3), min(batch.of, MOST_SAMPLES)
@@ -413,7 +414,7 @@ class SplitCheck:
             return replace(found, way=safe if is_open else old.way, rules=old.rules), ""
 
         found.is_hidden, found.is_stated = whole.is_hidden, whole.is_stated
-        is_known = found.is_hidden or found.is_stated or is_stock
+        is_known = found.is_hidden or found.is_stated or is_stock or keeps_pieces
         can_wait = not (is_known or self.validates or old.comparisons) and whole.may_mix
         ways = {} if can_wait else self._cuts(batch, group, (start, at, stop), is_ragged, is_known and must_split)
         for way, cut in ways.items():
@@ -431,7 +432,7 @@ class SplitCheck:
                     return replace(found, way=safe, rules=rules if proves else {}, has_agreed=proves), ""
 
         found = replace(found, way=safe, is_proven=not can_wait)
-        if old.has_agreed or not must_split:
+        if old.has_agreed or safe != SPREAD:
             return found, ""
         difference, spreading = self._spread(probe, group, whole)
         found.trims = spreading.has_trimmed
@@ -439,9 +440,8 @@ class SplitCheck:
             return found, ""
         if self.validates:
             return replace(found, way=WHOLE), ""
-        is_accepted = engine.parallel.norms.per_piece or marked_per_piece(engine.model)
         is_mean = all(term.count is not None for terms in whole.terms.values() for term in terms)
-        if is_accepted or (whole.is_random and (is_mean or not whole.is_hidden)):
+        if marked_per_piece(engine.model) or (whole.is_random and (is_mean or not whole.is_hidden)):
             return replace(found, way=APART if is_known else SPREAD), ""
         how = f"{self.world.size} processes" if self.world.many else f"micro_bs={self.splitter.size}"
         return found, f"a step cannot be split for {how}: {difference}. {_MOVE_IT_OUT}"
