@@ -29,7 +29,7 @@ epochs
     Passes over `train`.
 metrics
     Functions of `(preds, target)` or torchmetrics objects, by name or in a list: `{"acc": accuracy}`,
-    `[accuracy, f1]`.
+    `[accuracy, dice]`.
 
 The optimizer and the schedule
 ------------------------------

@@ -23,6 +23,7 @@ from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset
 
 from trainlib import Callback, train
+from trainlib.step.evaluation import Evaluator
 
 HERE = Path(__file__).parent
 ENV = {**os.environ, "PYTHONPATH": f"{HERE}{os.pathsep}{HERE.parent.parent}", "OMP_NUM_THREADS": "1"}
@@ -296,3 +297,13 @@ def silent():
 def undrawn(f):
     "`quickly` as a decorator."
     return functools.partial(quickly, f)
+
+
+def with_released_noise():
+    "In the block, validations draw as those of a stored run of formats 1 and 2 do: by its seed, and batch by batch."
+    begin = Evaluator.__init__
+
+    def by_own_seed(self, *args, seed=None, **kwargs):
+        begin(self, *args, seed=None, **kwargs)
+
+    return mock.patch.object(Evaluator, "__init__", by_own_seed)

@@ -56,8 +56,11 @@ def _message(call: Call, run: Path) -> str:
     if info.status in ("finished", "early_stopped"):
         return f"Stopped, but {folder} had ended and is saved. For its Run:\n    {_line_to_run(call, folder)}"
     step = max((step for step, _ in snapshot_files(run)), default=0)
+    is_found = call.settings.resume is True and not info.parent  # and a sweep must not give all its calls one folder
+    again = "The same call goes on with it. " if is_found else ""
     return (
-        f"Stopped. {folder} is saved at step {step:,} of {info.total_steps:,}. To go on, with another lr if you like:\n"
+        f"Stopped. {folder} is saved at step {step:,} of {info.total_steps:,}. {again}"
+        f"To go on{' with that run alone' * is_found}, with another lr if you like:\n"
         f"    {_line_to_run(call, folder)}"
     )
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import metrics
 from ..settings import Recipe
+from .metric_functions import is_sklearns
 
 # %% ../../nbs/step/monitor.ipynb #bbee126d
 _FALLING = re.compile(r"(^|_)((log)?loss|cross_entropy|kl_div|perplexity|wer)$|^(val_)?loss_|_with_logits$|Loss$")
@@ -28,6 +29,8 @@ def more_is_better(name: str, metric: Any = None) -> bool | None:
         return metric in rising
     if hasattr(metric, "higher_is_better") and metric.higher_is_better is not None:
         return bool(metric.higher_is_better)
+    if is_sklearns(metric) and metric.__name__.endswith(("_score", "_error", "_loss")):  # as its docs define them
+        return metric.__name__.endswith("_score")
     names = [name, getattr(metric, "__name__", type(metric).__name__)]
     falls, rises = (any(map(pattern.search, names)) for pattern in (_FALLING, _RISING))
     return None if falls == rises or re.search("(^|_)neg", name) else rises
