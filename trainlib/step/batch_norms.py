@@ -94,7 +94,8 @@ class Diversion:
         self.forward = torch.compiler.disable(self._forward)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        norm, kind = self.norm, type(self.norm)
+        norm = self.norm
+        kind: type = type(norm)
         if isinstance(norm, nn.SyncBatchNorm):
             norm.__class__ = _unsynced(kind)
         try:
@@ -255,7 +256,7 @@ class Norms:
             raise self._cannot_share(norm, "does not call F.batch_norm")
         return output
 
-    def _batch_norm(self, norm: nn.Module, stands_in: bool, x: Tensor, *running: Tensor | None, **given: Any) -> Tensor:
+    def _batch_norm(self, norm: nn.Module, stands_in: bool, x: Tensor, *running: Any, **given: Any) -> Tensor:
         if not given["training"]:
             return F.batch_norm(x, *running, **given)
         rows = x[:0] if stands_in else x

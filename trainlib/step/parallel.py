@@ -11,8 +11,10 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
+from weakref import proxy
 
 import torch
 import torch.distributed as dist
@@ -45,7 +47,8 @@ class Single:
         self.find_norms()
 
     def find_norms(self) -> None:
-        self.norms = Norms(self.model, list(self.backend.settings.loss_modules().values()), self.world, self.meet)
+        meet = partial(type(self).meet, proxy(self))  # with no cycle, which would keep the model alive
+        self.norms = Norms(self.model, list(self.backend.settings.loss_modules().values()), self.world, meet)
 
     def meet(self, place: int, count: int) -> int:
         "The sum of `count` over the processes, which must all be at `place` in their forward pass."
@@ -284,7 +287,7 @@ def check_can_shard(device: torch.device) -> None:
         )
 
 # %% ../../nbs/step/parallel.ipynb #8061b950
-def check_dtypes(unit: nn.Module, names: Mapping[Tensor, str]) -> None:
+def check_dtypes(unit: nn.Module, names: Mapping[nn.Parameter, str]) -> None:
     "Refuse `unit` if FSDP cannot gather together those of its parameters that are not sharded yet."
     takes_any_frozen = torch.__version__ >= "2.8"
     held = [p for p in unit.parameters() if not is_sharded(p) and (p.requires_grad or not takes_any_frozen)]

@@ -426,7 +426,8 @@ class SplitCheck:
     def _compare(self, batch: Batch, is_ragged: bool, must_split: bool) -> tuple[Findings, str]:
         "What is found, or else a refusal."
         engine, old, is_stock = self.engine, self.found, getattr(self.engine.task, "is_stock", False)
-        probe, safe = Prober(engine), SPREAD if must_split else WHOLE
+        keeps_pieces = engine.parallel.norms.per_piece and not self.validates  # as a stored run that began so does
+        probe, safe = Prober(engine), WHOLE if not must_split else APART if keeps_pieces else SPREAD
         is_optional = self.splitter.sorts_unasked and not must_split
         found = replace(old, comparisons=old.comparisons + 1, rules={}, is_proven=False, has_agreed=False)
         if old.has_agreed:
@@ -438,7 +439,7 @@ class SplitCheck:
             start, at, stop = places or (0, max(1, (n - 1) // 2), n)
             found.saw_ragged |= is_ragged and places is not None
         whole = probe.whole(group := _load(self.world, batch, start, stop))
-        if whole is None and probe.lacked_memory:  # which holding all the predictions would lack too
+        if whole is None and (probe.lacked_memory or old.has_agreed):  # so a step cannot be spread either
             return replace(found, way=APART, rules=old.rules, comparisons=MOST_COMPARISONS), ""
         if whole is None and stop - start < batch.of:  # the task may need more samples, or just so many
             start, at, stop = 0, batch.of // 2, batch.of
@@ -451,7 +452,7 @@ class SplitCheck:
         if is_optional and not found.may_sort:
             return Findings(may_sort=False), ""
         found.is_hidden, found.is_stated = whole.is_hidden, whole.is_stated
-        is_known = found.is_hidden or found.is_stated or is_stock
+        is_known = found.is_hidden or found.is_stated or is_stock or keeps_pieces
         can_wait = not (is_known or self.validates or old.comparisons) and whole.may_mix
         ways = {} if can_wait else self._cuts(batch, group, (start, at, stop), is_ragged, is_known and must_split)
         for way, cut in ways.items():
@@ -461,21 +462,25 @@ class SplitCheck:
                     rules, proves = fit
                     proves &= not (is_optional and math.isclose(pieces[0].total, pieces[1].total, rel_tol=1e-5))
                     is_confirmed = old.has_agreed or whole.bytes * batch.of / group.size > MOST_BYTES
-                    if is_known or (proves and is_confirmed):
+                    is_only_way = is_known or (proves and is_confirmed)
+                    if must_split and not is_only_way and not old.has_agreed:
+                        difference, spreading = self._spread(probe, group, whole, trims=False)
+                        is_only_way = bool(difference) or spreading.rows_cut != {group.size}
+                    if is_only_way:
                         return replace(found, way=way, rules=rules, is_proven=proves), ""
                     return replace(found, way=safe, rules=rules if proves else {}, has_agreed=proves), ""
 
         found = replace(found, way=safe, is_proven=not can_wait)
-        if old.has_agreed or not must_split:
+        if old.has_agreed or safe != SPREAD:
             return found, ""
-        difference, found.trims = self._spread(probe, group, whole)
+        difference, spreading = self._spread(probe, group, whole)
+        found.trims = spreading.has_trimmed
         if not difference:
             return found, ""
         if self.validates:
             return replace(found, way=WHOLE), ""
-        is_accepted = engine.parallel.norms.per_piece or marked_per_piece(engine.model)
         is_mean = all(term.count is not None for terms in whole.terms.values() for term in terms)
-        if is_accepted or (whole.is_random and (is_mean or not whole.is_hidden)):
+        if marked_per_piece(engine.model) or (whole.is_random and (is_mean or not whole.is_hidden)):
             return replace(found, way=APART if is_known else SPREAD), ""
         how = f"{self.world.size} processes" if self.world.many else f"micro_bs={self.splitter.size}"
         return found, f"a step cannot be split for {how}: {difference}. {_MOVE_IT_OUT}"
@@ -494,18 +499,21 @@ class SplitCheck:
             ways[ROWS] = lambda: _by_rows(group, max(2, at - start))
         return ways
 
-    def _spread(self, probe: Prober, group: Batch, whole: Measured, trims: bool = True) -> tuple[str, bool]:
-        "How calling the model on pieces changes the loss of `group`, if it does, and whether they may lose padding."
+    def _spread(self, probe: Prober, group: Batch, whole: Measured, trims: bool = True) -> tuple[str, Spreading]:
+        "How calling the model on pieces changes the loss of `group`, if it does, and how they were cut."
         spreading = Spreading(self.engine.model, group.size, -(-group.size // 2), 0, self.engine.device, trims=trims)
         scale = sum(abs(float(term.value)) for terms in whole.terms.values() for term in terms if term.count != 0)
         try:
-            if abs((loss := probe(group, spreading).total) - whole.total) <= probe.tolerance * scale + 1e-8:
-                return "", spreading.has_trimmed
+            loss = probe(group, spreading).total
+            if not spreading.rows_cut:
+                return "the task calls no module with a tensor whose rows are the samples", spreading
+            if abs(loss - whole.total) <= probe.tolerance * scale + 1e-8:
+                return "", spreading
             where = "inside the model" if whole.is_hidden else "from a model that mixes its samples"
             text = f"{group.size} samples have a loss of {whole.total:.6g} {where}, but of {loss:.6g} in two pieces"
         except Exception as error:
             text = f"the model or the task fails on pieces, with {type(error).__name__}: {str(error)[:200]}"
-        return self._spread(probe, group, whole, False) if spreading.has_trimmed else (text, False)
+        return self._spread(probe, group, whole, False) if spreading.has_trimmed else (text, spreading)
 
     def hurries_for(self, error: BaseException) -> bool:
         "After a lack of memory, a way that waits for the next step to confirm it is tried on this one."

@@ -133,6 +133,7 @@ class Spreading:
         self.own_calls = {each: vars(each).get(INSTEAD_OF_CALL) for each in trained}
         self.numbers, self.is_on = count(), False
         self.trims, self.has_trimmed = trims, False
+        self.rows_cut: set[int] = set()  # of the calls that had several pieces
 
     def __enter__(self) -> None:
         self.is_on = True
@@ -161,9 +162,11 @@ class Spreading:
         with self._undiverted():
             if not rows:
                 return module(*args, **kwargs)
+            given = map_tensors(self._shared, given) if world.many else given
             step, mine = -(-rows * self.most // self.samples), range(rows)[share(rows, world.rank, world.size)]
             cuts = [mine[at : at + step] for at in range(0, -(-rows // world.size), step)]
             sizes = list(map(len, cuts))
+            self.rows_cut |= {rows} if len(cuts) > 1 else set()
             if self.trims and len(cuts) > 1 and (by_width := ByWidth.of(module, given, rows, mine)):
                 self.has_trimmed = True
                 outputs = [self._run(module, piece, size) for piece, size in zip(by_width.pieces(sizes), sizes)]
@@ -175,6 +178,13 @@ class Spreading:
             return output
         self.before_exchange()
         return gathered_rows(output, len(mine), world)
+
+    def _shared(self, field: Tensor) -> Tensor:
+        "`field`, whose gradient is that of all the rows in each process, as a gradient penalty needs it."
+        if field.requires_grad and torch.is_grad_enabled():
+            world, field = self.world, field.view_as(field)
+            field.register_hook(lambda grad: grad if grad is None else world.sum(grad) / world.size)
+        return field
 
     def _run(self, module: nn.Module, given: dict[Any, Any], size: int) -> Any:
         seed = derive(self.seed, self.world.rank, next(self.numbers))

@@ -31,8 +31,9 @@ from ..errors import Failure
 from .adalora import NOT_BEGUN, adaloras
 from .embeddings import KeptGradients, adding_rows, large_tables
 from .engine import Engine, LossState, outside_the_model
-from .masters import WideSums, narrow_ones
+from .masters import WideSums, narrow_ones, sum_wide_in
 from .meters import Entry, Meters
+from .micro_batches import SPREAD
 from .optimizers import Optimizers
 from .padding_check import check_padding
 from .split_check import OtherTerms, SplitCheck
@@ -419,6 +420,8 @@ class Stepper:
             with self.parallel.accumulating(last=i == len(pieces) - 1), rows:
                 with self.clock.named("forward"):
                     loss = self.parallel.wrapped(self._forward)(data, size, weighing)
+                if self.narrow and self.splitter.way == SPREAD:
+                    sum_wide_in(loss)
                 self.backward(loss)
             if len(pieces) > 1:
                 self.loss.sums.take(self.narrow)
