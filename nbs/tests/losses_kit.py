@@ -137,6 +137,14 @@ def with_teacher(model, batch):
     return diagonal(cosines(model(F.pad(model(batch[0][:, 0]), (0, 2))), goal))
 
 
+def with_penalty(model, batch):
+    "It takes the gradient of a call's input, as a WGAN does."
+    with torch.enable_grad():
+        z = model(x := batch[0][:, 0].clone().requires_grad_())
+        (slope,) = torch.autograd.grad(z.square().sum(), x, create_graph=True)
+    return diagonal(cosines(z, model(batch[0][:, 1]))) + slope.norm()
+
+
 TASKS = [twice, by_parts, with_negatives, with_teacher]
 
 
@@ -249,6 +257,8 @@ def main():
         refuses_hidden_loss(**split)
     for strategy in ("ddp", "fsdp"):
         is_whole(encoder(nn.BatchNorm1d(8)), task=twice, strategy=strategy)
+    for split in ({}, {"micro_bs": 2}):
+        is_whole(Towers(), task=with_penalty, **split)
     resumes(info_nce, micro_bs=2)
 
 

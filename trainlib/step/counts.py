@@ -23,6 +23,7 @@ class Term(NamedTuple):
     value: Tensor
     count: Any = None  # None if it is no mean
     may_be_fixed: bool = False  # whether the count may have nothing to do with the batch, as in `total / 8`
+    is_safe: bool = False  # whether its gradient is finite also when the count is 0
 
 
 _LABELLED = {f: list(inspect.signature(f).parameters) for f in (F.cross_entropy, F.nll_loss)}
@@ -43,7 +44,8 @@ def _labels(given: dict[str, Any]) -> Any:
 def _mean(f: Any, name: str, args: Any, kwargs: dict[str, Any], value: Tensor) -> Term:
     reduction = kwargs.get("reduction", "mean")
     if f in _LABELLED and reduction == "mean":
-        return Term(value, _labels(dict(zip(_LABELLED[f], args)) | kwargs))
+        given = dict(zip(_LABELLED[f], args)) | kwargs
+        return Term(value, _labels(given), is_safe=given.get("weight") is None)
     if reduction == "batchmean" or (name in _BY_ROW and reduction == "mean"):
         return Term(value, len(args[0]))
     if name in _ELEMENTWISE and reduction == "mean":
@@ -120,6 +122,8 @@ class Counting(TorchFunctionMode):
         if name not in {*_SAME, "mul", "div", "neg"} or sum(means) != 1:
             return [Term(value)]
         terms = operands[at := means.index(True)]
+        if sum(map(torch.is_tensor, args)) > 1:  # whose gradient an empty mean's NaN would reach
+            terms = [term._replace(is_safe=False) for term in terms]
         if len(terms) == 1:
             return [terms[0]._replace(value=value)]
         if name == "where":

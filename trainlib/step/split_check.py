@@ -314,6 +314,7 @@ class Findings:
     rules: Rules = field(default_factory=dict)
     is_hidden: bool = False
     is_stated: bool = False
+    is_safe: bool = False  # whether a piece with nothing to count has a finite gradient
     is_proven: bool = False
     saw_ragged: bool = False  # whether a group has had samples of several sizes
     has_agreed: bool = False  # whether a few samples have shown a way of one pass, which a step has yet to confirm
@@ -414,6 +415,7 @@ class SplitCheck:
             return replace(found, way=safe if is_open else old.way, rules=old.rules), ""
 
         found.is_hidden, found.is_stated = whole.is_hidden, whole.is_stated
+        found.is_safe = all(t.is_safe or not torch.is_tensor(t.count) for terms in whole.terms.values() for t in terms)
         is_known = found.is_hidden or found.is_stated or is_stock or keeps_pieces
         can_wait = not (is_known or self.validates or old.comparisons) and whole.may_mix
         ways = {} if can_wait else self._cuts(batch, group, (start, at, stop), is_ragged, is_known and must_split)

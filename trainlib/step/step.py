@@ -79,13 +79,14 @@ class WeightedLoss:
         self.params = params
         self.sums = WideSums()  # in place of the gradients of 16-bit weights, between pieces
         self.finite_when_empty = getattr(engine.task, "_finite_when_empty", False)
-        self.counts_on_device = self.finite_when_empty and engine.backend.lags and not self.world.many
         self.has_parts: bool | None = None  # in train mode. None until a step in pieces has shown it.
         self.counted: Counter[str] = Counter()  # the weight of each part so far
         self.begin(1)
 
-    def begin(self, pieces: int) -> None:
+    def begin(self, pieces: int, is_safe: bool = False) -> None:
+        "A loss `is_safe` if it was seen to have a finite gradient where it has nothing to count."
         self.pieces = pieces
+        self.counts_on_device = (is_safe or self.finite_when_empty) and self.engine.backend.lags and not self.world.many
         self.value: Any = None  # this process's part of the loss so far
         self.weight: Any = 0.0
         self.counted.clear()
@@ -386,7 +387,7 @@ class Stepper:
         seed = self.seed(step)
         weighing = Weighing(self.engine, self.check)
         weighing.begin(batch, len(pieces), seed)
-        self.loss.begin(len(pieces))
+        self.loss.begin(len(pieces), self.check.found.is_safe)
         if self.loss.lacks_totals:
             seed_all(seed, self.backend.device)
             self.loss.find_totals(self._pieces(batch), weighing)
