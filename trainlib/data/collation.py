@@ -187,6 +187,8 @@ class Collator:
         self.order_checks = 8 * keeps_order  # the pairs of samples that are still to be tried both ways round
         self.fields = fields or Fields()
         self.collate_fn, self.name = collate_fn, name
+        if getattr(collate_fn, "return_position_ids", True) is False:  # of DataCollatorWithFlattening
+            raise ValueError("without position_ids, flattened sequences see each other. Pass return_position_ids=True.")
         self.reshapes = False  # whether the rows are known not to be the samples
 
     def __call__(self, samples: Any, most: Cut = None, indices: Any = None) -> Batch:

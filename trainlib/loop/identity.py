@@ -114,7 +114,7 @@ def check_continues(call: Call, path: Path, old: RunInfo, new: RunInfo, found: D
     "Refuse a call that is not that of the run, which has `steps`."
     same_device = _kind(old.device) == _kind(new.device)
     before, now = (info.identity | ({"precision": info.precision} if same_device else {}) for info in (old, new))
-    if "lr" not in old.left_out and before["lr"] != now["lr"] == LEFT_OUT["lr"] != call.settings.lr:
+    if "lr" not in old.left_out and before.get("lr") != now.get("lr") == LEFT_OUT["lr"] != call.settings.lr:
         now["lr"] = None  # and not the number that stands in for it
     recipe, split = list(differences(before, now)), split_change(call, old, found.sets)
     if lines := recipe + (obstacles(call, old, found) or found.lines() * bool(split)):
