@@ -87,13 +87,15 @@ def _is_one_hot(target: Tensor) -> bool:
     return any(bool(((each - 1).abs() < 1e-2).all()) for each in sums)
 
 
-def _check_yes_or_no(preds: Tensor, target: Tensor, may_be_probabilities: bool, context: _Context) -> None:
+def _check_yes_or_no(
+    preds: Tensor, target: Tensor, may_be_probabilities: bool, context: _Context, plain_dims: int
+) -> None:
     values = target.float()
     if (((values < 0) | (values > 1)) & (values != -100) & (values != 255)).any():
         raise _Unclear("yes-or-no targets are 0 and 1, but these have other values. Pass predicted labels as integers.")
     if not preds.is_floating_point():
         return
-    if target.ndim > 1 and _is_one_hot(target):
+    if target.ndim > plain_dims and _is_one_hot(target):
         others = context.all_targets()
         if others is None or others.shape[1:] != target.shape[1:] or _is_one_hot(others):
             raise _Unclear(
@@ -108,13 +110,13 @@ def _check_yes_or_no(preds: Tensor, target: Tensor, may_be_probabilities: bool, 
         )
 
 
-def _says_yes(preds: Tensor, target: Tensor) -> Tensor:
-    "Whether each prediction is a yes, in the shape of `target`."
+def _says_yes(preds: Tensor, target: Tensor, plain_dims: int = 1) -> Tensor:
+    "Whether each prediction is a yes, in the shape of `target`. With no more than `plain_dims`, that has no classes."
     context, matched = _context.get(_NO_RUN), _matched(preds, target)
     is_told = any(preds is each or preds._base is each for each in leaves(context.preds) if each is not None)
     probabilities = context.reading.probabilities if is_told else None
     if context.checks:
-        _check_yes_or_no(matched, target, probabilities is None, context)
+        _check_yes_or_no(matched, target, probabilities is None, context, plain_dims)
     return matched > (0.5 if probabilities else 0)
 
 # %% ../nbs/metrics.ipynb #c9e13f5a
@@ -254,7 +256,7 @@ def _overlap(preds: Tensor, target: Tensor, dim: int | None) -> tuple[Tensor, Te
     if preds.numel() == target.numel():
         if not preds.is_floating_point() and preds.dtype != torch.bool and preds.max() > 1:
             raise _Unclear("masks of several classes need a score per class as predictions, not labels.")
-        found, true = _says_yes(preds, target).reshape(n, 1, -1), (target > 0.5).reshape(n, 1, -1)
+        found, true = _says_yes(preds, target, plain_dims=2).reshape(n, 1, -1), (target > 0.5).reshape(n, 1, -1)
         return (found & true).sum(2), found.sum(2) + true.sum(2)
     dim = _class_dim(preds, target, dim)
     classes, true = preds.shape[dim], target.reshape(n, -1).long()
