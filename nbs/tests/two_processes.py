@@ -232,10 +232,10 @@ def check_spikes(path):
 
 
 def check_no_objects_in_a_step(path, **more):
-    "Once the split check has ended, which takes two batches here."
+    "Once the split check has ended, which takes three batches here."
     with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather:
         counts = []
-        note = [At(step, lambda state: counts.append(gather.call_count)) for step in (2, 4)]
+        note = [At(step, lambda state: counts.append(gather.call_count)) for step in (5, 8)]
         tokens(path, callbacks=note, chkpt_every_iters=1000, **more)
     assert counts[0] == counts[1] > 0, counts
 

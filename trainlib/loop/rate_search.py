@@ -115,7 +115,8 @@ def find_rate(undo: ExitStack, parts: Parts, data: Any, was_trained: bool = Fals
         return
     is_loaded, total, left_out = was_trained or bool(parts.settings.init_from), parts.plan.total, parts.left_out
     prior = parts.world.from_main(prior_of(parts.user_model, parts.optimizers, is_loaded, parts.settings.task))
-    given, first = replace(parts.settings, **dict.fromkeys(left_out)), parts.stepper
+    unset: dict[str, Any] = dict.fromkeys(left_out)
+    given, first = replace(parts.settings, **unset), parts.stepper
     count, budget = trial_steps(total)
     trials: list[Trial] = []
     why = "the run is too short for trials" if not count else "the data can be read once" * _reads_once(parts, data)

@@ -113,7 +113,7 @@ class Counting(TorchFunctionMode):
         name = _name(f)
         if name in _CONSTANTS and not value.requires_grad:
             return []
-        if not args or getattr(args[0], "shape", ()):
+        if not args or len(getattr(args[0], "shape", ())):
             return [_mean(f, name, args, kwargs, value)]
         operands = list(map(self._of, args))
         means = [any(term.count is not None for term in each) for each in operands]

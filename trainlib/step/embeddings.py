@@ -50,7 +50,7 @@ class KeptGradients:
 
     def _zeros(self, table: nn.Embedding) -> torch.Tensor:
         memory, lent = self.kept.get(table, (None, None))
-        if memory is None or lent() is not None or memory.shape != table.weight.shape:
+        if memory is None or lent is None or lent() is not None or memory.shape != table.weight.shape:
             memory = torch.empty_like(table.weight.detach())
         array = memory.zero_().numpy()  # which lives as long as any tensor that is made of it
         self.kept[table] = memory, weakref.ref(array)
