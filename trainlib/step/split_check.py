@@ -422,7 +422,8 @@ class SplitCheck:
         data = self.splitter.ready(batch)
         pieces = data if type(data) is Pieces else Pieces([data], [batch.size])
         each = {size_of(part) / size for part, size in zip(pieces.parts, pieces.sizes) if size}
-        return len(set().union(*self.world.gather(each))) > 1
+        ranks, ends = range(self.world.size), (min(each, default=0.0), max(each, default=0.0))
+        return len(set(self.world.add([end * (rank == self.world.rank) for rank in ranks for end in ends])) - {0}) > 1
 
     def _compare(self, batch: Batch, is_ragged: bool, must_split: bool) -> tuple[Findings, str]:
         "What is found, or else a refusal."
