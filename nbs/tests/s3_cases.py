@@ -11,7 +11,7 @@ import time
 
 import s3_killing
 from fsspec.config import conf
-from kit import At, Net, raises, same, silent, tmp, until, weights
+from kit import At, Net, raises, same, silent, tmp, until
 from mirror_kit import Each, ballasted, go, hooked, is_closing, machine, mirrored, printed, same_files, same_remote_run
 from s3_killing import SECRET, Server, forked, scratch, warm_up
 
@@ -135,7 +135,7 @@ def ddp(server, reference):
         conf["s3"] = {"key": os.environ.pop("AWS_ACCESS_KEY_ID"), "secret": os.environ.pop("AWS_SECRET_ACCESS_KEY")}
         with machine(scratch()):
             run = train(devices=2)
-        same(run.model, weights(run))
+        same(run.model, run.load(ballasted(300_000)))
 
     two_processes("ddp", launch)
 

@@ -260,11 +260,19 @@ def check_fsdp_keeps_no_half_weights(path):
             loss = F.cross_entropy(model(batch[0]), batch[1])
         if model.training:
             held.append([t.untyped_storage().nbytes() for t in saved if t.shape == (16, 16) and t.dtype == torch.half])
-        return loss
+        return Output(loss, weight=len(batch[0]))
 
     blocks = [nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.BatchNorm1d(16)) for _ in range(3)]
     held, model = [], nn.Sequential(nn.Linear(8, 16), *blocks, nn.Linear(16, 3))
-    fit(path, model, task=task, strategy="fsdp", precision="fp16", steps=2)
+    fit(
+        path,
+        model,
+        task=task,
+        strategy="fsdp",
+        precision="fp16",
+        steps=3,
+        callbacks=[At(1, lambda state: held.clear())],
+    )
     assert held == [[0, 0, 0]] * 2, held
 
 
