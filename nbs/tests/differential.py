@@ -1,6 +1,6 @@
 """Random batch layouts, losses and metrics, each trained by trainlib and by a plain torch loop.
 
-The two must be equal, unless trainlib refuses before any step. Sizes come from a few small numbers, so that they coincide.
+The two must be equal, unless trainlib refuses before any step. Sizes are a few small numbers, so that they coincide.
 To run many: python differential.py FIRST_SEED COUNT, or the same under `torchrun --nproc-per-node 2`.
 """
 
