@@ -221,12 +221,24 @@ def check_steering(path, rank, **more):
     assert sum(file.stat().st_size for file in made.path.glob("state/**/*")) < 10**6
 
 
+class Stated(Spy):
+    "Its weight needs no comparison after the one before the first step."
+
+    def forward(self, ids):
+        return Output(super().forward(ids), weight=len(ids))
+
+
+class Forgets(Callback):
+    def on_start(self, state):
+        state.model.seen[True].clear()
+
+
 def check_spikes(path):
     "Both processes go back together, and a step's samples are those of both."
     run = quickly(spikes_kit.guarded(path / "guarded", stop_at=66).resume)
     assert spikes_kit.skipped(run) == spikes_kit.SKIPPED
     for data in (torch.arange(21), DataLoader(torch.arange(21), 8, sampler=SubsetRandomSampler(range(2, 21)))):
-        run = quickly(fit, path / "spied", Spy(), data, None, epochs=1)
+        run = quickly(fit, path / "spied", Stated(), data, None, epochs=1)
         dist.all_gather_object(seen := [None, None], run.model.seen[True][-3:])
         assert [run.at(step).indices for step in (1, 2, 3)] == [ours + theirs for ours, theirs in zip(*seen)]
 
@@ -334,7 +346,8 @@ def main(root, one_shard, three_shards, *servers):
 
     fit(root / "one_listens", Net(noisy=False), callbacks=[] if rank else [At(5, lambda state: state.log("heard"))])
 
-    spy = fit(root / "spy", Spy(), torch.arange(21), torch.arange(13), epochs=1, run_valid_every_iters=100).model
+    options = dict(epochs=1, run_valid_every_iters=100, callbacks=[Forgets()])
+    spy = fit(root / "spy", Stated(), torch.arange(21), torch.arange(13), **options).model
     torch.save(spy.trained_on(), root / f"seen-{rank}.pt")
 
     exchanges = []
