@@ -288,7 +288,8 @@ def outcome(seed, folder):
             got = by_trainlib(d, model, sets, collate, folder)
         except ValueError as error:
             assert torch.equal(model.weight, start), f"refused after a step: {error}"
-            is_hidden = "cannot be split" in str(error) and d.inside and d.loss in NO_MEANS
+            is_hidden = "cannot be split" in str(error) and d.loss in NO_MEANS
+            is_hidden &= d.inside or "whose rows are the samples" in str(error)  # as where all have one token
             assert is_hidden or "could be the target" in str(error) or "could have their classes" in str(error), error
             return "refused"
     if int(os.environ.get("RANK", 0)):

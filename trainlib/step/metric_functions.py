@@ -146,8 +146,8 @@ class MetricFunction:
         sums = {}
         for key, value in values.items():
             if self._is_per_item(key, value, scored):
-                by_time = not hasattr(value, "_counts") and _is_by_time(value, scored)
-                sums[key] = weighted(value.float().mean(), scored.size) if by_time else summed(value)
+                by_time = not hasattr(value, "_counts") and value.ndim == 1 and _is_by_time(value, scored)
+                sums[key] = weighted(value.float().mean(), scored.size * len(value)) if by_time else summed(value)
             elif not getattr(value, "ndim", 0):
                 sums[key] = weighted(value, weight * _is_number(value))
             else:

@@ -93,7 +93,7 @@ def _ragged(pieces: list[Scored]) -> dict[int, _Ragged]:
     "By their places among a piece's tensors."
     found, sizes, tensors = {}, [piece.size for piece in pieces], list(map(_tensors, pieces))
     for i, parts in enumerate(zip(*tensors)) if len(set(map(len, tensors))) == 1 else ():
-        samples = sample_dim(list(parts), sizes, tensors[0][0])
+        samples = sample_dim(list(parts), sizes, tensors[0][0 if i else -1])
         if all(part.ndim == parts[0].ndim > 1 and part.shape[samples] == n for part, n in zip(parts, sizes)):
             lengths = {
                 dim: set(each) for dim, each in enumerate(zip(*(part.shape for part in parts))) if dim != samples

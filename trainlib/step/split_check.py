@@ -425,7 +425,7 @@ class SplitCheck:
         ranks, ends = range(self.world.size), (min(each, default=0.0), max(each, default=0.0))
         return len(set(self.world.add([end * (rank == self.world.rank) for rank in ranks for end in ends])) - {0}) > 1
 
-    def _compare(self, batch: Batch, is_ragged: bool, must_split: bool) -> tuple[Findings, str]:
+    def _compare(self, batch: Batch, is_ragged: bool, must_split: bool, may_wait: bool = True) -> tuple[Findings, str]:
         "What is found, or else a refusal."
         engine, old, is_stock = self.engine, self.found, getattr(self.engine.task, "is_stock", False)
         keeps_pieces = engine.parallel.norms.per_piece and not self.validates  # as a stored run that began so does
@@ -456,7 +456,7 @@ class SplitCheck:
         found.is_hidden, found.is_stated = whole.is_hidden, whole.is_stated
         found.is_safe = all(t.is_safe or not torch.is_tensor(t.count) for terms in whole.terms.values() for t in terms)
         is_known = found.is_hidden or found.is_stated or is_stock or keeps_pieces
-        can_wait = not (is_known or self.validates or old.comparisons) and whole.may_mix
+        can_wait = may_wait and not (is_known or self.validates or old.comparisons) and whole.may_mix  # to try one pass
         ways = {} if can_wait else self._cuts(batch, group, (start, at, stop), is_ragged, is_known and must_split)
         for way, cut in ways.items():
             with suppress(Exception):  # a layout that cannot be cut so, or a task that cannot take so few
@@ -480,6 +480,10 @@ class SplitCheck:
         found.trims = spreading.has_trimmed
         if not difference:
             return found, ""
+        if can_wait:
+            return self._compare(batch, is_ragged, must_split, may_wait=False)
+        if old.comparisons and not spreading.rows_cut and not self.validates:  # these samples show nothing
+            return replace(found, is_proven=False), ""
         if self.validates:
             return replace(found, way=WHOLE), ""
         is_mean = all(term.count is not None for terms in whole.terms.values() for term in terms)
@@ -507,7 +511,9 @@ class SplitCheck:
         spreading = Spreading(self.engine.model, group.size, -(-group.size // 2), 0, self.engine.device, trims=trims)
         scale = sum(abs(float(term.value)) for terms in whole.terms.values() for term in terms if term.count != 0)
         try:
-            loss = probe(group, spreading).total
+            loss = (spread := probe(group, spreading)).total
+            if self.validates and list(map(len, spread.terms.values())) != list(map(len, whole.terms.values())):
+                return "the pieces hide what the loss is a mean of", spreading
             if not spreading.rows_cut:
                 return "the task calls no module with a tensor whose rows are the samples", spreading
             if abs(loss - whole.total) <= probe.tolerance * scale + 1e-8:
