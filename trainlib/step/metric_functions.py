@@ -90,6 +90,7 @@ class MetricFunction:
         self.on_host = False  # whether it fails on the device, as scikit-learn's do
         self.waits = False  # whether it brings values from the device to the host
         self.per_item: dict[str, bool] = {}  # for several values, whether they are for samples or tokens
+        self.per_token: dict[str, bool] = {}  # for those of a lone time-first sample, or else they are for times
         self.keys: list[str] | None = None  # of its values, once it has been called
         self.is_per_item = not isinstance(f, _WholeSet)  # as far as is known
 
@@ -147,7 +148,11 @@ class MetricFunction:
         for key, value in values.items():
             if self._is_per_item(key, value, scored):
                 by_time = not hasattr(value, "_counts") and value.ndim == 1 and _is_by_time(value, scored)
-                sums[key] = weighted(value.float().mean(), scored.size * len(value)) if by_time else summed(value)
+                if by_time and scored.size == 1 and not self.is_ours:  # whose tokens are as many as its times
+                    if key not in self.per_token:
+                        self.per_token[key] = self._grows(key, value, scored, with_time=False)
+                    by_time = not self.per_token[key]
+                sums[key] = weighted(value.float().mean(), scored.size) if by_time else summed(value)
             elif not getattr(value, "ndim", 0):
                 sums[key] = weighted(value, weight * _is_number(value))
             else:
@@ -182,10 +187,10 @@ class MetricFunction:
             self.per_item[key] = is_known or self._grows(key, value, scored)
         return self.per_item[key]
 
-    def _grows(self, key: str, value: Tensor, scored: Scored) -> bool:
+    def _grows(self, key: str, value: Tensor, scored: Scored, with_time: bool = True) -> bool:
         with suppress(Exception), preserved(self.device), quietly():
             pairs = [joined_pair([scored[:3]] * 2)]
-            if _is_by_time(value, scored):
+            if with_time and _is_by_time(value, scored):
                 pairs.append(map_tensors(lambda t: torch.cat([t, t]), (scored.preds, scored.target)))
             doubled = (self.values(scored._replace(preds=preds, target=target)) for preds, target in pairs)
             return any(values[key].numel() > value.numel() for values in doubled)
