@@ -6,13 +6,18 @@ export UV_COMPILE_BYTECODE ?= 1
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow lab lint guides reference bench cuda browser wheel simulator docs readme
+.PHONY: demo colab test slow lab lint guides reference bench cuda browser wheel simulator docs readme
 
 demo: .venv/dev.stamp
 	@$(BIN)/python .ci/demo.py
 
+# The quickstart on the shell that Colab and Kaggle pin.
+colab: .venv/dev.stamp
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target .venv/colab ipython==7.34.0 ipykernel==6.17.1
+	@$(BIN)/python .ci/demo.py .venv/colab
+
 # The long tests, which mostly start processes, servers or kernels.
-SLOW := ^(clusters|combinations|differential|display|files|distributed|formats|gpu|gpu_at_random|launching|more_formats|outside|restarts|s3|shards_as_stored|shards_remote|signals|split_processes|trackers|worker_failures)[.]
+SLOW := ^(clusters|combinations|differential|display|files|distributed|formats|gpu|gpu_at_random|jobs_apart|launching|more_formats|outside|restarts|s3|shards_as_stored|shards_remote|signals|split_processes|trackers|worker_failures)[.]
 
 test: .venv/test.stamp
 	@$(BIN)/python .ci/count_tests.py --skip_file_re '^[_.]|$(SLOW)'
@@ -38,8 +43,8 @@ guides: .venv/test.stamp .venv/examples.stamp
 reference: .venv/dev.stamp
 	$(BIN)/python nbs/tests/reference.py
 
-# About two hours in all. Pick some with BENCHMARKS=step. Five need Debian's dataset-fashion-mnist.
-BENCHMARKS ?= fine_tune lora step calls footprint memory disk steering snapshot kills remote_kills scaling shards packing contrastive fashion gradient_health forecast spikes muon rates
+# About two hours in all. Pick some with BENCHMARKS=step. Six need Debian's dataset-fashion-mnist.
+BENCHMARKS ?= fine_tune lora step calls footprint memory disk steering snapshot kills remote_kills scaling shards packing contrastive fashion gradient_health forecast spikes muon rates jobs
 bench: .venv/bench.stamp .venv/test.stamp
 	cd nbs/benchmarks && for name in $(BENCHMARKS); do $(BIN)/python $$name.py || exit 1; done
 

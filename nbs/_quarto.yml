@@ -36,6 +36,7 @@ website:
       - section: Examples
         contents:
           - guides/fine_tuning.ipynb
+          - guides/recipes.ipynb
           - guides/language.ipynb
           - guides/music.ipynb
           - guides/segmentation.ipynb

@@ -13,18 +13,22 @@ from .callbacks.tensorboard import TensorBoard
 from .callbacks.wandb import WandB
 from .callbacks.worst_cases import WorstCases
 from .data.buckets import Buckets
+from .data.chats import Chats
 from .data.curriculum import Curriculum
+from .data.frames import Table
 from .data.mix import Mix
 from .data.packing import Packed
 from .run import Run
 from .loop.callback import Callback
 from .shards.dataset import Shards
+from .shards.images import Images
 from .shards.writing import write_shards
 from .step.phases import Phases
 from .tasks.base import Output
 from .tasks.padded import Padded
+from .tasks.preferences import DPO
 from .tasks.tokens import CompoundTokens, NextToken
-from .tools.comparison import compare
+from .tools.comparing import compare
 from .tools.lr_search import lr_find
 from .tools.profiling import profile
 from .api import evaluate, predict, train, validate
@@ -65,4 +69,8 @@ __all__ = [
     "Shards",
     "write_shards",
     "Mix",
+    "Table",
+    "Images",
+    "Chats",
+    "DPO",
 ]

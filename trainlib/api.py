@@ -28,27 +28,28 @@ from .data.curriculum import Curriculum
 from .data.holdout import training_and_validation
 from .data.inputs import with_loader
 from .data.step_samples import sources_of
-from .defaults import check_folder, in_use, refuse_unknown, with_defaults
-from .errors import add_note, never
+from .defaults import check_folder, in_use, refuse_unknown, suggesting, with_defaults
+from .errors import add_note
 from .loop.call import Asked, Call, is_as_left, noting_weights
 from .loop.callback import Callback
 from .loop.given import identified
 from .loop.halting import halting
 from .loop.steering import checked
-from .loop.trainer import fit
+from .loop.trainer import Update, fit, no_view
 from .remote.remote_folder import localized
 from .run import Run
 from .settings import Execution, Settings, whole
 from .step.engine import Engine, check_model
 from .step.evaluation import Evaluator
 from .step.missing_values import check_tables
-from .step.predicting import Predictions, are_sets, predictions
+from .step.predicting import Predictions, predicted
 from .store.change_log import STEERABLE
 from .store.record import Record
 from .tasks.base import Task
 from .views.live import live
 from .views.past_step import PastStep
 from .views.visual import SimpleVisual
+from .views.watching import show_in_background
 
 # %% ../nbs/api.ipynb #f3f37bc1
 _NOTES = """
@@ -99,7 +100,7 @@ def train(
     steps: int | None = None,
     optimizer: Callable[..., Any] | str | None = None,
     lr_schedule: str | Mapping[str, Any] | Callable[[float], float] = Settings.lr_schedule,
-    freeze: str | Sequence[str] = (),
+    freeze: str | Sequence[str] | Mapping[str, float | None] = (),
     init_from: str | os.PathLike[str] | None = None,
     collate_fn: Callable[..., Any] | None = None,
     lengths: Callable[[Any], float] | Literal[False] | None = None,
@@ -154,6 +155,8 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
             run = Run(fork(call, _checked_call(parents) if parents else call, _past_step(at), _execute))
     if call.settings.background and not call.settings.quiet:
         print(_in_background(run))
+        if in_notebook():
+            show_in_background(run.path)
     # A generator is used up by now, and what was steered is in the run.
     arguments |= {"checkpoint_path": call.root, "trainable_params": call.settings.trainable_params}
     if at is not None or call.settings.resume:
@@ -180,10 +183,10 @@ def _execute(call: Call) -> Path:
 
         return launcher.background(call) if settings.background else launcher.foreground(call)
     if call.is_replay:  # which shows nothing
-        return fit(call, lambda record, halts: nullcontext(never))
+        return fit(call, lambda record, halts: nullcontext(no_view))
     viewed = []
 
-    def view(record: Record, halts: Callable[[], bool]) -> AbstractContextManager[Callable[[], bool]]:
+    def view(record: Record, halts: Callable[[], bool]) -> AbstractContextManager[Update]:
         viewed.append(True)
         return live(record, call.model, settings.visual_class, settings.quiet, halts)
 
@@ -278,6 +281,7 @@ seed
 @completed(ARGUMENTS)
 @completed(_SCORING_ARGUMENTS)
 @with_short_tracebacks
+@suggesting
 def evaluate(
     model: nn.Module,
     val: Any,
@@ -348,6 +352,7 @@ def validate(
 @completed(ARGUMENTS)
 @completed(_SCORING_ARGUMENTS)
 @with_short_tracebacks
+@suggesting
 def predict(
     model: nn.Module,
     data: Any,
@@ -389,6 +394,9 @@ def predict(
 
     Notes
     -----
+    After training on a `Table` or `Images`, and for a Hugging Face classifier, `labels` has the classes'
+    names.
+
     `preds` has the form of the model's output. Rows of different widths come as a list, each with its
     batch's padding. The target is a dict's `labels`, or a batch's last item if `forward` has no place
     for it, calls it a target, or there is a `loss_fn`. No optional parameter gets it, but the `labels`
@@ -400,8 +408,4 @@ def predict(
     """
     settings = Settings(**{name: value for name, value in locals().items() if name not in ("model", "data", "metrics")})
     check_model(model)
-    with ExitStack() as undo:
-        engine = Engine(undo, model, replace(settings, seed=seed or 0))
-        if are_sets(data, model):
-            return {name: predictions(engine, each, f"the set {name!r}") for name, each in data.items()}
-        return predictions(engine, data, "the data")
+    return predicted(model, data, settings)

@@ -72,8 +72,8 @@ init_from
     A run, a weights file, or a folder of `export` or `save_pretrained` to start from. What does not
     fit is reported, and a model that would stay mostly random is refused.
 freeze
-    Names or globs of the modules or parameters not to train. A module that is wholly frozen runs in
-    eval mode.
+    Names or globs of the modules or parameters not to train. `{"backbone": 1}` trains it after so many
+    epochs, or with None never. A module that is wholly frozen runs in eval mode.
 trainable_params
     The only parameters to train. None is all that require a gradient.
 """

@@ -68,8 +68,9 @@ def _replay_call(call: Call, parent: Record, origin: Origin, step: int) -> Call:
     launched_by_others = ("devices",) if local_rank() is not None else ()
     recorded = {k: v for k, v in parent.info.settings.items() if k not in _AS_CALLED + launched_by_others}
     callbacks = [each for each in call.settings.callbacks if not isinstance(each, Reporter | SpikeGuard)]
+    thaws = parent.info.identity.get("frozen epochs of", ())
     settings = replace(
-        call.settings, **recorded, freeze=(), trainable_params=None, callbacks=callbacks, keep=0, skip=()
+        call.settings, **recorded, freeze=thaws, trainable_params=None, callbacks=callbacks, keep=0, skip=()
     )
     settings = replace(settings, stop_at=step, max_time=None, resume=False, background=False, quiet=True, profiler=None)
     return replace(call, root=call.root / REBUILDING, settings=settings, asked=Asked(), origin=origin)

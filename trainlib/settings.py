@@ -21,7 +21,7 @@ from typing import Any, Literal
 from torch import nn
 
 from .base.setting_values import checked_compile, describe, items_of, plain_config, seconds
-from .metrics import _WholeSet
+from .metrics import _Generated, _WholeSet
 
 # %% ../nbs/settings.ipynb #fae35c14
 MOST_PROCESSES = 1024  # on one machine
@@ -110,6 +110,15 @@ def _cadence(name: str, value: Any) -> int | str | None:
     return value
 
 
+def _frozen(given: Any) -> tuple[Any, ...] | dict[Any, float | None]:
+    if not isinstance(given, Mapping) or not given:
+        return (given,) if isinstance(given, str) else tuple(items_of("freeze", given or ()))
+    return {
+        name: None if epochs in (None, math.inf) else amount(f"freeze[{name!r}], in epochs,", epochs, zero=True)
+        for name, epochs in given.items()
+    }
+
+
 def is_torch_schedule(spec: Any) -> bool:
     return isinstance(spec, Mapping) and "torch" in spec
 
@@ -142,7 +151,7 @@ class Recipe:
     optimizer: Callable[..., Any] | str | None = None
     lr_schedule: Any = "onecycle"
     trainable_params: Any = None
-    freeze: Sequence[str] = ()
+    freeze: Sequence[str] | Mapping[str, float | None] = ()
     init_from: Any = None
     loss_fn: Callable[..., Any] | None = None
     task: Callable[..., Any] | None = None
@@ -177,7 +186,7 @@ class Recipe:
             warmup_steps=int(warmup) if warmup.is_integer() else warmup,
             clip_gradient_norm=clip and amount("clip_gradient_norm", clip),
             run_valid_every_iters=_cadence("run_valid_every_iters", self.run_valid_every_iters),
-            freeze=(self.freeze,) if isinstance(self.freeze, str) else tuple(items_of("freeze", self.freeze or ())),
+            freeze=_frozen(self.freeze),
             callbacks=tuple(items_of("callbacks", callbacks)),
             seed=None if self.seed is None else whole("seed", self.seed, 0, 2**64 - 1),
             skip=tuple(sorted({whole("a step in skip", step) for step in items_of("skip", skipped)})),
@@ -227,6 +236,11 @@ class Recipe:
         if both := [name for name in self.val_metrics or () if name in (self.metrics or ())]:
             raise ValueError(f"{both[0]!r} is in metrics, which validation has too, and in val_metrics. Leave one out.")
 
+    def thaws(self) -> dict[str, float]:
+        "The epochs of those patterns of `freeze` that end."
+        given = self.freeze.items() if isinstance(self.freeze, Mapping) else ()
+        return {pattern: epochs for pattern, epochs in given if epochs is not None}
+
     def loss_modules(self) -> dict[str, nn.Module]:
         "The loss or the task, if it is a module or has parameters."
         given = {"loss_fn": _as_module(self.loss_fn), "task": _as_module(self.task)}
@@ -235,6 +249,12 @@ class Recipe:
     def all_metrics(self) -> dict[str, Any]:
         "Those of a validation."
         return {name: f for given in (self.metrics, self.val_metrics) for name, f in (given or {}).items()}
+
+    def prediction_metrics(self) -> dict[str, Any]:
+        return {name: f for name, f in self.all_metrics().items() if not isinstance(f, _Generated)}
+
+    def generated_metrics(self) -> dict[str, Any]:
+        return {name: f for name, f in self.all_metrics().items() if isinstance(f, _Generated)}
 
     def training_metrics(self) -> dict[str, Any]:
         return {name: f for name, f in (self.metrics or {}).items() if not isinstance(f, _WholeSet)}
@@ -325,7 +345,8 @@ class Settings(CallOptions, Execution, Recipe):
         "The settings that JSON can hold, in the form that `train()` takes."
         left_out = _FUNCTIONS + _OBJECTS + _UNRECORDED
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
-        values.update(freeze=list(self.freeze), device=None if self.device is None else str(self.device))
+        values["freeze"] = dict(self.freeze) if isinstance(self.freeze, Mapping) else list(self.freeze)
+        values["device"] = None if self.device is None else str(self.device)
         if is_torch_schedule(self.lr_schedule):
             del values["lr_schedule"]
         if isinstance(self.optimizer, str):

@@ -16,6 +16,7 @@ from torch.utils.data import TensorDataset
 
 from trainlib import Callback, train
 from trainlib.bench.workloads import mlp, with_trainlib
+from trainlib.views.boards import NotebookBoard
 from trainlib.views.live import Live
 
 
@@ -59,19 +60,24 @@ def drawing():
     def timed(method):
         def wrapper(*args, **kwargs):
             began = time.perf_counter()
-            method(*args, **kwargs)
+            result = method(*args, **kwargs)
             spent[0] += time.perf_counter() - began
+            return result
 
         return wrapper
 
     for name in ("__init__", "update", "close"):
         setattr(Live, name, timed(getattr(Live, name)))
+    shown, picture = [], NotebookBoard.picture
+    NotebookBoard.picture = lambda *args: (picture(*args), shown.append(time.perf_counter()))
     lines, work, steps = [], mlp(20_000), 65_000
     for which in ("a kernel's first run", "its second"):
         spent[0], began = 0.0, time.perf_counter()
+        shown.clear()
         with_trainlib(work, steps=steps, run_valid_every_iters=steps * 64 // 20)
         total = time.perf_counter() - began
         lines.append(f"drawing, {which}: {spent[0]:.2f} s of {total:.0f} s ({spent[0] / total:.1%}), {steps:,} points")
+        lines[-1] += f", {len(shown)} pictures, at most {np.diff(shown).max():.2f} s apart"
         steps = round(steps * 60 / total)
     return lines
 

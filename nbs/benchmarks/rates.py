@@ -179,10 +179,30 @@ def fine_tune(name, first, steps, lora=0, speaker=True):
     return Work(model, (data[300:], data[:300]), dict(steps=steps, bs=8), 3.16e-5 if lora else 1e-5)
 
 
+def writer(steps, lora=0):
+    "The first two layers of a causal model learn a play, in rows of 16 tokens. It too keeps only those that occur."
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    ids = torch.tensor(AutoTokenizer.from_pretrained(GPT2)(plays()[2].replace("**", ""), verbose=False)["input_ids"])
+    used, rows = ids.unfold(0, 16, 16)[:700].unique(return_inverse=True)
+    data = [dict(input_ids=row, labels=row) for row in rows[shuffled(rows)]]
+
+    def model():
+        net = AutoModelForCausalLM.from_pretrained(GPT2, n_layer=2)
+        kept = net.get_input_embeddings().weight[used].detach()
+        net.resize_token_embeddings(len(used)).weight.data.copy_(kept)
+        return get_peft_model(net, LoraConfig(task_type="CAUSAL_LM", r=lora, fan_in_fan_out=True)) if lora else net
+
+    return Work(model, (data[100:], data[:100]), dict(steps=steps, bs=4), 3.16e-5 if lora else 1e-5)
+
+
 # ---- Tasks
 
 MINILM, TINY = "sentence-transformers/all-MiniLM-L6-v2", "google/bert_uncased_L-2_H-128_A-2"
-MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MARCO, E5, GPT2 = "cross-encoder/ms-marco-MiniLM-L6-v2", "intfloat/e5-small-v2", "distilbert/distilgpt2"
 
 
 def rows(length):
@@ -209,6 +229,10 @@ TUNING = {
     "tiny_bert_lora": lambda: fine_tune(TINY, 1, 200, lora=8, speaker=False),
     "minilm_full": lambda: fine_tune(MINILM, 3, 100),
     "minilm_lora": lambda: fine_tune(MINILM, 2, 100, lora=8),
+    "marco_full": lambda: fine_tune(MARCO, 4, 120),
+    "marco_lora": lambda: fine_tune(MARCO, 6, 150, lora=4),
+    "tiny_bert_other_full": lambda: fine_tune(TINY, 5, 400),
+    "tiny_bert_other_lora": lambda: fine_tune(TINY, 8, 300, lora=16),
 }
 HELD_OUT = {
     "digits_mlp": lambda: Work(partial(mlp, 64, 64, 10), digits(), classes(100)),
@@ -221,10 +245,10 @@ HELD_OUT = {
     "fashion_lstm": lambda: Work(lambda: Recurrent(nn.Flatten(1, 2), nn.LSTM, 14, 10), fashion(), classes(1000, 16)),
     "fashion_transformer": lambda: Work(Patches, fashion(), classes(600, 16)),
     "letters_llama": lambda: Work(llama, rows(17), dict(task=NextToken(), steps=300, bs=8)),
-    "marco_full": lambda: fine_tune(MARCO, 4, 120),
-    "marco_lora": lambda: fine_tune(MARCO, 6, 150, lora=4),
-    "tiny_bert_other_full": lambda: fine_tune(TINY, 5, 400),
-    "tiny_bert_other_lora": lambda: fine_tune(TINY, 8, 300, lora=16),
+    "e5_full": lambda: fine_tune(E5, 7, 200),
+    "e5_lora": lambda: fine_tune(E5, 4, 200, lora=8),
+    "gpt2_full": lambda: writer(100),
+    "gpt2_lora": lambda: writer(150, lora=8),
 }
 
 

@@ -1,5 +1,6 @@
 """Drives JupyterLab in headless Chromium: runs the quickstart, watches the figure, stops, resumes and reloads.
-Then, in a window of 800 px: a sweep that is reloaded and stopped, a mistake, the help, a background run and `compare`.
+Then, in a window of 800 px: a sweep that is reloaded and stopped, a mistake, the help, a background run that stays live
+through other cells, a stopped watch and a reload, one that fails, and `compare`.
 
 Usage: python browser.py [FOLDER], where FOLDER gets screenshots in both themes.
 """
@@ -30,13 +31,21 @@ model.register_forward_hook(lambda *_: time.sleep(0.1))
 options = dict(metrics={"acc": accuracy})
 for lr in (1e-3, 1e-2):
     train("out/sweep", model, train_set, val_set, lr=lr, epochs=50, run_valid_every_iters=320, **options)"""
+BACKGROUND = """import os
+open("hold", "w").close()
+(held := Net()).register_forward_hook(lambda *_: time.sleep(os.path.exists("hold") * 0.5))
+other = train("out/other", held, train_set, val_set, lr=0.01, epochs=8, background=True, **options)"""
 NARROW = {
     "sweep": SWEEP,
     "queued": 'open("went-on", "w").close()',
     "mistake": 'wrong = Net()\nwrong.head[3] = nn.Linear(100, 10)\ntrain("out/wrong", wrong, train_set, val_set)',
     "help": "train?",
-    "background": 'other = train("out/other", Net(), train_set, val_set, epochs=1, background=True, **options)',
-    "compare": 'other.wait()\ncompare("out")',
+    "background": BACKGROUND,
+    "meanwhile": 'print("The kernel is", "free")',
+    "watch": "other.watch()",
+    "shown": "other",
+    "failing": 'train("failing", Net(), train_set, loss_fn=lambda *_: 1 / 0, background=True)',
+    "compare": 'os.remove("hold")\nother.wait()\ncompare("out")',
     "again": '_ = train("out/digits", Net(), train_set, val_set, lr=3e-3, bs=32, epochs=15, resume=True, **options)',
 }
 
@@ -177,7 +186,7 @@ def sweep(lab):
     lab.screenshots(running="sweep")
 
     lab.save_and_reload(lambda text: "Updated " in text)
-    output.get_by_text("Run('out/sweep/run-001').watch()").wait_for()
+    output.get_by_text("To see it live again, enter Run('out/sweep/run-001') in another notebook").wait_for()
     assert re.search(r"Updated \d+ \w+ \d\d:\d\d:\d\d", output.inner_text())
     page.wait_for_function("window.jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel")
     lab.command("notebook:interrupt-kernel")
@@ -198,15 +207,43 @@ def what_next(lab):
     explained = set(re.findall(r"^(\w+)(?:=.+)?\n +\S", text, flags=re.MULTILINE))
     assert not (unexplained := set(inspect.signature(train).parameters) - explained), unexplained
 
+
+def in_the_background(lab):
+    "The view moves while other cells run, and a displayed `Run` brings it back after a reload."
+
+    def moves(which):
+        pictures, figure = set(), lab.output(which).locator("img")
+        lab.wait(lambda: pictures.add(figure.get_attribute("src")) or len(pictures) >= 3)
+
     lab.run("background")
-    lab.output("background").get_by_text("run.watch()").wait_for()
+    lab.run("meanwhile")
+    lab.output("meanwhile").get_by_text("The kernel is free").wait_for()
+    moves("background")
+    lab.run("watch")
+    lab.output("watch").get_by_text("The stop button ends only the watching").wait_for()
+    lab.command("notebook:interrupt-kernel")
+    lab.output("watch").get_by_text("Stopped watching").wait_for()
+    moves("background")
+    lab.screenshots(background="background")
+
+    lab.save_and_reload(lambda text: "in any cell" in text)
+    lab.output("background").get_by_text("enter Run('out/other/run-001') in any cell").wait_for()
+    lab.page.get_by_text("| Idle").wait_for()
+    lab.run("shown")
+    moves("shown")
+    lab.run("failing")
+    lab.output("failing").get_by_text("The whole traceback").wait_for()
+    assert len(lines := lab.output("failing").inner_text().splitlines()) < 25 and "Error" in "".join(lines), lines
+
     lab.run("compare")
     lab.output("compare").get_by_text("is the best of 3 runs").wait_for()
+    lab.output("shown").get_by_text("finished after").wait_for()
+    assert lab.output("shown").locator("img").count() == 1
     lab.run("again")
     lab.output("again").get_by_text("finished after").wait_for()
     assert lab.output("again").locator("img").count() == 1
     assert not (hidden := lab.cut_off("compare") + lab.cut_off("again")), hidden
-    lab.screenshots(**{name: name for name in ("mistake", "help", "background", "compare", "again")})
+    lab.screenshots(**{name: name for name in ("mistake", "help", "failing", "compare", "again")})
 
 
 def main(shots=None):
@@ -225,10 +262,11 @@ def main(shots=None):
             page.set_viewport_size({"width": 800, "height": 16000})
             sweep(lab)
             what_next(lab)
+            in_the_background(lab)
     finally:
         server.terminate()
         server.wait()
-    print("JupyterLab: the view updated in place, stopped, resumed, survived two reloads and fits in 800 px.")
+    print("JupyterLab: the view updated in place, stopped, resumed, came through reloads and fits in 800 px.")
 
 
 if __name__ == "__main__":

@@ -167,7 +167,7 @@ def fit(*args, **settings):
 def quickly(f, *args, **kwargs):
     "`f(...)`, whose runs draw no pictures and do not wait for the disk. Those take most of a short run's time."
     with (
-        mock.patch("trainlib.api.live", lambda *_: contextlib.nullcontext(lambda: False)),
+        mock.patch("trainlib.api.live", lambda *_: contextlib.nullcontext(lambda pauses: False)),
         mock.patch("os.fsync", bool),
     ):
         return f(*args, **kwargs)

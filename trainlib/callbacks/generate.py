@@ -12,6 +12,7 @@ import re
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -150,11 +151,12 @@ _ARGUMENTS = """
 Parameters
 ----------
 decode
-    From one sequence, with its prompt, to what `state.show` takes. None shows the ids.
+    A tokenizer, or a function from one sequence, with its prompt, to what `state.show` takes. None
+    shows the ids.
 every
     Validations between samplings. The run's end has one too.
 samples
-    How many to draw unprompted.
+    How many to draw unprompted. None is 2, or none for `Chats` that have prompts.
 continuations
     How many validation samples to continue. Where `labels`, `completion_mask` or `assistant_masks`
     mark an answer, the prompt ends before it.
@@ -163,9 +165,10 @@ generate
 start
     The id or ids that begin an unprompted sample. None takes a validation sample's first.
 end
-    The id to stop at, if any.
+    The id to stop at. None is that which ends the answers of `Chats`, or else there is none.
 prompt_tokens
-    The most tokens in a prompt: a sample's first, or the last before its answer.
+    The most tokens in a prompt: a sample's first, or the last before its answer. None is 100, or the
+    whole prompt of `Chats`.
 new_tokens
     The most after it.
 temperature
@@ -209,13 +212,13 @@ class Generate(Callback):
         self,
         decode: Callable[..., Any] | None = None,
         every: int = 1,
-        samples: int = 2,
+        samples: int | None = None,
         continuations: int = 2,
         *,
         generate: Callable[..., Any] | None = None,
         start: Any = None,
         end: int | None = None,
-        prompt_tokens: int = 100,
+        prompt_tokens: int | None = None,
         new_tokens: int = 100,
         top_k: int | None = 10,
         top_p: float | None = None,
@@ -227,12 +230,13 @@ class Generate(Callback):
         for name, f in {"decode": decode, "generate": generate}.items():
             if f is not None and not callable(f):
                 raise TypeError(f"{name} must be a function, not {f!r}.")
-        self.decode, self.generate, self.title = decode, generate, title
-        self.samples = whole("samples", samples, 0, most=10**4)
+        self.decode, self.generate, self.title = getattr(decode, "decode", decode), generate, title
+        self.samples = None if samples is None else whole("samples", samples, 0, most=10**4)
         self.continuations = whole("continuations", continuations, 0)
-        if not samples and not continuations:
+        if samples == 0 and not continuations:
             raise ValueError("samples and continuations are both 0, so there is nothing to draw.")
-        self.every, self.prompt_tokens = whole("every", every), whole("prompt_tokens", prompt_tokens)
+        self.every = whole("every", every)
+        self.prompt_tokens = None if prompt_tokens is None else whole("prompt_tokens", prompt_tokens)
         self.seed, self.context = whole("seed", seed, 0), None if context is None else whole("context", context)
         self._sampler = Sampler(new_tokens, top_k, top_p, temperature, end)
         try:
@@ -271,14 +275,15 @@ class Generate(Callback):
         self._reported.add(reason)
 
     def _draw_all(self, state: State, model: Any) -> dict[str, Any]:
-        items = {}
+        items, has_prompts = {}, state.recorded.info.encoding.get("chats", {}).get("has_prompts")
+        samples = self.samples if self.samples is not None else 0 if has_prompts and self.continuations else 2
         if self._rows is None:
             try:
-                self._rows, self._absent = _read(state, self.samples, self.continuations, self.generate is None)
+                self._rows, self._absent = _read(state, samples, self.continuations, self.generate is None)
             except Exception as error:
                 self._report(state, "the prompts", error)
                 return {}
-        jobs = [("sample", i) for i in range(self.samples)]
+        jobs = [("sample", i) for i in range(samples)]
         jobs += [("continuation", i) for i in range(min(self.continuations, len(self._rows)))]
         buffers = Buffers(model)
         buffers.save()
@@ -299,12 +304,15 @@ class Generate(Callback):
         "What the model generates, and the prompt to mark in it."
         model = state.model
         row = self._rows[i % len(self._rows)] if self._rows else None
-        length = self.prompt_tokens if prompted else None
+        chats = state.recorded.info.encoding.get("chats", {})
+        length = (self.prompt_tokens or (2**31 if chats.get("has_prompts") else 100)) if prompted else None
         prompt, width = _prompt(row, state.task, length, self.start, built_in=self.generate is None)
         moved = to_device(map_tensors(Tensor.clone, prompt), state.device)
         if self.generate is not None:
             result = self.generate(model, moved.ids, *moved.more)
         else:
             context = self.context or getattr(getattr(model, "config", None), "max_position_embeddings", width)
-            result = self._sampler(model, moved, state.task, context if context and context > 0 else None, self._absent)
+            ends = [self._sampler.end] * (self._sampler.end is not None) + chats.get("ends", [])
+            sampler = replace(self._sampler, end=next(iter(ends), None))
+            result = sampler(model, moved, state.task, context if context and context > 0 else None, self._absent)
         return result, prompt.ids[0] if prompted else None

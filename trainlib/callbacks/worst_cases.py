@@ -8,7 +8,7 @@ __all__ = ['FORMAT', 'FILE', 'SIDE', 'GAP', 'TINTS', 'WRONG', 'read_cases', 'def
 # %% ../../nbs/callbacks/worst_cases.ipynb #1ad7f986
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,7 @@ def _contents(piece: Any, output: Output) -> dict[str, Any]:
 # %% ../../nbs/callbacks/worst_cases.ipynb #51198372
 class _Scorer:
     def __init__(self, state: State, by: str):
-        given, task, device = state.settings.all_metrics(), state.task, state.device
+        given, task, device = state.settings.prediction_metrics(), state.task, state.device
         self.needed = {"", *(name for name in given if by == name or by.startswith(f"{name}_"))}
         chosen = {name: {name: f} for name, f in given.items() if name in self.needed or not hasattr(f, "compute")}
         self.meters = {name: Meters(task, one, device) for name, one in {"": {}, **chosen}.items()}
@@ -163,23 +163,28 @@ def _brief(value: Any) -> str:
     return " ".join(map(number, value.flatten()[:most].tolist())) + " ..." * (value.numel() > most)
 
 
-def _answers(target: Any, preds: Any) -> str:
+def _answers(target: Any, preds: Any, classes: Sequence[Any] = ()) -> str:
     if isinstance(target, Tensor) and isinstance(preds, Tensor) and not target.is_floating_point():
         if target.numel() == 1 and preds.ndim <= 1 and preds.is_floating_point():
             scores = preds.float().flatten()
             chances = (torch.cat([torch.zeros(1), scores]) if len(scores) == 1 else scores).softmax(0)
-            return f"label {int(target)}, predicted {int(chances.argmax())} ({float(chances.max()):.0%})"
+            true, found = (dict(enumerate(classes)).get(i, i) for i in (int(target), int(chances.argmax())))
+            return f"label {true}, predicted {found} ({float(chances.max()):.0%})"
         if preds.ndim == target.ndim + 1 and target.shape in (preds.shape[:-1], preds.shape[1:]):
             preds = preds.argmax(-1 if target.shape == preds.shape[:-1] else 0)  # a score per class at each place
     return f"target {_brief(target)}" + ("" if preds is None else f", predicted {_brief(preds)}")
 
 
-def default_preview(case: dict[str, Any]) -> tuple[Any, str]:
+def default_preview(case: dict[str, Any], encoding: Mapping[str, Any] | None = None) -> tuple[Any, str]:
     "What to show of a case, and a remark for its caption."
     target, preds = (next(iter(leaves(case[name])), None) for name in ("target", "preds"))
     image = next((t for t in leaves(case["inputs"]) if isinstance(t, Tensor) and 2 <= t.ndim <= 4), None)
+    classes, normal = (encoding or {}).get("classes", ()), (encoding or {}).get("images")
     if image is None or image.is_complex() or min(image.shape[-2:]) < 2:
-        return _answers(target, preds), ""
+        return _answers(target, preds, classes), ""
+    if normal and image.ndim == len(image) == 3:
+        pixels = image.permute(1, 2, 0).double().numpy() * normal["std"] + normal["mean"]
+        return _strip(pixels.clip(0, 1) * 255), _answers(target, preds, classes)
     if isinstance(target, Tensor) and isinstance(preds, Tensor):
         if masks := _masks(image, target, preds):
             (true, found), remark = masks, "image, target, prediction, errors"
@@ -244,6 +249,7 @@ class WorstCases(Callback):
         if sum(isinstance(each, WorstCases) for each in state.settings.callbacks) > 1:
             raise ValueError("a run takes one WorstCases. Its table, run.cases, has every metric.")
         columns = [name[4:] for name in info.columns if name.startswith("val_")]
+        columns = [name for name in columns if name not in state.settings.generated_metrics()]
         own = tuple(f"{name}_" for name in info.sets if name)
         one_of("by, of WorstCases,", self.by, [name for name in columns if not name.startswith(own)])
         metric = state.settings.all_metrics().get(self.by)
@@ -289,11 +295,14 @@ class WorstCases(Callback):
             rows, worst = (sorted((case for part in everyone for case in part[i]), key=self._rank) for i in (0, 1))
             _save(state, self.by, rows, worst[: self.k])
             if self.preview is not False:
-                state.show(f"Worst cases by {self.by}", lambda: dict(map(self._shown, worst[: self.k])))
+                state.show(
+                    f"Worst cases by {self.by}",
+                    lambda: dict(self._shown(each, record.info.encoding) for each in worst[: self.k]),
+                )
 
-    def _shown(self, case: dict[str, Any]) -> tuple[str, Any]:
+    def _shown(self, case: dict[str, Any], encoding: Mapping[str, Any]) -> tuple[str, Any]:
         "A caption, and what goes under it."
-        shown, remark = (self.preview(case), "") if callable(self.preview) else default_preview(case)
+        shown, remark = (self.preview(case), "") if callable(self.preview) else default_preview(case, encoding)
         name = f"#{case['index']}" + (f" {case['key'][-60:]}" if case["key"] else "")
         caption = f"{name}: {self.by} {case['score']:.4g}" + (f"; {remark}" if remark else "")
         return caption, [] if shown is None else shown

@@ -30,6 +30,7 @@ from .changes import Changes
 from .collation import Fields, fields_taken
 from .datasets import Epochs, is_stream, nested, shuffle_of
 from .feed import Feed, IndexedFeed, Loading, in_memory, unwrapped
+from .fitted import encoded
 from .mix import BlendFeed, Mix
 from .packing import Packed
 from .padding import Padding, padding_for, ragged_fields
@@ -322,7 +323,7 @@ def usable(data: Any, name: str, model: torch.nn.Module) -> Any:
     if is_pandas(data):
         raise TypeError(
             f"{name} is a DataFrame, so it does not say which column is the target. "
-            'Pass (df.drop(columns="target"), df["target"]), or for no target, df.to_numpy("float32").'
+            'Pass Table(df, "target"), or for no target, df.to_numpy("float32").'
         )
     unusable = isinstance(data, str | bytes | os.PathLike | Mapping | Iterator)
     if not isinstance(data, torch_data.Dataset) and (unusable or not (is_stream(data) or hasattr(data, "__getitem__"))):
@@ -417,7 +418,8 @@ def open_feed(
     data = data if loader is None else loader.dataset
     _check_buckets(data, loader, name)
     buckets = data if isinstance(data, Buckets) else None
-    data = usable(data if buckets is None else buckets.dataset, name, torch.nn.Identity() if model is None else model)
+    reader = torch.nn.Identity() if model is None else model
+    data = usable(encoded(data if buckets is None else buckets.dataset, name, reader, training), name, reader)
     seed = settings.seed if training else derive(settings.seed, "validation")
     epochs = Epochs(data, name, seed, reading.strict)  # before len(), which may depend on it
     if not is_stream(data) and len(data) == 0:

@@ -98,7 +98,7 @@ class Padding:
         is_mask = key not in (None, 0) and isinstance(key, int) and all(bool((each == 1).all()) for each in column)
         if column[0].dtype == torch.bool or str(key).endswith(_ZEROS):
             return 0
-        if key in _TARGETS or (key == fields - 1 and key >= self.inputs):
+        if key in _TARGETS or str(key).endswith("_labels") or (key == fields - 1 and key >= self.inputs):
             return self.ignored
         return 0 if is_mask else self.pad
 

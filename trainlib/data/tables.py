@@ -40,10 +40,7 @@ def are_columns(data: Any) -> bool:
     return any(arrays) and all(is_array or type(part) is list for is_array, part in zip(arrays, data))
 
 # %% ../../nbs/data/tables.ipynb #9c2b3cdb
-_ENCODE = (
-    "Drop it, or encode it first: pd.get_dummies(X) for inputs, before the split. For classes, use "
-    "y.map({name: i for i, name in enumerate(classes)}).astype(int), with the same list of classes for every set."
-)
+_ENCODE = 'Pass Table(frame, "target"), which encodes text, categories and dates, or encode it yourself.'
 
 
 def _from_pandas(table: Any, name: str, keeps_whole: bool) -> np.ndarray:
@@ -122,6 +119,8 @@ def as_tensor(values: Any, name: str, model: nn.Module, is_target: bool = False)
 # %% ../../nbs/data/tables.ipynb #9af492a3
 def as_trained(part: Any, place: int, name: str, model: nn.Module) -> Any:
     "The part of a set that has this `place` in its tuple, with the columns that `model` knows."
+    if "table" in encoding_of(model) and not isinstance(part, Tensor):
+        raise ValueError(f"the model is trained on a Table, so {name} must be encoded too. Pass Table(frame, target).")
     return by_name(part, known_columns(encoding_of(model), place), name) if is_pandas(part) else part
 
 

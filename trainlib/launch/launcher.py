@@ -36,7 +36,7 @@ from ..loop.finding import runs_to_try
 from ..loop.resume import load_trained_loss
 from ..loop.signals import Interrupts
 from ..remote.remote_folder import handed_over
-from ..run import POLL_SECONDS, Run, follow
+from ..run import Run
 from ..step.device import choose_device
 from ..step.micro_batches import check_micro_bs
 from ..store.append_only import Printed
@@ -44,6 +44,7 @@ from ..store.folder import OUTPUT_FILE, STOP_FILE, Lock, folder_at
 from ..store.record import Record
 from ..store.run_info import read_info
 from ..store.snapshots import read_snapshot
+from ..views.watching import POLL_SECONDS, follow
 
 # %% ../../nbs/launch/launcher.ipynb #16ca14f2
 def _urls(call: Call) -> dict[str, str]:
@@ -189,7 +190,8 @@ class _Foreground:
             record = Record(self.path)
             del record.notices[:earlier_notices]
             if not self.call.is_replay:
-                follow(record, self.call.model, self.call.settings, self.output, self._going, self.interrupts.halts)
+                model, given = self.call.model, self.call.settings
+                follow(record, model, given.visual_class, given.quiet, self.output, self._going, self.interrupts.halts)
             while self._going():
                 time.sleep(POLL_SECONDS)
             (self.path / STOP_FILE).unlink(missing_ok=True)

@@ -150,7 +150,7 @@ class Rank:
         write_text(self.exchange / "ready", json.dumps([str(path), earlier]), sync=False)
 
     @contextmanager
-    def _view(self, record: Record, halts: Callable[[], bool]) -> Iterator[Callable[[], bool]]:
+    def _view(self, record: Record, halts: Callable[[], bool]) -> Iterator[Callable[[bool], bool]]:
         "The kernel has the display. All that is drawn here is `progress.png`."
         self._say_ready(record.path, len(record.notices))
         live = Live(record, None, None, quiet=True)

@@ -60,6 +60,7 @@ def _described(info: RunInfo) -> dict[str, Any]:
     return {
         "lr_schedule": ([schedule, identity["warmup_steps"]], schedule.get("kind", schedule["name"])),
         "trainable": (identity["lr_scale and decay of"], info.summary["trainable"]),
+        "freeze": (identity.get("frozen epochs of"),) * 2,
         "data": (data, identity.get("data length")),
         "seed": (info.seed, info.seed),
         "precision": (info.precision, info.precision),
@@ -144,7 +145,8 @@ def _inherited(changes: Changes, step: int, reshaped: bool) -> list[Change]:
     def stays(change: Change) -> bool:
         if reshaped and change.name == "steps":
             return change.step < step
-        return change.step < step or change.by != "callback" or (change.step == step and change.name != "skip")
+        is_made = change.step == step and change.name not in ("skip", "thaw")
+        return change.step < step or not change.comes_again or is_made
 
     return list(filter(stays, changes))
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['WEIGHTS', 'ADDRESS', 'SEED_THE_SPLIT', 'identified', 'check_same_sets', 'changed', 'Differences', 'differences_from',
-           'split_change']
+           'split_change', 'check_structure']
 
 # %% ../../nbs/loop/given.ipynb #df2a812d
 import re
@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate, default_convert
 
 from ..base import files
@@ -25,6 +26,7 @@ from ..base.distributed import World
 from ..base.plain_settings import CODE, PlainSettings
 from ..base.redaction import redacted
 from ..base.setting_values import flat
+from ..base.weights import own_name, shapes
 from ..data.fingerprints import differ, fingerprint, named_sets
 from ..data.splits import other_split
 from ..data.tables import are_columns
@@ -185,3 +187,26 @@ def split_change(call: Call, old: RunInfo, sets: list[str], is_fork: bool = Fals
     with suppress(Exception):  # as of a set that no fingerprint could read
         return other_split(call.train, *marks, TRAINING not in sets, may_shrink=is_fork and sets == [TRAINING])
     return ""
+
+# %% ../../nbs/loop/given.ipynb #fd00310c
+_NOT_STRUCTURE = re.compile(r"(?i:drop)|\.p$|name_or_path|label|lr_scale|no_weight_decay|momentum|init|\.seed$")
+
+
+def check_structure(model: nn.Module, old: RunInfo) -> None:
+    (found := PlainSettings()).add("model", model, is_loss=False)
+    had, has = old.given, as_given(found)
+    keys = [key for key in had if key in has and not is_same(had[key], has[key])]
+    keys = [key for key in keys if not _NOT_STRUCTURE.search(key)]
+    lines = [
+        f"{key.partition(CODE)[0]}: other code" if CODE in key else changed(key, had[key], has[key]) for key in keys
+    ]
+    before = old.identity.get("shape of", {})
+    now = shapes({own_name(name): p for name, p in model.named_parameters(remove_duplicate=False)})
+    lines += [
+        changed(f"the shape of {key}", before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]
+    ]
+    if lines:
+        raise ValueError(
+            f"the model is not made as the run's was: {'; '.join(lines[:4])}. Make it in the same way. "
+            'If the change is meant, call predict(run.load(model, "best"), data).'
+        )

@@ -53,6 +53,7 @@ def identity(parts: Parts, old: RunInfo) -> dict[str, Any]:
         "optimizer option": options,
         **{f"the optimizer's own {name}": values for name, values in parts.own_values.items()},
         **{f"use_muon of {name}": True for g in groups if g.get("use_muon") for name in g["names"]},
+        **({"frozen epochs of": thaws} if (thaws := recipe.thaws()) else {}),
         "shape of": _shapes(parts.engine.model, old),
         "lr_scale and decay of": {name: [round(g["scale"], 12), g["decays"]] for g in groups for name in g["names"]},
     }

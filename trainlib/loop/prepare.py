@@ -26,15 +26,15 @@ from ..data.batches import Batch, Pieces
 from ..data.curriculum import CurriculumFeed, with_curriculum
 from ..data.datasets import OrderedDataset, nested
 from ..data.encoding import Encoding, encoding_of, remember, target_place
+from ..data.fitted import run_encoding
 from ..data.inputs import open_feed
 from ..data.plan import Plan, cheap_validations
 from ..data.readers import Reading
 from ..data.streams import KeptFeed
-from ..data.tables import encoding_for
 from ..errors import Failure, PeerError, ShardError, never
 from ..remote.remote_folder import obtained
 from ..settings import LEFT_OUT, Settings
-from ..step.cases import own_losses
+from ..step.cases import over_sets, own_losses
 from ..step.engine import Engine
 from ..step.evaluation import Evaluator
 from ..step.groups import freezing, loss_parameters, plan_groups
@@ -47,11 +47,13 @@ from ..step.optimizers import Optimizers, make_optimizers
 from ..step.padding_check import check_padding
 from ..step.schedules import Schedule, schedule_for
 from ..step.step import Stepper, StepResult, TaskWithStep
+from ..step.thaws import Thaws
 from ..step.trial import try_single_sample, try_training_batch
 from ..store.import_export import init_from
 from ..store.run_info import RunInfo
 from ..store.stored_encoding import encoding_at
 from ..tasks.base import LossError, moment_of
+from ..tasks.preferences import DPO
 
 # %% ../../nbs/loop/prepare.ipynb #efa6fa1f
 @dataclass(frozen=True)
@@ -104,11 +106,13 @@ class Parts:
         source = None if resumes else getattr(self.settings.init_from, "path", self.settings.init_from)
         with nullcontext() if source is None else obtained(source, "init_from") as weights:
             known = self.old.encoding if resumes else encoding_at(weights) if weights else encoding_of(self.user_model)
-            self._remember(encoding_for(data, known, goes_on=resumes))
+            self._remember(run_encoding(data, known, resumes, self.user_model, self.settings))
             self._open_data(undo, data, val, stopping)
             self._choose_direction()
             self._make_plan(length or Length())
             self._prepare_model(undo, weights, resumes)
+        if isinstance(task := engine.task, DPO):
+            task._begin(undo, engine.model, None if resumes else partial(over_sets, self.evaluator, self.feed))
         if not resumes:
             check_tables(engine, data, val)
             first = self._try_first_batch(length or Length())
@@ -165,7 +169,7 @@ class Parts:
 
     def _prepare_model(self, undo: ExitStack, weights: Path | None, resumes: bool) -> None:
         engine, recipe, model = self.engine, self.settings, self.user_model
-        self.modes = Modes(undo, model, recipe)
+        self.modes = Modes(undo, model, recipe, Thaws(model, recipe, self.plan))
         undo.enter_context(freezing(model, recipe))
         if weights:
             self.loaded = init_from(model, weights)
@@ -316,7 +320,7 @@ def tried_steps(parts: Parts, schedule: Schedule, count: int) -> Iterator[tuple[
         parts.feed.mark, parts.engine.now = batch.mark, partial(moment_of, parts.plan, step - 1)
         result: StepResult | Failure
         try:
-            with parts.modes.stepping():
+            with parts.modes.stepping(1 + (step - 1) * parts.plan.total // count):  # parts thaw at their share of it
                 (result := parts.stepper(batch, step)).wait()
         except Failure as failure:
             result = failure

@@ -22,6 +22,7 @@ from torch import nn
 from ..base import files
 from ..base.distributed import World
 from ..base.weights import check_adapters, load_own_state, own_state
+from ..data.chats import tokenizer_of
 from ..data.encoding import encoding_of
 from ..data.feed import Feed
 from ..errors import ResumeError, RunError
@@ -41,6 +42,7 @@ from ..step.groups import loss_parameters
 from ..step.model_cost import sizes
 from ..step.monitor import choose_monitor
 from ..store.change_log import Changes, requests
+from ..store.export import keep_tokenizer
 from ..store.folder import ERROR_FILE, STOP_FILE, Lock, folder_at, remove_partials, snapshot_files
 from ..store.lineage import copy_past
 from ..store.record import Record
@@ -270,6 +272,7 @@ class Target:
             is_expected = self.settings.resume and not self.resumes  # as of each trial in a sweep
             record.log(self.notice, notice=not (is_expected and self.settings.quiet))
         if is_main:
+            keep_tokenizer(record.path, None if call.is_replay else tokenizer_of(call.train))
             folder = folder_at(record.path)
             folder.start_mirror(self.settings.keep, partial(record.log, notice=True))
             undo.callback(lambda: folder.close_mirror(interrupts.insisted, lambda: interrupts.terminated))

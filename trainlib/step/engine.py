@@ -23,11 +23,12 @@ from ..base.setting_values import compile_keywords, uses_cuda_graphs
 from ..base.trees import map_tensors
 from ..base.weights import load_own_state, own_name, own_state, uncompiled
 from ..data.batches import Batch, to_device
+from ..data.encoding import encoding_of
 from ..data.packing import is_packed_rows
 from ..metrics import _told
 from ..settings import Settings
 from .apart import choose_way, run_apart
-from .device import Backend, WideProbabilities, torch_flags
+from .device import Backend, WideProbabilities, torch_flags, widened
 from .groups import loss_parameters
 from .micro_batches import Splitter
 from .optimizers import Optimizers
@@ -166,7 +167,19 @@ class Engine:
 
     def _run(self, model: Any, data: Any, size: int) -> Output:
         task = partial(self.task, state=self.now()) if self.takes_state else self.task
-        return run_task(task, model, data, size, self.facts.target, self.needs_loss)
+        output = run_task(task, model, data, size, self.facts.target, self.needs_loss)
+        if self.units:
+            output.preds, output.target = map_tensors(self._in_units, (output.preds, output.target))
+        return output
+
+    @cached_property
+    def units(self) -> list[float] | None:
+        "The mean and the spread of a `Table`'s target, if the model works with a standardised one."
+        return encoding_of(self.model).get("units")
+
+    def _in_units(self, values: Tensor) -> Tensor:
+        mean, spread = self.units or (0, 1)
+        return widened(values) * spread + mean
 
     def _deferring(self, model: Any, data: Any, size: int) -> Output:
         "As `_run`. Unless metrics need them, the predictions of a language model have only their shape."
@@ -203,7 +216,7 @@ class Engine:
     def infer(self, data: Any, size: int, full: bool = False) -> Output:
         "`output`, with no backward pass to follow."
         with torch.enable_grad() if self.facts.differentiates else nullcontext():
-            if self.facts.reading is None and (self.settings.all_metrics() or not self.needs_loss):
+            if self.facts.reading is None and (self.settings.prediction_metrics() or not self.needs_loss):
                 return self._watched(data, size)
             return self.parallel.inference(lambda: self.output(data, size, full))
 

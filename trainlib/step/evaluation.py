@@ -27,6 +27,7 @@ from ..data.readers import Reading
 from ..errors import Interrupted, add_note, never
 from .device import WIDER
 from .engine import Engine
+from .generating import generated_scores
 from .loss_check import TargetError, checking_loss
 from .meters import Entry, Meters
 from .metric_functions import quietly
@@ -48,7 +49,7 @@ class Pass:
     def mode(self) -> Iterator[None]:
         "Eval mode without gradients, leaving the modes and the generators as they were."
         engine = self.engine
-        needed, engine.needs_loss = engine.needs_loss, not engine.settings.all_metrics()
+        needed, engine.needs_loss = engine.needs_loss, not engine.settings.prediction_metrics()
         try:
             with ExitStack() as modes, torch.no_grad(), preserved(self.device):
                 for part in (engine.model, *engine.settings.loss_modules().values()):
@@ -113,7 +114,7 @@ class Evaluator(Pass):
                 data, label, self.settings, self.device, self.world, False, stopping, engine.model, reading=reading
             )
             self.feeds = without_clashes(self.feeds, {str(name): feed})
-            self.meters[feed] = Meters(engine.task, self.settings.all_metrics(), self.device, self.world, feed)
+            self.meters[feed] = Meters(engine.task, self.settings.prediction_metrics(), self.device, self.world, feed)
             self.meters[feed].monitor = self.settings.monitor
             self.noises[feed] = Noise(engine, feed)
             self.checks[feed] = SplitCheck(engine, engine.splitter(feed.loading.bs), validates=True)
@@ -204,6 +205,12 @@ class Evaluator(Pass):
                 pass
         with quietly() if limit else nullcontext():  # a metric may complain of what one batch lacks
             means = self.meters[feed].means(trial=bool(limit))
+        if self.settings.generated_metrics():
+            with self.mode():
+                written = generated_scores(
+                    self.engine, feed, lambda: self.checked(feed.once()), self.stopping, bool(limit)
+                )
+            means = without_clashes(means, written)
         if not limit and self.engine.precision == "fp16" and not math.isfinite(means.get("loss", 0)):
             self._warn_once(f"the loss on {feed.loading.name} is not finite, and fp16 may be the cause. {WIDER}")
         return means

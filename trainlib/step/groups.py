@@ -40,7 +40,7 @@ def frozen_ids(model: nn.Module, recipe: Recipe) -> set[int]:
         for owner in accumulate(name.split("."), lambda above, part: f"{above}.{part}"):
             owned.setdefault(owner, []).append(p)
     frozen = set()
-    for pattern in recipe.freeze:
+    for pattern in (each for each in recipe.freeze if each not in recipe.thaws()):
         matched = {id(p) for name, params in owned.items() if name and fnmatchcase(name, pattern) for p in params}
         if not matched:
             near = get_close_matches(pattern, owned, cutoff=0.5) or [name for name in owned if name][:5]

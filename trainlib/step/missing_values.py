@@ -70,7 +70,7 @@ def _check_table(engine: Engine, data: Any, name: str, training: bool) -> None:
 def check_tables(engine: Engine, data: Any, val: Any) -> None:
     "Refuse the training set `data`, or a set of `val`, if it has gaps that do harm. Every process must call it."
     _check_table(engine, data, "the training set", training=True)
-    needed, engine.needs_loss = engine.needs_loss, not engine.settings.all_metrics()
+    needed, engine.needs_loss = engine.needs_loss, not engine.settings.prediction_metrics()
     try:
         for name, each in val.items() if isinstance(val, Mapping) else [("", val)]:
             _check_table(engine, each, f"the validation set {name!r}" if name else "the validation set", training=False)

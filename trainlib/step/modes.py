@@ -6,6 +6,7 @@
 __all__ = ['modes_of', 'set_modes', 'modes_text', 'pretrained_parts', 'frozen_parts', 'Modes']
 
 # %% ../../nbs/step/modes.ipynb #a9181c4e
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -136,11 +137,12 @@ _AS_IT_IS = nullcontext()
 class Modes:
     "Make it before `freezing` applies, and `begin` it with the model that is run, which may be a copy."
 
-    def __init__(self, undo: ExitStack, model: nn.Module, recipe: Recipe):
+    def __init__(self, undo: ExitStack, model: nn.Module, recipe: Recipe, thaws: Any = None):
         pretrained, frozen = pretrained_parts(model), frozen_ids(model, recipe)
         for kind, part in recipe.loss_modules().items():
             pretrained |= pretrained_parts(part, f"({kind})")
-        self.recipe = recipe
+        self.recipe, self.thaws = recipe, thaws
+        self.early: list[str] = []  # the parts that are held until they thaw
         self.held, self.idle = frozen_parts(model, recipe), list[str]()
         undo.enter_context(in_mode(model, None if model.training else True))
         for name, part in pretrained.items():
@@ -159,7 +161,7 @@ class Modes:
     def _hold_parts(self) -> None:
         self.holding.close()
         named = _named_modules(self.model, self.recipe)
-        parts = {*self.held, *self.idle}
+        parts = {*self.held, *self.idle, *self.early}
         modules = dict.fromkeys(each for name, part in named if name in parts for each in part.modules())
         self.if_released = {name: module.training for name, module in named if module in modules}
         self.waiting = {name: part for name, part in named if name in self.idle}
@@ -173,9 +175,19 @@ class Modes:
                 self.holding.enter_context(module.register_forward_pre_hook(hooks.before))
                 self.holding.enter_context(module.register_forward_hook(hooks.after, always_call=True))
 
-    def stepping(self) -> AbstractContextManager[None]:
+    def stepping(self, step: float = math.inf) -> AbstractContextManager[None]:
         "Around a step. Outside of one, the model's attributes are its own."
+        if self.thaws:
+            return self._before_thaws(step)
         return _checkpointing(self.checkpointed) if self.checkpointed else _AS_IT_IS
+
+    @contextmanager
+    def _before_thaws(self, step: float) -> Iterator[None]:
+        if (early := self.thaws.parts_at(step)) != self.early:
+            self.early = early
+            self._hold_parts()
+        with self.thaws.freezing(self.model, step), _checkpointing(self.checkpointed):
+            yield
 
     def keep(self) -> None:
         "Undo a callback's `model.eval()`, and what its `model.train()` did to the parts that are held."

@@ -16,8 +16,10 @@ from ..settings import Recipe
 from .metric_functions import is_sklearns
 
 # %% ../../nbs/step/monitor.ipynb #bbee126d
-_FALLING = re.compile(r"(^|_)((log)?loss|cross_entropy|kl_div|perplexity|wer)$|^(val_)?loss_|_with_logits$|Loss$")
-_RISING = re.compile(r"(^|_)(acc|accuracy|top5)$")
+_FALLING = re.compile(
+    r"(^|_)((log)?loss|cross_entropy|kl_div|perplexity|wer|cer|error_rate)$|^(val_)?loss_|_with_logits$|Loss$"
+)
+_RISING = re.compile(r"(^|_)(acc|accuracy|top5|bleu|bleu_score|exact_match|margin)$")
 
 
 def more_is_better(name: str, metric: Any = None) -> bool | None:

@@ -246,7 +246,7 @@ class Phases(nn.Module, TaskWithStep):
     def regrouped(self, groups: list[dict[str, Any]], engine: Engine) -> list[dict[str, Any]]:
         if engine.in_lockstep:
             raise ValueError('Phases cannot be sharded, since it freezes modules in turn. Pass strategy="ddp".')
-        self.has_metrics = bool(engine.settings.all_metrics())
+        self.has_metrics = bool(engine.settings.prediction_metrics())
         params = {own_name(name): p for name, p in engine.model.named_parameters()}
         params |= loss_parameters(engine.model, engine.settings)
         found, owners = [], dict[str, str]()

@@ -137,4 +137,5 @@ def chosen(trials: list[Trial], prior: Prior, total: int) -> float | None:
         return _rounded(lr * shortening)
     as_good = [each for each in ordered if not each.is_worse(best, errors=2)]
     safest = min(as_good, key=lambda each: abs(math.log(each.lr / prior.lr)))
-    return _rounded(min((lr if safest is best else safest.lr) * shortening, 2.5 * prior.lr))
+    least = prior.lr if safest.lr >= prior.lr else 0  # the default is already one for a whole run
+    return _rounded(min(max((lr if safest is best else safest.lr) * shortening, least), 2.5 * prior.lr))

@@ -30,11 +30,18 @@ class Change:
     name: str  # one of `STEERABLE`, "steps", "skip", or what else a fork has changed
     was: Any
     value: Any
-    by: str  # "callback", "set", "resume", "fork" or "train"
+    by: str  # "callback", "set", "resume", "fork", "train" or "freeze"
     smooth: bool = False  # of "steps" and "lr_schedule": whether the rate goes on from where it is
     factor: float | None = None  # of "lr_schedule": that rate, as a share of the peak
 
+    @property
+    def comes_again(self) -> bool:
+        "Whether a run that takes this step again makes the change by itself."
+        return self.by in ("callback", "freeze")
+
     def __str__(self) -> str:
+        if self.name == "thaw":
+            return f"{self.value} begins to train"
         if self.name == "skip":
             return f"passing over {span(self.value)}"
         was, value = (f"{x:g}" if isinstance(x, float) else str(x) for x in (self.was, self.value))
@@ -66,7 +73,7 @@ class Changes(list[Change]):
         self.inode: int | None = None  # of the file that was read
 
     def displaced_by(self, new: Change) -> list[Change]:
-        if new.by == "callback":
+        if new.comes_again:
             return [old for old in self.at(new.step) if (old.name, old.by) == (new.name, new.by)]
         return [old for old in self if old.name == new.name != "skip" and old.step > new.step]
 
@@ -74,7 +81,7 @@ class Changes(list[Change]):
         for old in self.displaced_by(new):
             self.remove(old)
             self.by_step[old.step].remove(old)
-            if new.by == "callback":
+            if new.comes_again:
                 value = sorted({*old.value, *new.value}) if new.name == "skip" else new.value
                 new = replace(new, was=old.was, value=value)
         for listed in (self, self.by_step.setdefault(new.step, [])):

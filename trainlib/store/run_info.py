@@ -167,7 +167,7 @@ def _share_of_muon(groups: list[Group], others: list[str]) -> str:
     return f"Muon has {count} hidden {noun}. AdamW has the vectors, and {', '.join(shown)}"
 
 
-def summary_lines(info: RunInfo) -> list[str]:
+def summary_lines(info: RunInfo, steered: str = "") -> list[str]:
     "The summary of a run, if it has one yet."
     if not (s := info.summary):
         return []
@@ -178,8 +178,7 @@ def summary_lines(info: RunInfo) -> list[str]:
         lines.append(f"Batch {s['batch']}" + (f", predictions {s['predictions']}" if s["predictions"] else ""))
     held = {"weights": s["weight_bytes"], "gradients": s["gradient_bytes"], "optimizer": s["optimizer_bytes"]}
     memory = ", ".join(f"{name} {scaled(size, 'B')}" for name, size in held.items() if size is not None)
-    begun = ", as the first run began" * bool(info.parent)
-    lines.append(f"{s['optimizer']}{begun}: {_groups(info.groups)}. Memory: {memory}")
+    lines.append(f"{s['optimizer']}{steered}: {_groups(info.groups)}. Memory: {memory}")
     lines += [_share_of_muon(info.groups, s["kept_from_muon"])] if s.get("kept_from_muon") else []
     where = info.device if info.processes == 1 else f"{info.processes} x {info.device.split(':')[0]}"
     length = ", ".join(

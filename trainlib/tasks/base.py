@@ -213,6 +213,8 @@ class WithLoss:
                 "Make the samples tuples, or pass task=."
             )
         preds = model(*batch[:-1])
+        if self.is_stock and not isinstance(preds, Tensor):  # as from a Hugging Face model
+            preds = getattr(preds, "logits", preds)
         target = batch[-1]
         if isinstance(self.loss_fn, partial) and isinstance(target, Tensor):
             self.loss_fn = _with_tensors_on(self.loss_fn, target.device)

@@ -9,9 +9,9 @@ __all__ = ['P', 'suggest', 'RangeTest', 'lr_find']
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from ..base.docstrings import completed
 from ..base.frontend import rate_bar, with_short_tracebacks
 from ..base.restoring import borrowed
 from ..data.inputs import with_loader
-from ..defaults import with_defaults
+from ..defaults import suggesting, with_defaults
 from ..loop.call import default_seed
 from ..loop.prepare import rehearsal, steps_of
 from ..settings import Settings, amount, whole
@@ -98,8 +98,8 @@ def suggest(rates: np.ndarray, losses: np.ndarray) -> tuple[float | None, str]:
         return None, "No suggestion: the loss fell by no more than its noise. Try a larger bs, or more steps."
     lr = float(f"{rates[lowest] / 3:.1e}")
     if lowest >= len(losses) - 2:
-        return lr, f"Suggested lr={lr:g}. The loss was still falling at {rates[-1]:.2g}, so try a higher end."
-    return lr, f"Suggested lr={lr:g}. The loss was lowest at {rates[lowest]:.2g}."
+        return lr, f"Suggested lr={lr:g}. The loss was still falling at a rate of {rates[-1]:.2g}, so try a higher end."
+    return lr, f"Suggested lr={lr:g}, a third of the rate at which the loss was lowest ({rates[lowest]:.2g})."
 
 # %% ../../nbs/tools/lr_search.ipynb #f6326c53
 @dataclass(frozen=True, repr=False, eq=False)
@@ -158,6 +158,7 @@ def _as_in_project(f: Callable[P, RangeTest]) -> Callable[P, RangeTest]:
 
 
 @completed(ARGUMENTS)
+@suggesting
 @_as_in_project
 @with_short_tracebacks
 def lr_find(
@@ -173,11 +174,11 @@ def lr_find(
     optimizer: Callable[..., Any] | str | None = None,
     weight_decay: float | None = None,
     clip_gradient_norm: float | None = None,
-    freeze: str | Sequence[str] = (),
+    freeze: str | Sequence[str] | Mapping[str, float | None] = (),
     trainable_params: Iterable[nn.Parameter] | None = None,
     init_from: str | os.PathLike[str] | None = None,
     collate_fn: Callable[..., Any] | None = None,
-    lengths: Callable[[Any], float] | None = None,
+    lengths: Callable[[Any], float] | Literal[False] | None = None,
     drop_last: bool = False,
     dl_workers: int | None = None,
     device: Any = None,

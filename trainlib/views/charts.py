@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['DPI', 'FONT', 'ROOM', 'MOST_MARKS', 'MOST_TICKS', 'LABEL_ROOM', 'MOST_FILES', 'literal', 'Picture', 'pixels_of',
-           'png', 'save_png', 'legend', 'Limits', 'log_ticks', 'LogTicks', 'fit_axis', 'thinned', 'column_points',
-           'smoothed', 'rate_points', 'Marks', 'marks_of', 'draw_marks', 'Curves', 'picture_of', 'draw_line', 'Chart',
-           'save_charts']
+           'png', 'save_png', 'StepTicks', 'with_steps', 'legend', 'Limits', 'log_ticks', 'LogTicks', 'fit_axis',
+           'thinned', 'column_points', 'smoothed', 'rate_points', 'Marks', 'marks_of', 'draw_marks', 'Curves',
+           'picture_of', 'draw_line', 'Chart', 'save_charts']
 
 # %% ../../nbs/views/charts.ipynb #64783e04
 import io
@@ -117,6 +117,40 @@ def save_png(image: Image.Image, path: Path) -> None:
         file.write(png(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"), quick=True))
 
 
+class StepTicks(Locator):
+    "Ticks at round steps, on an axis of samples. Steps that are yet to come are placed evenly."
+
+    def __init__(self, record: Record, ticks: int):
+        self.record, self.steps = record, MaxNLocator(ticks, steps=[1, 2, 5, 10], integer=True)
+        self.named: dict[float, float] = {}  # the step of each tick
+
+    def _known(self) -> tuple[np.ndarray, np.ndarray]:
+        "Some steps, and their samples."
+        record, info = self.record, self.record.info
+        end = [(info.total_steps, info.total_samples)] * (info.total_steps > record.step or not record.step)
+        at = np.linspace(1, record.step, min(record.step, 2000)).round().astype(int)
+        taken = np.stack([at, record.steps()["samples"][at - 1]], 1)
+        steps, samples = np.concatenate([[(0, 0)], taken, np.reshape(end, (-1, 2))]).T
+        return steps, samples
+
+    def __call__(self) -> list[float]:
+        axis: Any = self.axis
+        steps, samples = self._known()
+        round_ones = self.steps.tick_values(*np.interp(axis.get_view_interval(), samples, steps))
+        self.named = {float(np.interp(each, steps, samples)): each for each in round_ones if 0 <= each <= steps[-1]}
+        return list(self.named)
+
+    def label(self, samples: float, _: Any = None) -> str:
+        return f"{_short(self.named.get(samples, math.nan))}\n{_short(float(f'{samples:.3g}'))}".removeprefix("nan")
+
+
+def with_steps(axes: Any, record: Record, ticks: int = 6) -> None:
+    "Give an axis of samples two rows of labels, since messages and `fork` speak in steps."
+    locator = StepTicks(record, ticks)
+    axes.xaxis.set(major_locator=locator, major_formatter=FuncFormatter(locator.label))
+    axes.set_xlabel("steps, and below them samples")
+
+
 def legend(axes: Any, columns: int | None = None, keys: list[Key] | None = None) -> None:
     "A legend above `axes`, where it covers nothing: of the `keys`, or else of the lines that have labels."
     handles, labels = axes.get_legend_handles_labels()
@@ -125,8 +159,10 @@ def legend(axes: Any, columns: int | None = None, keys: list[Key] | None = None)
         labels = [literal(key.label) for key in keys]
     style = {"frameon": False, "fontsize": FONT, "labelcolor": GREY, "handlelength": 1.8, "handletextpad": 0.5}
     style |= {"columnspacing": 1.0, "labelspacing": 0.3, "borderaxespad": 0, "borderpad": 0.2}
+    if keys and not any(key.dashes for key in keys):  # a table of words
+        style |= {"handlelength": 0, "handletextpad": 0, "fontsize": FONT - 1}
     if handles:
-        columns = columns or legend_columns([key.label for key in keys] if keys else labels)
+        columns = columns or legend_columns(keys or list(map(Key, labels)))
         axes.legend(handles, labels, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, **style)
 
 # %% ../../nbs/views/charts.ipynb #1de2b2e1
@@ -202,12 +238,12 @@ def column_points(record: Record, column: str) -> tuple[np.ndarray, np.ndarray]:
     return thinned(*np.array([(row["samples"], row.get(column, math.nan)) for row in record.rows]).reshape(-1, 2).T)
 
 
-def smoothed(y: np.ndarray, share: float = 0.02) -> np.ndarray:
-    at, reach = np.arange(len(y)), max(1, round(len(y) * share))
-    back, ahead = np.minimum(at, reach), np.minimum(np.minimum(at, reach), len(y) - 1 - at)
+def smoothed(y: np.ndarray, share: float = 0.025) -> np.ndarray:
+    at = np.arange(len(y))
+    back = np.minimum(at // 2, max(2, round(len(y) * share)))
     # Not by differences of a running sum, which one huge loss would swamp.
-    edges = np.stack([at - back, at + ahead + 1], 1).ravel()
-    return np.add.reduceat(np.append(y, 0), edges)[::2] / (back + ahead + 1) if len(y) else y
+    edges = np.stack([at - back, at + 1], 1).ravel()
+    return np.add.reduceat(np.append(y, 0), edges)[::2] / (back + 1) if len(y) else y
 
 # %% ../../nbs/views/charts.ipynb #79175509
 def rate_points(record: Record, most: int = 500) -> tuple[np.ndarray, np.ndarray]:
@@ -238,6 +274,8 @@ def _label(change: Change) -> str:
     name = _SHORT_NAMES.get(change.name, change.name)
     if change.name == "skip":
         return f"skip {len(change.value):,}"
+    if change.name == "thaw":
+        return literal(f"{cut(change.value, 20)} trains")
     if change.name in STEERABLE:
         return f"{name} {'off' if change.value is None else format(change.value, '.3g')}"
     return f"{change.value:,} steps" if change.name == "steps" else name
@@ -293,14 +331,13 @@ class Curves:
         if not (axes := given):
             figure = Picture()
             axes = figure.panel(111, "loss"), figure.panel(111, "rate")
-            axes[1].set_xlabel("samples")
         self.figure = axes[0].figure
         self.lines: dict[Any, Any] = {}  # by axes and name
         self.limits: dict[Any, Limits] = {}  # by axes
         self.background: Any = None  # None when more than the lines has changed
         self.record, self.own_figure, self.panels = record, not given, list(axes)
         self.loss, self.rate = axes
-        self.rates, self.log_rates = rate_panel(record)
+        self.rates = rate_panel(record)
         self.shown: list[Panel] = []
         self.left: list[str] = []
         self.marks, self.marked = Marks(), list[Any]()
@@ -327,9 +364,11 @@ class Curves:
         self.figure.set_figheight(height)
         for axes, panel, bottom in zip(self.panels, self.shown, bottoms):
             axes.set_position([0.125, 1 - bottom / height, 0.845, panel.inches / height])
+            with_steps(axes, self.record)
             axes.tick_params(labelbottom=axes is self.rate)
+            axes.xaxis.label.set_visible(axes is self.rate)
             axes.yaxis.set_label_coords(-0.115, 0.5)  # in line with one another, and with no measuring
-            axes.xaxis.set_label_coords(0.5, -0.28 / panel.inches)
+            axes.xaxis.set_label_coords(0.5, -0.44 / panel.inches)
         if self.left:
             note = literal(f"Not drawn: {listed_within(self.left, 40)}. See run.plot(name).")
             self.figure.supxlabel(note, x=0.125, y=0.04 / height, ha="left", color=GREY, fontsize=FONT)
@@ -340,20 +379,27 @@ class Curves:
         steps = self.record.steps()
         x, y = thinned(steps["samples"], steps["loss"])
         raw, smooth, *_ = self.shown[0].legend
-        self._set_line(self.loss, "raw", x, y, color=raw.color, linewidth=0.8)
+        self._set_line(self.loss, "raw", x, y, color=raw.color, linewidth=0.9)
         self._set_line(self.loss, "smooth", x, smoothed(y), color=smooth.color)
         for axes, panel in zip(self.panels, self.shown[:-1]):
             for column, key in panel.lines.items():
                 style = {"color": key.color, "linestyle": key.dashes, "marker": "" if key.dashes == ":" else "o"}
                 self._set_line(axes, f"column {column}", *column_points(self.record, column), **style)
         x, rates = rate_points(self.record)
-        for (name, key), y in zip(self.rates.lines.items(), rates.T):
-            self._set_line(self.rate, name, x, y, color=key.color, linewidth=1.0 if self.log_rates else 1.6)
+        for i, y in enumerate(rates.T):
+            if key := self.rates.lines.get(str(i)):
+                self._set_line(self.rate, str(i), x, y, color=key.color)
+            elif not self._has_usual_shape(i, rates):  # a callback has changed it
+                self._set_line(self.rate, str(i), x, y, color=GREY, linewidth=1.0)
         for axes, panel in zip(self.panels, self.shown):
             if axes not in self.limits:
                 legend(axes, keys=panel.legend)
             self._fit(axes, final)
         self._mark()
+
+    def _has_usual_shape(self, group: int, rates: np.ndarray) -> bool:
+        groups, drawn = self.record.info.groups, int(next(iter(self.rates.lines)))
+        return np.allclose(rates[:, group] * groups[drawn].lr, rates[:, drawn] * groups[group].lr, 1e-4, 0)
 
     def _mark(self) -> None:
         "A subclass may have cleared the axes, and the marks with them."
@@ -364,12 +410,11 @@ class Curves:
             self.marks, self.marked, self.background = marks, draw_marks(self.panels, marks), None
 
     def _fit(self, axes: Any, final: bool) -> None:
-        info, log = self.record.info, axes is self.loss or (axes is self.rate and self.log_rates)
+        info, log = self.record.info, axes is self.loss
         values = np.concatenate([[], *(line.get_ydata() for (on, _), line in self.lines.items() if on is axes)])
         room = (ROOM, ROOM) if final else (0.5, ROOM) if log else (0.3, 0.3)  # for the curve to go on
         if axes is self.rate:
-            values = np.append(values, [0, *(group.lr for group in info.groups)])
-            values, room = (values[values > 0], room) if log else (values, (0, ROOM))
+            values, room = np.append(values, [0, *(group.lr for group in info.groups)]), (0, ROOM)
         was = self.limits.get(axes)
         if was and not final and self.background is not None and was.covers(Limits.of(values, log)):
             return
@@ -421,8 +466,8 @@ class Chart(Picture):
     "A figure that can show one metric after another, which costs less than a figure for each."
 
     def __init__(self) -> None:
-        super().__init__(6.0, 2.8)
-        self.only = self.only_panel("samples", left=0.125, right=0.97, top=0.89, bottom=0.17)
+        super().__init__(6.0, 3.0)
+        self.only = self.only_panel("samples", left=0.125, right=0.97, top=0.9, bottom=0.21)
 
     def of(self, record: Record, name: str) -> "Chart":
         if name not in (charts := named_lines(record)):
@@ -437,6 +482,8 @@ class Chart(Picture):
         x, y = (np.concatenate([[], *(line.get_data()[i] for line in axes.lines)]) for i in (0, 1))
         fit_axis(axes, y, log=name.endswith("loss"))
         axes.set_xlim(0, 1.02 * x.max(initial=1))
+        if record.step:
+            with_steps(axes, record)
         draw_marks([axes], marks_of(record))
         legend(axes)
         return self

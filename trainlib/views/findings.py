@@ -55,7 +55,11 @@ def rate_advice(record: Record) -> str:
 def spike_advice(record: Record) -> str:
     if not (spikes := spikes_of(record)):
         return ""
-    worst = max(spikes, key=lambda s: (s.length > CALM and not s.recovered, s.length * (s.peak - s.before)))
+    start = np.nanmedian(record.steps()["loss"][:CALM] if np.isfinite(record.at(1).loss) else spikes[0].before)
+    grave = [s for s in spikes if s.length > 4 * CALM or s.peak - s.before > abs(start - s.before) / 2]
+    if not grave:  # as when a hard batch stands out among ones that are learnt
+        return ""
+    worst = max(grave, key=lambda s: (s.length > CALM and not s.recovered, s.length * (s.peak - s.before)))
     text = f"The training loss spiked at step {worst.step:,}, from {number(worst.before)} to {number(worst.peak)}"
     text += f", following {cause}" if (cause := recorded_cause(record, worst.step, worst.step)) else ""
     steps = plural(worst.last_step - worst.step + 1, "step")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DRAW_SHARE', 'FIRST_DRAWING', 'BAR_SECONDS', 'FILE_SECONDS', 'ADVICE_SECONDS', 'ADVICE_SHARE', 'lend_visual',
-           'shown_in_this_cell', 'Live', 'live']
+           'shown_in_this_cell', 'oldest', 'note_shown', 'Live', 'live']
 
 # %% ../../nbs/views/live.ipynb #d17db7e7
 import importlib
@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,10 +23,10 @@ import numpy as np
 from ..base.frontend import in_notebook
 from ..errors import never
 from ..store.record import Record
-from ..store.run_info import summary_lines
 from .findings import findings
 from .layout import figure_height
-from .status import status_line, time_line
+from .outputs import Outputs
+from .status import status_line, summary_now, time_line
 from .visual import SimpleVisual
 
 if TYPE_CHECKING:
@@ -67,8 +67,17 @@ def shown_in_this_cell(run: Path) -> bool:
     return run in _watched and _watched[run] == _this_cell()
 
 # %% ../../nbs/views/live.ipynb #2ee627f7
-DRAW_SHARE, FIRST_DRAWING, BAR_SECONDS, FILE_SECONDS = 0.003, 0.2, 0.2, 60.0
+DRAW_SHARE, FIRST_DRAWING, BAR_SECONDS, FILE_SECONDS = 0.025, 0.2, 0.2, 60.0
 ADVICE_SECONDS, ADVICE_SHARE = 10.0, 0.0005
+
+
+def oldest(elapsed: float) -> float:
+    "The age that a figure may reach, with a margin for drawing and sending the next."
+    return 1.8 if elapsed < 180 else 0.04 * elapsed
+
+
+def note_shown(run: Path) -> None:
+    _watched[run] = _this_cell()
 
 
 def _board(record: Record, quiet: bool, has_figure: bool) -> "Board":
@@ -76,17 +85,27 @@ def _board(record: Record, quiet: bool, has_figure: bool) -> "Board":
 
     if quiet or not in_notebook():
         return QuietBoard(record) if quiet else TextBoard(record)
-    _watched[record.path] = _this_cell()
-    return NotebookBoard(record, round(figure_height(record) * 100) if has_figure else 0)
+    note_shown(record.path)
+    return NotebookBoard(record, Outputs(round(figure_height(record) * 100) if has_figure else 0))
 
 
 class Live:
     "Keeps a visual and its board up with a record. Call `update` whenever that may have grown."
 
-    def __init__(self, record: Record, model: Any, visual_class: Any, quiet: bool, halts: Callable[[], bool] = never):
+    def __init__(
+        self,
+        record: Record,
+        model: Any,
+        visual_class: Any,
+        quiet: bool,
+        halts: Callable[[], bool] = never,
+        board: "Board | None" = None,
+    ):
         self.record, self.model, visual_class = record, model, visual_class or SimpleVisual
         self.halts = halts  # whether the call will raise, and leave the user no `Run`
-        self.board = _board(record, quiet, isinstance(visual_class, type) and issubclass(visual_class, SimpleVisual))
+        has_figure = isinstance(visual_class, type) and issubclass(visual_class, SimpleVisual)
+        self.board = board or _board(record, quiet, has_figure)
+        self.board.only_watches = model is None
         self.each_step = visual_class is not SimpleVisual
         if self.each_step:  # the visual may call fastprogress.core.format_time, and import only the top
             with suppress(ImportError):
@@ -102,10 +121,13 @@ class Live:
         self.recent: deque[float] = deque(maxlen=5)
         self.train_loss = self.val_loss = math.nan
         self.image: Any = None  # the figure as it was last shown
-        self.started = self.shown_at = self.filed_at = perf_counter()
-        self.draw_at, self.advise_at = self.started + FIRST_DRAWING, self.started + ADVICE_SECONDS
+        self.started = self.shown_at = self.filed_at = self.called_at = perf_counter()
+        self.drawn_at, self.advise_at = -math.inf, self.started + ADVICE_SECONDS
+        self.drawn: Any = None  # where the record stood then
+        self.spent: float | None = None  # seconds on drawing, after the first picture and its imports
+        self.changes_seen = len(record.changes)
 
-        self.board.introduce(summary_lines(record.info))
+        self.board.introduce(summary_now(record))
         self.visual.show()
         self.board.replaying = True
         for step in self._eventful_steps():  # those from before this call
@@ -114,10 +136,12 @@ class Live:
         self.board.replaying = False
         self.board.refresh()
 
-    def update(self) -> bool:
+    def update(self, pauses: bool = False) -> bool:
         "Returns whether the visual wants a call after every step. If not, a few a second are enough."
         record, now = self.record, perf_counter()
-        due = now - self.shown_at > (BAR_SECONDS if now - self.started < 5 else 0.9)
+        gap = max(now - self.called_at, self._validation_seconds() if pauses else 0)
+        draws = self.board.draws and self._is_figure_due(now, gap)
+        due = draws or now - self.shown_at > (BAR_SECONDS if now - self.started < 5 else 0.9)
         if due or self.each_step or self.rows_seen != len(record.rows) or self.notices_seen != len(record.notices):
             self._follow()
         if due:
@@ -125,14 +149,28 @@ class Live:
             if now >= self.advise_at:
                 self.board.advise(findings(record))
                 self.advise_at = now + max(ADVICE_SECONDS, (perf_counter() - now) / ADVICE_SHARE)
-            if self.board.draws and now >= self.draw_at:
+            if draws:
+                began = thread_time()
                 self._draw(final=False)
-                done = perf_counter()
-                self.draw_at = done + min(2 * (done - self.started), (done - now) / DRAW_SHARE)
-            elif now - self.filed_at > FILE_SECONDS:
+                self.spent = 0.0 if self.spent is None else self.spent + thread_time() - began
+                self.drawn_at, self.drawn = perf_counter(), (record.step, len(record.rows))
+            if now - self.filed_at > FILE_SECONDS:
                 self._file(self.image)
             self.board.refresh()
+        self.called_at = perf_counter()
         return self.each_step
+
+    def _is_figure_due(self, now: float, gap: float) -> bool:
+        "`gap` is how long it may be until the next call."
+        record, elapsed = self.record, now - self.started
+        is_new = self.drawn != (record.step, len(record.rows)) and elapsed > FIRST_DRAWING
+        is_affordable = (self.spent or 0) < DRAW_SHARE * elapsed + 0.5
+        return is_new and is_affordable and now + gap - self.drawn_at > oldest(elapsed)
+
+    def _validation_seconds(self) -> float:
+        "Those of the last. Before the first, it may be any time."
+        totals = [0.0, *(row["validation_seconds"] for row in self.record.usage.rows[-2:])]
+        return totals[-1] - totals[-2] if len(totals) > 1 else math.inf
 
     def _follow(self) -> None:
         record, board = self.record, self.board
@@ -148,6 +186,9 @@ class Live:
             self._pass_rows()
         if self.steps_seen and not self.each_step:  # last, so that the bar has this step's validation
             self.visual.on_iter(board.step_bar, board.samples, self.train_loss, self.val_loss)
+        if board.draws and self.changes_seen != len(record.changes):
+            self.changes_seen = len(record.changes)
+            board.introduce(summary_now(record))
         for notice in record.notices[self.notices_seen :]:
             board.notice(notice)
             self.notices_seen += 1
@@ -240,10 +281,15 @@ class Live:
 # %% ../../nbs/views/live.ipynb #f93a4168
 @contextmanager
 def live(
-    record: Record, model: Any, visual_class: Any, quiet: bool, halts: Callable[[], bool] = never
-) -> Iterator[Callable[[], bool]]:
+    record: Record,
+    model: Any,
+    visual_class: Any,
+    quiet: bool,
+    halts: Callable[[], bool] = never,
+    board: "Board | None" = None,
+) -> Iterator[Callable[..., bool]]:
     "A `Live` view for the length of the block. It gives the function that updates it."
-    view = Live(record, model, visual_class, quiet, halts)
+    view = Live(record, model, visual_class, quiet, halts, board)
     try:
         yield view.update
     except BaseException:

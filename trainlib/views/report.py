@@ -15,7 +15,6 @@ from ..settings import Settings
 from ..store.exhibits import read_exhibits
 from ..store.folder import folder_at
 from ..store.record import Record, printable
-from ..store.run_info import summary_lines
 from .findings import findings
 from trainlib.views.formatting import (
     FAINT,
@@ -36,6 +35,7 @@ from trainlib.views.status import (
     in_force,
     parent_line,
     status_line,
+    summary_now,
     time_line,
     time_shares,
 )
@@ -131,7 +131,7 @@ class Report:
             parts.append(html_figure(picture_of(record).figure, "training curves"))
         parts += [html_table(HEADER, rows)] if (rows := metric_rows(record)) else []
         versions = ", ".join(f"{name} {version}" for name, version in record.info.versions.items())
-        more = "\n".join([*summary_lines(record.info), self._settings(changed=False), versions])
+        more = "\n".join([*summary_now(record), self._settings(changed=False), versions])
         folded = f'<summary style="{FAINT};cursor:pointer">Model and other settings</summary>{html_text(more, FAINT)}'
         parts += [self._time(), html_exhibits(read_exhibits(record.path)), f"<details>{folded}</details>"]
         return f"<div>{''.join(parts)}</div>"

@@ -111,6 +111,7 @@ _WORDS = {
     "steps": "a change of the run's length",
     "lr_schedule": "a change of the schedule",
     "trainable": "a change of the frozen parts",
+    "thaw": "a change of the frozen parts",
     "data": "a change of the data",
     "precision": "a change of the precision",
 }

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['PHASE_WORDS', 'FEW', 'MOST_LINES', 'status_line', 'best_row', 'phase_seconds', 'time_shares', 'time_line',
-           'seconds_left', 'finish_text', 'split_routine', 'in_force', 'parent_line', 'change_lines']
+           'seconds_left', 'finish_text', 'split_routine', 'in_force', 'summary_now', 'parent_line', 'change_lines']
 
 # %% ../../nbs/views/status.ipynb #63351d01
 import math
 import os
 import time
+from dataclasses import replace
 from itertools import cycle, groupby, islice
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from ..base.files import shown
 from ..store.change_log import Change
 from ..store.lineage import parent_of
 from ..store.record import Outcome, Record, training_seconds
-from ..store.run_info import Best, scaled
+from ..store.run_info import Best, scaled, summary_lines
 from .formatting import duration, number, plural
 
 # %% ../../nbs/views/status.ipynb #d0673f6d
@@ -146,7 +147,14 @@ def finish_text(record: Record) -> str:
 
 # %% ../../nbs/views/status.ipynb #59ef932e
 FEW, MOST_LINES = 5, 10
-_BY = {"callback": "a callback", "set": "run.set", "resume": "a resume", "fork": "a fork", "train": "train()"}
+_BY = {
+    "callback": "a callback",
+    "set": "run.set",
+    "resume": "a resume",
+    "fork": "a fork",
+    "train": "train()",
+    "freeze": "freeze=",
+}
 
 
 def split_routine(changes: list[Change]) -> tuple[list[Change], list[list[Change]]]:
@@ -168,6 +176,17 @@ def in_force(record: Record) -> dict[str, Any]:
         in_epochs = not values.get("steps") and info.total_samples == sum(islice(cycle(info.epoch_sizes), info.epochs))
         values |= {"epochs": info.epochs} if in_epochs else {"steps": info.total_steps}
     return values
+
+
+def summary_now(record: Record) -> list[str]:
+    "The summary, with the groups as they have been steered."
+    info, now = record.info, in_force(record)
+    if not info.summary or all(now[name] == info.settings[name] for name in ("lr", "weight_decay")):
+        return summary_lines(info)
+    rate, decay = (now[name] / (info.settings[name] or 1) for name in ("lr", "weight_decay"))
+    groups = [replace(each, lr=each.lr * rate, weight_decay=each.weight_decay * decay) for each in info.groups]
+    was = [f"{name} {info.settings[name]:g}" for name in ("lr", "weight_decay") if now[name] != info.settings[name]]
+    return summary_lines(replace(info, groups=groups), f", steered from {' and '.join(was)}")
 
 
 def parent_line(record: Record) -> str:
