@@ -172,7 +172,7 @@ def _train(arguments: dict[str, Any], asked: Asked, parents: dict[str, Any] | No
 def _in_background(run: Run) -> str:
     return (
         f"{shown(run.path)} is training in the background, on a copy: this kernel's model stays as it is.\n"
-        f"From any kernel, run = Run({shown(run.path)!r}), then run.watch(), run.stop() or run.wait().load(model)."
+        f"From any kernel, run = Run({shown(run.path)!r}), then run.stop() or run.wait().load(model)."
     )
 
 

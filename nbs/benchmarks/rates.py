@@ -176,27 +176,27 @@ def fine_tune(name, first, steps, lora=0, speaker=True):
         net.set_input_embeddings(nn.Embedding.from_pretrained(net.get_input_embeddings().weight[used], freeze=False))
         return get_peft_model(net, LoraConfig(task_type="SEQ_CLS", r=lora, lora_alpha=2 * lora)) if lora else net
 
-    return Work(model, (data[300:], data[:300]), dict(steps=steps, bs=8), 3.16e-5 if lora else 1e-5)
+    return Work(model, (data[300:], data[:300]), dict(steps=steps, bs=8), 1e-4 if lora else 1e-5)
 
 
-def writer(steps, lora=0):
+def writer(name, play, steps, lora=0):
     "The first two layers of a causal model learn a play, in rows of 16 tokens. It too keeps only those that occur."
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    ids = torch.tensor(AutoTokenizer.from_pretrained(GPT2)(plays()[2].replace("**", ""), verbose=False)["input_ids"])
+    ids = torch.tensor(AutoTokenizer.from_pretrained(name)(plays()[play].replace("**", ""), verbose=False)["input_ids"])
     used, rows = ids.unfold(0, 16, 16)[:700].unique(return_inverse=True)
     data = [dict(input_ids=row, labels=row) for row in rows[shuffled(rows)]]
 
     def model():
-        net = AutoModelForCausalLM.from_pretrained(GPT2, n_layer=2)
+        net = AutoModelForCausalLM.from_pretrained(name, n_layer=2)
         kept = net.get_input_embeddings().weight[used].detach()
         net.resize_token_embeddings(len(used)).weight.data.copy_(kept)
         return get_peft_model(net, LoraConfig(task_type="CAUSAL_LM", r=lora, fan_in_fan_out=True)) if lora else net
 
-    return Work(model, (data[100:], data[:100]), dict(steps=steps, bs=4), 3.16e-5 if lora else 1e-5)
+    return Work(model, (data[100:], data[:100]), dict(steps=steps, bs=4), 1e-4 if lora else 1e-5)
 
 
 # ---- Tasks
@@ -233,6 +233,8 @@ TUNING = {
     "marco_lora": lambda: fine_tune(MARCO, 6, 150, lora=4),
     "tiny_bert_other_full": lambda: fine_tune(TINY, 5, 400),
     "tiny_bert_other_lora": lambda: fine_tune(TINY, 8, 300, lora=16),
+    "e5_lora": lambda: fine_tune(E5, 4, 200, lora=8),
+    "distilgpt2_lora": lambda: writer(GPT2, 2, 150, lora=8),
 }
 HELD_OUT = {
     "digits_mlp": lambda: Work(partial(mlp, 64, 64, 10), digits(), classes(100)),
@@ -246,9 +248,9 @@ HELD_OUT = {
     "fashion_transformer": lambda: Work(Patches, fashion(), classes(600, 16)),
     "letters_llama": lambda: Work(llama, rows(17), dict(task=NextToken(), steps=300, bs=8)),
     "e5_full": lambda: fine_tune(E5, 7, 200),
-    "e5_lora": lambda: fine_tune(E5, 4, 200, lora=8),
-    "gpt2_full": lambda: writer(100),
-    "gpt2_lora": lambda: writer(150, lora=8),
+    "deep_minilm_lora": lambda: fine_tune("sentence-transformers/all-MiniLM-L12-v2", 2, 200, lora=8),
+    "distilgpt2_full": lambda: writer(GPT2, 2, 100),
+    "gpt2_lora": lambda: writer("openai-community/gpt2", 11, 100, lora=4),
 }
 
 

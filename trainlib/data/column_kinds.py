@@ -72,7 +72,7 @@ def _numbers(values: Any, column: Column) -> np.ndarray:
         values = values / pd.Timedelta(days=1)
     elif values.dtype.kind not in "biuf":
         spelt = dict.fromkeys(["", *column.get("marks", ())], "nan") | {"True": "1", "False": "0"}
-        values = pd.Series([float(spelt.get(text, text)) for text in texts_of(values)])
+        values = pd.Series([float(spelt.get(text) or text) for text in texts_of(values)])
     numbers = values.to_numpy(np.float64, na_value=np.nan)
     return np.where(np.isfinite(numbers), numbers, np.nan)
 

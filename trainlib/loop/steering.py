@@ -97,7 +97,8 @@ class Steering:
         "Store `change`, and say so."
         self.changes.add(change, self.record.writes)
         self.count += change.by == "callback"
-        self.record.log(f"After step {change.step}: {change}.", notice=change.by != "callback" or self.count <= SHOWN)
+        is_news = {"callback": self.count <= SHOWN, "freeze": not self.begun.quiet}.get(change.by, True)
+        self.record.log(f"After step {change.step}: {change}.", notice=is_news)
 
     def set(self, values: Mapping[str, Any], by: str) -> None:
         "Make `values` hold from the next step on."

@@ -149,7 +149,7 @@ def generated_scores(
     engine: Engine, feed: Feed, read: Callable[[], Iterator[Batch]], stopping: Callable[[], bool], is_trial: bool
 ) -> dict[str, float]:
     "Of the set that `read()` gives. Call it in eval mode, and in every process."
-    scores, written = {}, dict[Any, list[tuple[str, str]]]()
+    scores, written = dict[str, float](), dict[Any, list[tuple[str, str]]]()
     for name, metric in engine.settings.generated_metrics().items():
         if engine.in_lockstep or not hasattr(engine.model, "generate"):
             raise NotRecordable('metrics.generated needs a Hugging Face model with generate(), and no strategy="fsdp".')

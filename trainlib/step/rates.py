@@ -46,11 +46,12 @@ def prior_of(model: nn.Module, optimizers: Optimizers, is_loaded: bool = False, 
     general = _rounded(min(1e-3 * size**-0.3, 0.01))
     if not is_trained:
         return Prior(general, "a fresh model of this size")
+    in_full = min(1.5e-4 * size**-0.5, general)
     if any("lora_" in name for name, p in model.named_parameters() if p.requires_grad):
-        return Prior(general, "adapters on a model of this size", True)
+        return Prior(_rounded(min(max(15 * in_full, general), 0.006)), "adapters on a model of this size", True)
     if scales and not any(p.requires_grad for p in scales):
         return Prior(general, "a head on a frozen model of this size")
-    return Prior(_rounded(min(1.5e-4 * size**-0.5, general)), "a pretrained model of this size", True)
+    return Prior(_rounded(in_full), "a pretrained model of this size", True)
 
 # %% ../../nbs/step/rates.ipynb #1a0c6958
 SHORTEST, LONGEST = 10, 500

@@ -144,7 +144,7 @@ class DPO(nn.Module):
         _without_dropout(undo, model)
         if over_sets is None:
             self._keep(dict.fromkeys(_TO_BE_LOADED, 0.0))
-            undo.callback(lambda: self._is_waiting() and self._keep({}))
+            undo.callback(lambda: self._keep({}) if self._is_waiting() else None)
         elif _is_base_so_far(uncompiled(model)):
             self._keep({})
         else:

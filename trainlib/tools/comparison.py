@@ -142,6 +142,8 @@ def legend_settings(settings: list[Column], room: int) -> list[str]:
 def _setting(value: Any) -> str:
     if isinstance(value, Steered):
         return repr(value)
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {_setting(each)}" for key, each in value.items())
     if isinstance(value, list):
         return f"[{', '.join(map(_setting, value))}]"
     return "-" if value in (None, "") else f"{value:g}" if isinstance(value, float) else str(value)

@@ -71,8 +71,8 @@ def _given(record: Record, repeats: str) -> dict[str, Any]:
     skipped = {"skip": len(steps)} if (steps := record.changes.skipped()) else {}
     given = flat(in_force(record)) | skipped | objects
     for name in (name for name in STEERABLE if given[name] not in (None, record.info.settings[name])):
-        given[name] = Steered(given[name])
-        given[name].was = record.info.settings[name]
+        given[name] = steered = Steered(given[name])
+        steered.was = record.info.settings[name]
     if repeats and "rate" in record.info.summary and not isinstance(given["lr"], Steered):
         given["lr"] = "found"
     given["optimizer.function"] = given.pop("optimizer", None)

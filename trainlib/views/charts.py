@@ -387,8 +387,8 @@ class Curves:
                 self._set_line(axes, f"column {column}", *column_points(self.record, column), **style)
         x, rates = rate_points(self.record)
         for i, y in enumerate(rates.T):
-            if key := self.rates.lines.get(str(i)):
-                self._set_line(self.rate, str(i), x, y, color=key.color)
+            if str(i) in self.rates.lines:
+                self._set_line(self.rate, str(i), x, y, color=self.rates.lines[str(i)].color)
             elif not self._has_usual_shape(i, rates):  # a callback has changed it
                 self._set_line(self.rate, str(i), x, y, color=GREY, linewidth=1.0)
         for axes, panel in zip(self.panels, self.shown):
