@@ -46,7 +46,7 @@ NARROW = {
     "shown": "other",
     "failing": 'train("failing", Net(), train_set, loss_fn=lambda *_: 1 / 0, background=True)',
     "compare": 'os.remove("hold")\nother.wait()\ncompare("out")',
-    "again": '_ = train("out/digits", Net(), train_set, val_set, lr=3e-3, bs=32, epochs=15, resume=True, **options)',
+    "again": '_ = train("out/digits", Net(), train_set, val_set, lr=3e-3, resume=True, **options)',
 }
 
 
@@ -57,8 +57,9 @@ def write_notebook(folder):
     at = next(i for i, source in enumerate(code) if "= train(" in source)
     slow = "import time\nslow = model.register_forward_hook(lambda *_: time.sleep(0.1))"
     call = next(line for line in map(ast.unparse, ast.parse(code[at]).body) if "= train(" in line)
+    call = f"{call[:-1]}, lr=0.003)"  # slow trials would only make the test longer
     resuming = f"{call[:-1]}, {RESUME})"
-    cells = ["\n".join([*code[:at], slow]), code[at], f"slow.remove()\n{resuming}", "run", *NARROW.values()]
+    cells = ["\n".join([*code[:at], slow]), call, f"slow.remove()\n{resuming}", "run", *NARROW.values()]
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in cells]
     nbformat.write(notebook, folder / "quickstart.ipynb")
 

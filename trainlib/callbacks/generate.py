@@ -230,7 +230,8 @@ class Generate(Callback):
         for name, f in {"decode": decode, "generate": generate}.items():
             if f is not None and not callable(f):
                 raise TypeError(f"{name} must be a function, not {f!r}.")
-        self.decode, self.generate, self.title = getattr(decode, "decode", decode), generate, title
+        self.decode = decode.decode if hasattr(decode, "batch_decode") else decode  # type: ignore[union-attr]
+        self.generate, self.title = generate, title
         self.samples = None if samples is None else whole("samples", samples, 0, most=10**4)
         self.continuations = whole("continuations", continuations, 0)
         if samples == 0 and not continuations:

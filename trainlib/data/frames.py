@@ -143,7 +143,8 @@ class Table(Fitted):
             raise ValueError("the table has no column to learn from, besides the target and any names or ids.")
         self.classes = _classes(values)
         own = self._fitted(self.frame) | ({"classes": self.classes} if self._looks_like_classes() else {})
-        self._inputs, self.targets = table_inputs(self.frame, own, ""), _targets(values, own, "")
+        self._inputs, targets = table_inputs(self.frame, own, ""), _targets(values, own, "")
+        self.targets = targets.float() if targets.is_floating_point() else targets
 
     def __len__(self) -> int:
         return len(self.frame)

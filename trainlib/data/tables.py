@@ -40,7 +40,7 @@ def are_columns(data: Any) -> bool:
     return any(arrays) and all(is_array or type(part) is list for is_array, part in zip(arrays, data))
 
 # %% ../../nbs/data/tables.ipynb #9c2b3cdb
-_ENCODE = 'Pass Table(frame, "target"), which encodes text, categories and dates, or encode it yourself.'
+_ENCODE = "Pass Table(frame, target), which encodes text, categories and dates, or encode it yourself."
 
 
 def _from_pandas(table: Any, name: str, keeps_whole: bool) -> np.ndarray:
