@@ -67,7 +67,7 @@ def images():
     from PIL import Image
     from shards import fashion_mnist
 
-    for folder, part, count in (("clothes", "train", 1250), ("new", "t10k", 1000)):
+    for folder, part, count in (("clothes", "train", 1250), ("new", "test", 1000)):
         for i, (pixels, label) in enumerate(zip(*(each[:count] for each in fashion_mnist(part)))):
             Path(folder, str(label)).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(f"{folder}/{label}/{i}.png")

@@ -28,6 +28,7 @@ from .batches import is_column
 from .buckets import Buckets
 from .datasets import OrderedDataset, is_stream, nested
 from .feed import in_memory
+from .frames import Table
 from .rows import is_own_stream, rows_of
 from .splits import differ_in, marks_of, spread
 from .tables import are_columns, is_frame
@@ -102,6 +103,8 @@ def _samples(dataset: Any, n: int) -> dict[str, str]:
 
 def _loaded(data: Any, dataset: Any, workers: int | None) -> dict[str, str]:
     if any(is_stream(each) or (isinstance(each, OrderedDataset) and each._source(0)) for each in nested(dataset)):
+        return {}
+    if any(isinstance(each, Table) for each in nested(dataset)):  # whose frame says all
         return {}
     loader = data if isinstance(data, DataLoader) else None
     asked = loader.num_workers if loader is not None and workers is None else workers

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -142,15 +143,18 @@ class Table(Fitted):
         if not self.n_inputs:
             raise ValueError("the table has no column to learn from, besides the target and any names or ids.")
         self.classes = _classes(values)
-        own = self._fitted(self.frame) | ({"classes": self.classes} if self._looks_like_classes() else {})
-        self._inputs, targets = table_inputs(self.frame, own, ""), _targets(values, own, "")
+        targets = _targets(values, {"classes": self.classes} if self._looks_like_classes() else {}, "")
         self.targets = targets.float() if targets.is_floating_point() else targets
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def __getitem__(self, i: int) -> tuple[Tensor, Tensor]:
-        return self._inputs[i], self.targets[i]
+        return self._cached_inputs[i], self.targets[i]
+
+    @cached_property
+    def _cached_inputs(self) -> Tensor:
+        return table_inputs(self.frame, self._fitted(self.frame), "")
 
     def __repr__(self) -> str:
         kinds: dict[str, list[str]] = {}

@@ -30,7 +30,7 @@ from ..data.frames import table_inputs
 from ..data.inputs import LoaderFeed, iterates_itself, open_feed
 from ..data.joining import Collection, NotByRows, joined_pair
 from ..data.samplers import BatchSamplerOrder, SamplerOrder
-from ..data.tables import as_dataset, as_tensor, as_trained, is_pandas
+from ..data.tables import as_dataset, as_tensor, as_trained, is_frame, is_pandas
 from ..errors import add_note
 from ..settings import Recipe, Settings
 from .device import widened
@@ -159,8 +159,9 @@ def _in_stored_order(loader: DataLoader[Any], name: str) -> DataLoader[Any]:
 
 
 def _as_samples(data: Any, name: str, model: nn.Module) -> Any:
-    if "table" in (encoding := encoding_of(model)) and is_pandas(data):
-        return as_tensor(table_inputs(data, encoding, name), name, model)
+    if "table" in (encoding := encoding_of(model)) and is_frame(data):
+        frame = data if data.ndim == 2 else data.to_frame().T  # one row
+        return as_tensor(table_inputs(frame, encoding, name), name, model)
     if isinstance(data, Mapping):
         places = {parameter.name: place for place, parameter in enumerate(parameters_of(model))}
         named = {key: as_trained(v, places[key], name, model) if key in places else v for key, v in data.items()}
