@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Cut', 'WHOLE_STEP', 'outline', 'size_of', 'is_column', 'has_length', 'take', 'ByLength', 'Pieces', 'Batch',
-           'is_packed', 'to_device', 'checksum', 'field_checksums']
+           'is_packed', 'to_device', 'checksum']
 
 # %% ../../nbs/data/batches.ipynb #5171cc0f
 import math
@@ -179,10 +179,3 @@ def _summed(values: Iterable[Any]) -> int:
 
 def checksum(block: list[Any]) -> int:
     return _summed(leaf for sample in block[:: max(len(block) // 4, 1)] for leaf in _contents(sample))
-
-
-def field_checksums(block: list[Any]) -> list[int]:
-    "One for each field that varies among the first samples."
-    samples = [_contents(sample) for sample in block[:32]]
-    fields = [[_summed([leaf]) for leaf in column] for column in zip(*(each[:8] + each[-8:] for each in samples))]
-    return [_summed([sums]) for sums in fields if len(set(sums)) > 1]

@@ -48,6 +48,12 @@ def _kind_of_text(values: Any) -> Column:
     if len(texts) and texts.str.fullmatch(r"\d{1,4}[/.-]\d\d?[/.-]\d{2,4}( .*)?").all() and texts.nunique() > FEW:
         raise ValueError("it has dates whose day and month could be swapped. Convert it with pd.to_datetime")
     others = texts[pd.to_numeric(texts, errors="coerce").isna()]
+    is_formatted = others.str.fullmatch(r"[-+($€£ ]*[\d.,' ]*\d[ )%$€£]*") & others.str.contains(r"[,%$€£]")
+    if is_formatted.sum() > len(texts) / 10 and texts.nunique() > FEW:
+        raise ValueError(
+            f"it has numbers as text, such as {others[is_formatted].iloc[0]!r}. Read the file with decimal= or "
+            "thousands=, or strip the signs and convert it with pd.to_numeric"
+        )
     has_marks = len(others) or len(texts) < values.count()
     if not has_marks or len(others) > len(texts) / 2 or texts.nunique() <= FEW:
         return {"kind": "category"}

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..base.distributed import World
-from ..base.pieces import marked_per_piece, standing_in
+from ..base.pieces import marked_per_piece
 from ..base.torch_private import BATCH_NORMS, INSTANCE_NORMS, next_node_number, running_node_number
 from ..base.weights import own_name
 from ..errors import Failure
@@ -223,8 +223,7 @@ class Norms:
     def _piece(self, size: int) -> Iterator[None]:
         self.now = next_node_number(), size
         try:
-            with standing_in(not size):
-                yield
+            yield
         finally:
             self.now = next_node_number(), None
         if self.shared:

@@ -24,7 +24,7 @@ from ..base.weights import own_name
 from ..data.batches import Batch
 from ..settings import whole
 from .engine import Engine
-from .groups import loss_parameters
+from .groups import loss_parameters, without_gradients
 from .meters import Meters
 from .micro_batches import APART
 from .optimizers import Optimizers
@@ -94,16 +94,12 @@ class PhaseStepper:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        frozen, task = [p for p in self.foreign if p.requires_grad], self.engine.task
+        task, self.engine.task = self.engine.task, self.phase
         try:
-            self.engine.task = self.phase
-            for p in frozen:
-                p.requires_grad = False
-            yield
+            with without_gradients(self.foreign):
+                yield
         finally:
             self.engine.task = task
-            for p in frozen:
-                p.requires_grad = True
 
     def __call__(self, batch: Batch, step: int, before_update: Callable[[], None]) -> StepResult:
         self.buffers.save()

@@ -7,8 +7,7 @@ __all__ = ['Stage', 'Thaws']
 
 # %% ../../nbs/step/thaws.ipynb #12b097b2
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from torch import nn
 from ..base.weights import own_name
 from ..data.plan import Plan
 from ..settings import Recipe
-from .groups import frozen_ids, loss_parameters
+from .groups import frozen_ids, loss_parameters, without_gradients
 from .modes import frozen_parts
 
 # %% ../../nbs/step/thaws.ipynb #062cf6a5
@@ -75,15 +74,7 @@ class Thaws:
         "The modules that are wholly frozen in that step."
         return self._at(step).parts
 
-    @contextmanager
-    def freezing(self, model: nn.Module, step: float) -> Iterator[None]:
+    def freezing(self, model: nn.Module, step: float) -> AbstractContextManager[None]:
         "`model` is the one that is run, which may be a copy."
         self._params = self._params or self._named(model)
-        frozen = [p for name in self._at(step).params if (p := self._params[name]).requires_grad]
-        try:
-            for p in frozen:
-                p.requires_grad = False
-            yield
-        finally:
-            for p in frozen:
-                p.requires_grad = True
+        return without_gradients(self._params[name] for name in self._at(step).params)

@@ -56,7 +56,8 @@ def spike_advice(record: Record) -> str:
     if not (spikes := spikes_of(record)):
         return ""
     start = np.nanmedian(record.steps()["loss"][:CALM] if np.isfinite(record.at(1).loss) else spikes[0].before)
-    grave = [s for s in spikes if s.length > 4 * CALM or s.peak - s.before > abs(start - s.before) / 2]
+    lasting = [s for s in spikes if s.length > 4 * CALM and (not s.recovered or s.peak > (start + s.before) / 2)]
+    grave = lasting + [s for s in spikes if s.peak > start]
     if not grave:  # as when a hard batch stands out among ones that are learnt
         return ""
     worst = max(grave, key=lambda s: (s.length > CALM and not s.recovered, s.length * (s.peak - s.before)))
