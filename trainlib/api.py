@@ -23,8 +23,9 @@ from .base.distributed import local_rank
 from .base.docstrings import completed
 from .base.files import shown
 from .base.frontend import in_notebook, rate_bar, with_short_tracebacks
-from .base.redaction import remember
+from .base.redaction import remember_secrets
 from .data.curriculum import Curriculum
+from .data.datasets import validation_sets
 from .data.holdout import training_and_validation
 from .data.inputs import with_loader
 from .data.step_samples import sources_of
@@ -212,7 +213,7 @@ def _checked_call(arguments: dict[str, Any]) -> Call:
     for name in (name for name in ("init_from", "resume") if isinstance(rest[name], str | PurePath)):
         rest[name] = localized(rest[name], name)
     root, settings = localized(root, "checkpoint_path").absolute(), with_loader(Settings(**rest), data)
-    remember(settings.config)
+    remember_secrets(settings.config)
     was_trained = settings.init_from is None and is_as_left(model)
     data, val = training_and_validation(data, val)
     return Call(root, model, data, val, settings, defaults=in_use.get(), was_trained=was_trained)
@@ -308,7 +309,7 @@ def evaluate(
     """
     settings = Settings(**{name: value for name, value in locals().items() if name not in ("model", "val")})
     check_model(model)
-    if val is None or (isinstance(val, Mapping) and not val):
+    if not validation_sets(val):
         raise ValueError("there is no validation set. Pass a dataset as val.")
     with ExitStack() as undo:
         engine = Engine(undo, model, replace(settings, seed=seed or 0))

@@ -4,7 +4,12 @@
 
 # %% auto #0
 __all__ = ['RunError', 'ResumeError', 'DivergedError', 'PeerError', 'Interrupted', 'Failure', 'never', 'ShardError', 'StoreError',
-           'SampleError', 'add_note']
+           'SampleError', 'no_warnings', 'add_note']
+
+# %% ../nbs/errors.ipynb #6102bffa
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # %% ../nbs/errors.ipynb #09401321
 class RunError(RuntimeError):
@@ -57,6 +62,13 @@ class SampleError(ValueError):
     skip = False
 
 # %% ../nbs/errors.ipynb #24e2f03b
+@contextmanager
+def no_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
 def add_note(error: BaseException, note: str) -> None:
     "`BaseException.add_note`. Python 3.10 shows no notes, so there it also goes into a plain message."
     error.__dict__.setdefault("__notes__", []).append(note)

@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from .base import files
+from .base.attributes import is_built_in
 from .base.distributed import local_rank
 from .base.weights import own_name
 from .callbacks.spike_guard import SpikeGuard
@@ -201,7 +202,7 @@ def _nearest(parent: Record, step: int) -> int:
 def _saves_what_it_scores(call: Call, parent: RunInfo) -> bool:
     "Whether a validation's snapshot is all that a best needs: no callback has weights or cases, or may change any."
     callbacks = call.settings.callbacks
-    users = [each for each in callbacks if not type(each).__module__.startswith("trainlib.")]
+    users = [each for each in callbacks if not is_built_in(each)]
     return (
         call.settings.named().get("callbacks") == parent.objects.get("callbacks")
         and not any(isinstance(each, WorstCases) or overrides(each, "validation_weights") for each in callbacks)

@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 import trainlib
-from trainlib.base.docstrings import PROSE, entries, explained, names_in, sections, with_default
+from trainlib.base.docstrings import PROSE, entries, group_entries, names_in, sections, with_default
 from trainlib.loop.state import State
 
 PAGE = Path(__file__).parent.parent / "guides" / "reference.ipynb"
@@ -51,7 +51,7 @@ def _table(title, rows):
 def _call(name, f):
     "The arguments that may be given by position, unless they are all in the table's order, or its first two."
     given = [p.name for p in parameters(f).values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    listed = [each for head, _ in explained(f.__doc__) for each in names_in(head)]
+    listed = [each for head, _ in group_entries(f.__doc__) for each in names_in(head)]
     if len(given) < 2 or given in (listed, listed[:2]):
         return ""
     return f"By position: `{name}({', '.join(given + ['...'] * (len(given) < len(parameters(f))))})`"

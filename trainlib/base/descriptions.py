@@ -28,7 +28,6 @@ from trainlib.base.attributes import (
     ATOMS,
     FIXED,
     is_closed,
-    is_plain_tensor,
     is_table,
     is_users,
     part,
@@ -36,6 +35,7 @@ from trainlib.base.attributes import (
     sampled,
 )
 from .rng import generator_state, is_own_generator, set_generator_state
+from .weights import is_plain_tensor
 
 # %% ../../nbs/base/descriptions.ipynb #33320a49
 _PLAIN = ATOMS - {bytes}

@@ -26,10 +26,10 @@ import torch
 from torch import Tensor, nn
 
 from .as_given import Held
-from .attributes import ABSENT, OF_MODULES, is_closed, is_plain_tensor, is_users, part
+from .attributes import ABSENT, OF_MODULES, is_closed, is_users, part
 from .digests import digest, last_part
 from .redaction import redacted
-from .weights import uncompiled
+from .weights import is_plain_tensor, uncompiled
 
 # %% ../../nbs/base/plain_settings.ipynb #bdb706bf
 HOW = re.compile(

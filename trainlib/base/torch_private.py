@@ -7,7 +7,7 @@ __all__ = ['foreach_add_', 'foreach_sub_', 'foreach_mul_', 'foreach_lerp_', 'for
            'is_view', 'writes_to', 'BATCH_NORMS', 'INSTANCE_NORMS', 'next_node_number', 'INSTEAD_OF_CALL',
            'fused_adamw_', 'GLOBAL_PRE_HOOKS', 'GLOBAL_POST_HOOKS', 'PROFILER', 'IS_RECORDING', 'CPU_ATTENTION',
            'CPU_RNN', 'CUDA_RNN', 'uncounted', 'unwatched', 'as_plain_tensors', 'without_storage', 'never_compiled',
-           'is_transformed', 'running_node_number', 'DataParallel', 'reads_found_inf', 'saving_hooks', 'Counting',
+           'is_transformed', 'running_node_number', 'DataParallel', 'reads_found_inf', 'saving_hooks', 'FlopCounting',
            'eager', 'as_worker', 'no_sigchld_handler', 'taken_apart', 'has_hooks']
 
 # %% ../../nbs/base/torch_private.ipynb #3955c40d
@@ -86,7 +86,7 @@ def saving_hooks() -> Any:
         return object()
 
 
-class Counting(TorchDispatchMode):
+class FlopCounting(TorchDispatchMode):
     "Only inside `eager`, since nothing hides it from the compiler."
 
     def __init__(self, more_formulas: dict[Any, Any]):

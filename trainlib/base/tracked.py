@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .attributes import ABSENT, ATOMS, Change, Route, is_table, part, put, refill
+from .attributes import ABSENT, ATOMS, AttributeChange, Route, is_table, part, put, refill
 from .descriptions import Describer, Lost, Rebuilder
 
 # %% ../../nbs/base/tracked.ipynb #e5c9a768
@@ -42,7 +42,7 @@ class Tracked:
         "Whether the attribute has changed, or one that holds it."
         return any(route[:length] in self.firsts for length in range(1, len(route) + 1))
 
-    def note(self, changes: Iterable[Change]) -> None:
+    def note(self, changes: Iterable[AttributeChange]) -> None:
         for route, owner, old, in_place in changes:
             if self.has(route[:-1]) or (old is ABSENT and _is_default(owner, route[-1])):
                 continue

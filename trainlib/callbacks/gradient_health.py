@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ..base import files
 from ..base.weights import own_name
+from ..base.words import listed
 from ..errors import RunError
 from ..loop.callback import Callback
 from ..loop.state import State
@@ -28,7 +29,6 @@ from ..settings import amount
 from ..store.append_only import Tail
 from ..store.folder import folder_at
 from ..store.record import Outcome
-from ..views.formatting import listed
 from ..views.layout import GREY
 
 # %% ../../nbs/callbacks/gradient_health.ipynb #d75343f3

@@ -8,11 +8,12 @@ __all__ = ['LEAD', 'SpikeGuard']
 # %% ../../nbs/callbacks/spike_guard.ipynb #ad1a5e9b
 from itertools import islice
 
+from ..base.words import plural
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..settings import whole
 from ..store.record import Outcome
-from ..views.formatting import number, plural
+from ..views.formatting import number
 from ..views.spikes import LONGEST, Detector, Spike, changed_before
 
 # %% ../../nbs/callbacks/spike_guard.ipynb #0f91f472

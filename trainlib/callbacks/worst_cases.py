@@ -7,7 +7,6 @@ __all__ = ['FORMAT', 'FILE', 'SIDE', 'GAP', 'TINTS', 'WRONG', 'read_cases', 'def
 
 # %% ../../nbs/callbacks/worst_cases.ipynb #1ad7f986
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ..base import files
-from ..base.trees import leaves, map_leaves
+from ..base.trees import leaves, map_leaves, tensors_in
 from ..data.batches import is_column
-from ..errors import RunError, add_note
+from ..errors import RunError, add_note, no_warnings
 from ..loop.callback import Callback
 from ..loop.state import State
 from ..settings import one_of, whole
@@ -178,7 +177,7 @@ def _answers(target: Any, preds: Any, classes: Sequence[Any] = ()) -> str:
 def default_preview(case: dict[str, Any], encoding: Mapping[str, Any] | None = None) -> tuple[Any, str]:
     "What to show of a case, and a remark for its caption."
     target, preds = (next(iter(leaves(case[name])), None) for name in ("target", "preds"))
-    image = next((t for t in leaves(case["inputs"]) if isinstance(t, Tensor) and 2 <= t.ndim <= 4), None)
+    image = next((t for t in tensors_in(case["inputs"]) if 2 <= t.ndim <= 4), None)
     classes, normal = (encoding or {}).get("classes", ()), (encoding or {}).get("images")
     if image is None or image.is_complex() or min(image.shape[-2:]) < 2:
         return _answers(target, preds, classes), ""
@@ -270,8 +269,7 @@ class WorstCases(Callback):
         scorer, worst = _Scorer(state, self.by), list[dict[str, Any]]()
 
         def scored(case: Case) -> dict[str, Any]:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # a metric may complain of what one sample lacks
+            with no_warnings():  # a metric may complain of what one sample lacks
                 scores = scorer(case)
             row = {"index": case.index, "key": case.key, "score": scores.get(self.by, math.nan)}
             if len(worst) < self.k or self._rank(row) < self._rank(worst[-1]):

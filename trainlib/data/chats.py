@@ -24,7 +24,6 @@ from torch import Tensor, nn
 from .datasets import OrderedDataset, nested
 from .encoding import Encoding
 from .fitted import Fitted
-from .samplers import Order
 from .tables import is_pandas
 from .turns import Messages, answer_span, scored_tokens, with_ends
 from ..settings import Recipe, whole
@@ -207,9 +206,6 @@ class Chats(OrderedDataset, Fitted):
         text = f"{len(self):,} rows, {len(labels):,} tokens, {(labels != -100).mean():.0%} of them scored"
         cut = f"; at {self.max_length:,} tokens, {self._cut:,} cut and {len(self._dropped):,} left out"
         return f"Chats({text}{cut * bool(self._cut or self._dropped)})"
-
-    def _order(self, seed: int, bs: int) -> Order:
-        return Order(len(self), seed, bs)
 
     def _key(self, i: int) -> str:
         return self._names[i]

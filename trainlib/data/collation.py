@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from ..base.attributes import inherits
 from ..base.rng import preserved
 from ..base.row_noise import RowNoise
 from ..base.trees import leaves, map_leaves, map_tensors
@@ -89,10 +90,9 @@ def _read(model: nn.Module) -> Fields:
     except (TypeError, ValueError):  # a scripted model
         return Fields()
     takes_any = any(p.kind is p.VAR_KEYWORD for p in own.values())
-    is_theirs = any(kind.__name__ == "PreTrainedModel" for kind in type(inner).__mro__)
     is_rewritten = takes_any and not type(inner).forward.__module__.startswith("transformers")
     names = {*outer, *own} if inner is model else {*outer, *own, "adapter_names"}
-    return Fields(frozenset(names), takes_any, is_theirs and not is_rewritten)
+    return Fields(frozenset(names), takes_any, inherits(inner, "PreTrainedModel") and not is_rewritten)
 
 
 def fields_taken(model: Any) -> Fields:

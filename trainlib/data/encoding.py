@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from ..base.weights import uncompiled
+from ..base.words import listed
 
 # %% ../../nbs/data/encoding.ipynb #04a293c8
 Encoding = dict[str, Any]
@@ -48,7 +49,7 @@ def column_names(frame: Any) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:8])) + f" and {len(names) - 8} more" * (len(names) > 8)
+    return listed(list(map(repr, names)))
 
 
 def by_name(frame: Any, wanted: list[str] | None, name: str) -> Any:

@@ -23,7 +23,7 @@ from ..base.distributed import World
 from ..base.redaction import redacted
 from ..base.rng import SEEDERS, derive, preserved, seed_all
 from .batches import WHOLE_STEP, Batch, Cut
-from .changes import Changes, Version, as_of
+from .changes import DataChanges, Version, as_of
 from .collation import Collator, Fields
 from .datasets import Epochs, OrderedDataset, loader_of, whole_batch
 from .own_generators import OwnGenerators
@@ -80,7 +80,7 @@ class Feed:
 
     loading: Loading
     epochs: Epochs
-    changes: Changes
+    changes: DataChanges
     check_loader: Callable[[], None] | None = None  # raises if the `DataLoader` that was taken apart has changed since
     is_uneven = False  # whether the data, and not `bs`, gives each step its size
     unused_bs: int | None = None  # a `bs` that was passed, where the data has batches of its own
@@ -340,7 +340,7 @@ _CALM = 8  # batches
 class FreshWorkers:
     "`workers` that give what this process would load now."
 
-    def __init__(self, workers: Workers, changes: Changes, may_load_here: bool):
+    def __init__(self, workers: Workers, changes: DataChanges, may_load_here: bool):
         self.workers, self.changes, self.may_load_here = workers, changes, may_load_here
         self.seen = 0  # the invalidations of `changes` that have been acted on
         self.since = _CALM  # the batches since the last change
@@ -380,7 +380,12 @@ def _error_in(batch: Batch) -> BaseException | str | None:
 
 class IndexedFeed(Feed):
     def __init__(
-        self, dataset: Any, loading: Loading, order: Order, epochs: Epochs | None = None, changes: Changes | None = None
+        self,
+        dataset: Any,
+        loading: Loading,
+        order: Order,
+        epochs: Epochs | None = None,
+        changes: DataChanges | None = None,
     ):
         self.is_uneven, self.regroups = order.is_uneven, order.regroups
         if order.is_uneven:
@@ -395,7 +400,7 @@ class IndexedFeed(Feed):
         self.epochs = epochs or Epochs(dataset, loading.name, loading.seed)
         self.sampler = order.sampler if isinstance(order, SamplerOrder) else None
         roots = {"dataset": dataset, "collate_fn": loading.collate_fn, "sampler": self.sampler}
-        self.changes = changes or Changes(loading.name, **roots)
+        self.changes = changes or DataChanges(loading.name, **roots)
         self.fetch = Fetch(dataset, loading)
         self.workers = Workers(
             self.fetch,

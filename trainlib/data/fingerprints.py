@@ -8,8 +8,7 @@ __all__ = ['SAMPLES', 'SAMPLE_SECONDS', 'fingerprint', 'named_sets', 'differ']
 # %% ../../nbs/data/fingerprints.ipynb #491a00aa
 import math
 import time
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -26,13 +25,14 @@ from ..base.rng import derive, preserved, seed_all, seed_generator
 from ..base.trees import leaves
 from .batches import is_column
 from .buckets import Buckets
-from .datasets import OrderedDataset, is_stream, nested
+from .datasets import OrderedDataset, is_stream, nested, validation_sets
 from .feed import in_memory
 from .frames import Table
 from .rows import is_own_stream, rows_of
 from .splits import differ_in, marks_of, spread
 from .tables import are_columns, is_frame
 from .workers import CAN_FORK, Workers, worker_count
+from ..errors import no_warnings
 from ..store.run_info import TRAINING, VALIDATION
 
 # %% ../../nbs/data/fingerprints.ipynb #1f515641
@@ -111,8 +111,7 @@ def _loaded(data: Any, dataset: Any, workers: int | None) -> dict[str, str]:
     may_have_workers = CAN_FORK and worker_count(asked, torch.cuda.is_available(), dataset) > 0
     count = int(may_have_workers and not in_memory(dataset))
     init = loader.worker_init_fn if loader is not None else None
-    with preserved(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the run gives them
+    with preserved(), no_warnings():  # the run gives them
         with closing(Workers(partial(_samples, dataset), count, dataset, init)) as loading:
             (samples,) = loading.map([len(dataset[0] if are_columns(dataset) else dataset)])
             return samples
@@ -147,8 +146,7 @@ def fingerprint(data: Any, workers: int | None = None, loads: bool = True) -> di
 def named_sets(train: Any, val: Any) -> Iterator[tuple[str, Any]]:
     "By what messages call them. The first validation set is the one that a run is judged by."
     yield TRAINING, train
-    sets = {} if val is None else val if isinstance(val, Mapping) else {"": val}
-    for k, (name, data) in enumerate(sets.items()):
+    for k, (name, data) in enumerate(validation_sets(val).items()):
         yield VALIDATION + f" {name!r}" * (k > 0), data
 
 # %% ../../nbs/data/fingerprints.ipynb #bcfced72

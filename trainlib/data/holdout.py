@@ -8,7 +8,6 @@ __all__ = ['training_and_validation']
 # %% ../../nbs/data/holdout.ipynb #54ccd07d
 import copy
 import numbers
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -26,6 +25,7 @@ from .inputs import is_shuffle, iterates_itself, usable
 from .mix import Mix
 from .packing import Packed
 from .tables import are_columns, check_rows, is_frame, is_from
+from ..errors import no_warnings
 
 # %% ../../nbs/data/holdout.ipynb #00d8624b
 _LABELS = ("labels", "label")
@@ -91,8 +91,7 @@ def _part(data: Any, rows: np.ndarray) -> Any:
 
 def _remade(kind: Any, like: Any, *args: Any) -> Any:
     "A copy of `like`, which may be of a subclass, with other arguments."
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # it gave them when it was made
+    with no_warnings():  # it gave them when it was made
         kind.__init__(made := copy.copy(like), *args)
     return made
 
@@ -114,8 +113,7 @@ def _loaders(loader: DataLoader[Any], share: float) -> tuple[Any, Any, None]:
     elif not is_shuffle(given, n) and (type(given) is not torch_data.SequentialSampler or len(given) != n):
         raise _refusal(f"a DataLoader whose {type(given).__name__} chooses the samples")
     shared = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with no_warnings():
         train = DataLoader(
             train, batcher.batch_size, is_shuffle(given, n), sampler, drop_last=batcher.drop_last, **shared
         )

@@ -26,17 +26,17 @@ from ..base.rng import derive, seed_all, seed_generator
 from ..base.trees import leaves
 from .batches import Batch, checksum, is_column, outline, take
 from .buckets import Buckets
-from .changes import Changes
+from .changes import DataChanges
 from .collation import Fields, fields_taken
 from .datasets import Epochs, is_stream, nested, shuffle_of
 from .feed import Feed, IndexedFeed, Loading, in_memory, unwrapped
-from .fitted import encoded
+from .fitted import as_model_takes
 from .mix import BlendFeed, Mix
 from .packing import Packed
 from .padding import Padding, padding_for, ragged_fields
 from .pipelines import Traits
 from .plan import Plan, StepSizes
-from .readers import Copier, OwnState, Reading, keeps_batches
+from .readers import Copier, OwnState, ReadingRules, keeps_batches
 from .samplers import BatchSamplerOrder, Order, SamplerOrder, StoredOrder
 from .streams import KeptFeed, OrderedFeed, StreamFeed
 from .tables import are_columns, as_dataset, is_pandas
@@ -80,7 +80,7 @@ class LoaderFeed(Feed):
             loader = copy.copy(loader)
             loader.collate_fn = loading.collate_fn  # type: ignore[assignment]
         self.loader, self.loading = loader, loading
-        self.changes = Changes(loading.name, loader=loader)
+        self.changes = DataChanges(loading.name, loader=loader)
         self.sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         self.epochs = epochs
         self.length = _batches(loader)
@@ -409,17 +409,17 @@ def open_feed(
     stopping: Callable[[], bool] = never,
     model: torch.nn.Module | None = None,
     keeps_order: bool = False,
-    reading: Reading | None = None,
+    reading: ReadingRules | None = None,
 ) -> Feed:
     "The feed for `data`, in the types that `model` takes. `settings` must have a seed."
     assert settings.seed is not None
-    reading = reading or Reading()
+    reading = reading or ReadingRules()
     loader = data if isinstance(data, DataLoader) else None
     data = data if loader is None else loader.dataset
     _check_buckets(data, loader, name)
     buckets = data if isinstance(data, Buckets) else None
     reader = torch.nn.Identity() if model is None else model
-    data = usable(encoded(data if buckets is None else buckets.dataset, name, reader, training), name, reader)
+    data = usable(as_model_takes(data if buckets is None else buckets.dataset, name, reader, training), name, reader)
     seed = settings.seed if training else derive(settings.seed, "validation")
     epochs = Epochs(data, name, seed, reading.strict)  # before len(), which may depend on it
     if not is_stream(data) and len(data) == 0:

@@ -152,9 +152,3 @@ class Collection:
     def order(self) -> list[int] | None:
         "The rows of a `gathered` collection, as the set has them."
         return np.concatenate(list(self.indices.values())).argsort(kind="stable").tolist() if self.indices else None
-
-    def whole(self) -> tuple[Any, Any] | None:
-        "The predictions and the targets of all processes, in the set's order."
-        everything = self.gathered()
-        pieces = [piece[1:4] for piece in everything.kept]
-        return joined_pair([*pieces, *(self.examples or ())], everything.order, len(pieces)) if pieces else None

@@ -24,11 +24,11 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from ..base.rng import derive, permutation
 from .batches import Batch
-from .changes import UNCHANGED, Changes, Version
+from .changes import UNCHANGED, DataChanges, Version
 from .datasets import Epochs, OrderedDataset, has_index, is_stream, shuffle_of
 from .feed import IndexedFeed, Loading, in_memory
 from .plan import Plan, StepSizes
-from .readers import Reading, keeps_batches
+from .readers import ReadingRules, keeps_batches
 from .samplers import Order, SamplerOrder
 from .streams import CollatingFeed, StreamFeed
 from ..settings import whole
@@ -214,7 +214,7 @@ class Mix(OrderedDataset):
 class Member(StreamFeed):
     "One stream of a mix, whose `changes` it shares."
 
-    def __init__(self, dataset: Any, loading: Loading, changes: Changes, reading: Reading | None = None):
+    def __init__(self, dataset: Any, loading: Loading, changes: DataChanges, reading: ReadingRules | None = None):
         if keeps_batches(dataset):
             raise ValueError(f"{loading.name} keeps its batches, but a Mix blends samples. Let it yield those.")
         super().__init__(dataset, replace(loading, bs=1), reading=reading)
@@ -244,7 +244,7 @@ class _Holder:
         self.samples = samples
 
 
-def _indexed_feed(datasets: list[Any], order: MixOrder, loading: Loading, changes: Changes) -> IndexedFeed:
+def _indexed_feed(datasets: list[Any], order: MixOrder, loading: Loading, changes: DataChanges) -> IndexedFeed:
     workers = 0 if all(map(in_memory, datasets)) else loading.workers
     loading = replace(loading, collate_fn=_Holder, workers=workers, drop_last=False, pin=False, rank=0, processes=1)
     return IndexedFeed(ConcatDataset(datasets), loading, order, Epochs([], loading.name, loading.seed), changes)
@@ -253,7 +253,7 @@ def _indexed_feed(datasets: list[Any], order: MixOrder, loading: Loading, change
 class BlendFeed(CollatingFeed):
     to_keep = "A Mix cannot keep them."
 
-    def __init__(self, mix: Mix, loading: Loading, reading: Reading | None = None):
+    def __init__(self, mix: Mix, loading: Loading, reading: ReadingRules | None = None):
         super().__init__(mix, loading)
         self.mix = mix
         # Each stream has workers of its own, so they share out the number.

@@ -21,7 +21,6 @@ from torch.utils.data import IterableDataset
 from ..base.trees import leaves
 from .batches import outline
 from .datasets import OrderedDataset, has_index, measured, warn_of_skipped
-from .samplers import Order
 from ..errors import SampleError
 from ..settings import whole
 
@@ -211,9 +210,6 @@ class Packed(OrderedDataset):
             raise IndexError(f"there is no row {i} among {len(self):,}.")
         i %= len(self)
         return self._pieces[self._bounds[i] : self._bounds[i + 1]].tolist()
-
-    def _order(self, seed: int, bs: int) -> Order:
-        return Order(len(self), seed, bs)
 
     def _key(self, i: int) -> str:
         key = self.dataset._key if isinstance(self.dataset, OrderedDataset) else str

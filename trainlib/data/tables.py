@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from ..base.words import listed
 from .encoding import Encoding, by_name, column_names, encoding_of, known_columns
 
 # %% ../../nbs/data/tables.ipynb #43f4aed1
@@ -191,5 +192,5 @@ def find_gaps(columns: tuple[Any, ...], table: TensorDataset, model: nn.Module) 
             in_target |= is_target and bool(counts.any())
     if not texts:
         return None
-    text = ", ".join(texts[:12]) + f" and {len(texts) - 12} more" * (len(texts) > 12)
+    text = listed(texts, 12)
     return Gaps(int((by_row > 0).sum()), text, list(dict.fromkeys(examples[::-1])), int(by_row.argmin()), in_target)

@@ -26,7 +26,7 @@ import torch
 
 from ..base.distributed import is_alive
 from ..base.files import write_text
-from ..base.redaction import redacted, remember
+from ..base.redaction import redacted, remember_secrets
 from ..data.workers import dumps, portable
 from ..errors import PeerError, RunError, add_note
 from .serializing import unpack
@@ -126,7 +126,7 @@ class Rank:
         if (device := launch.devices[self.rank]).type == "cuda":
             torch.cuda.set_device(device)
         call = unpack(0, device)
-        remember(call.settings.config)
+        remember_secrets(call.settings.config)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         torch.set_num_threads(launch.threads)

@@ -18,7 +18,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainlib.base.weights import (
-    is_dense,
+    bytes_of,
+    is_plain_tensor,
     is_sharded,
     load_own_state,
     local,
@@ -40,10 +41,6 @@ from ..store.weight_files import without
 WORTH_A_FILE = 10**6
 
 
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum({id(t): t.numel() * t.element_size() for t in tensors}.values())
-
-
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True).items()
     return {own_name(name): t for name, t in state if isinstance(t, Tensor) and not nn.parameter.is_lazy(t)}
@@ -51,13 +48,13 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def untrained(model: nn.Module, trained: Iterable[nn.Parameter], save: str | None) -> dict[str, Tensor]:
     ids = set(map(id, trained))
-    found = {name: t for name, t in _tensors(model).items() if id(t) not in ids and is_dense(local(t.detach()))}
-    is_worth = save == "trainable" or _bytes(found.values()) >= WORTH_A_FILE
+    found = {name: t for name, t in _tensors(model).items() if id(t) not in ids and is_plain_tensor(local(t.detach()))}
+    is_worth = save == "trainable" or bytes_of(found.values()) >= WORTH_A_FILE
     return found if is_worth and any(id(p) not in ids for p in model.parameters()) else {}
 
 # %% ../../nbs/loop/checkpoints.ipynb #cc446af0
 def default_save(model: nn.Module, trained: Iterable[nn.Parameter]) -> str:
-    is_most = 2 * _bytes(untrained(model, trained, "all").values()) > _bytes(_tensors(model).values())
+    is_most = 2 * bytes_of(untrained(model, trained, "all").values()) > bytes_of(_tensors(model).values())
     return "trainable" if is_most else "all"
 
 # %% ../../nbs/loop/checkpoints.ipynb #57b3ddc8
@@ -219,8 +216,8 @@ def _numbered(plan: Plan, lengths: list[int]) -> int:
 def disk_bytes(parts: Parts, sizes: dict[str, Any], lengths: list[int], averages: int) -> int:
     "`sizes` are those of the model and the optimizer. `averages` counts the callbacks with weights of their own."
     options, plan, model, stepper = parts.settings, parts.plan, parts.engine.model, parts.stepper
-    whole = _bytes(_tensors(model).values())
-    frozen = _bytes(untrained(model, stepper.params, options.save).values())
+    whole = bytes_of(_tensors(model).values())
+    frozen = bytes_of(untrained(model, stepper.params, options.save).values())
     moments = 2 * sizes["gradient_bytes"] if sizes["optimizer_bytes"] is None else sizes["optimizer_bytes"]
     first = whole - frozen + averages * 4 * sizes["trainable"]
     kept = whole - frozen if options.save == "trainable" else whole

@@ -16,7 +16,7 @@ from ..base.attributes import Route, spelt
 from ..base.descriptions import Describer, Lost, Rebuilder, sum_of
 from ..base.distributed import World
 from ..base.weights import own_name
-from ..data.changes import Changes
+from ..data.changes import DataChanges
 from ..data.datasets import nested
 from ..data.feed import Feed, IndexedFeed
 from ..errors import ResumeError
@@ -28,9 +28,9 @@ class DataWatch:
     def __init__(self, train: Feed, val: dict[str, Feed], model: nn.Module, world: World):
         self.train, self.model, self.world = train, model, world
         self.feeds = {"train": train} | {f"val {name}": feed for name, feed in val.items()}
-        self.inert: list[Changes] = []
-        self.active: list[Changes] = []
-        self.lost: list[tuple[Changes, Route, str, str]] = []
+        self.inert: list[DataChanges] = []
+        self.active: list[DataChanges] = []
+        self.lost: list[tuple[DataChanges, Route, str, str]] = []
         train.changes.undo_own()  # what the trials did
 
     def begin(self, referred: Mapping[str, Any], has_hooks: bool) -> None:
@@ -121,5 +121,5 @@ class DataWatch:
                 )
 
 
-def _sum_at(changes: Changes, route: Route) -> str:
+def _sum_at(changes: DataChanges, route: Route) -> str:
     return sum_of(Describer(changes.named)(changes.by_callbacks.at(route)))

@@ -20,13 +20,13 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate, default
 
 from ..base import files
 from ..base.as_given import Held, as_given, note_changes
-from ..base.attributes import is_plain_tensor, sampled
+from ..base.attributes import is_built_in, sampled
 from ..base.digests import is_same
 from ..base.distributed import World
 from ..base.plain_settings import CODE, PlainSettings
 from ..base.redaction import redacted
 from ..base.setting_values import flat
-from ..base.weights import own_name, shapes
+from ..base.weights import is_plain_tensor, own_parameters, shapes
 from ..data.fingerprints import differ, fingerprint, named_sets
 from ..data.splits import other_split
 from ..data.tables import are_columns
@@ -75,7 +75,7 @@ def _starting_weights(call: Call) -> dict[str, str | None]:
 
 
 def _may_change(data: Any, call: Call) -> bool:
-    has_own_code = any(not type(each).__module__.startswith("trainlib.") for each in call.settings.callbacks)
+    has_own_code = not all(map(is_built_in, call.settings.callbacks))
     return has_own_code or not (are_columns(data) or type(data) is TensorDataset)
 
 
@@ -201,7 +201,7 @@ def check_structure(model: nn.Module, old: RunInfo) -> None:
         f"{key.partition(CODE)[0]}: other code" if CODE in key else changed(key, had[key], has[key]) for key in keys
     ]
     before = old.identity.get("shape of", {})
-    now = shapes({own_name(name): p for name, p in model.named_parameters(remove_duplicate=False)})
+    now = shapes(own_parameters(model, with_ties=True))
     lines += [
         changed(f"the shape of {key}", before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]
     ]

@@ -53,7 +53,7 @@ def _line_to_run(call: Call, folder: str) -> str:
 
 def _message(call: Call, run: Path) -> str:
     info, folder = read_info(run), shown(run)
-    if info.status in ("finished", "early_stopped"):
+    if info.has_ended:
         return f"Stopped, but {folder} had ended and is saved. For its Run:\n    {_line_to_run(call, folder)}"
     step = max((step for step, _ in snapshot_files(run)), default=0)
     is_found = call.settings.resume is True and not info.parent  # and a sweep must not give all its calls one folder

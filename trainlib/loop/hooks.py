@@ -11,6 +11,7 @@ from contextlib import nullcontext
 
 from torch import Tensor
 
+from ..base.attributes import is_built_in
 from ..errors import Failure, PeerError
 from .callback import HOOKS, Callbacks, overrides
 from .data_watch import DataWatch
@@ -21,10 +22,6 @@ from .state import State
 from ..step.model_state import ModelState
 
 # %% ../../nbs/loop/hooks.ipynb #4228dbbf
-def _is_built_in(thing: object) -> bool:
-    return getattr(thing, "__module__", "").startswith("trainlib.")
-
-
 class Hooks:
     def __init__(
         self,
@@ -41,12 +38,12 @@ class Hooks:
         self.data_watch, self.model_state, self.modes = data_watch, model_state, parts.modes
         self.groups = len(self.optimizers.param_groups)
         own = {(name, hook) for name, each in callbacks.items() for hook in HOOKS if overrides(each, hook)}
-        self.users = {(name, hook) for name, hook in own if not _is_built_in(getattr(callbacks[name], hook))}
+        self.users = {(name, hook) for name, hook in own if not is_built_in(getattr(callbacks[name], hook))}
         data_watch.begin(
             {f"callback {name}": each for name, each in callbacks.items()} | {"state": state}, bool(self.users)
         )
         self.common = set.intersection(*self.world.gather(own))  # a script may give rank 0 more callbacks
-        users = [name for name, each in callbacks.items() if not _is_built_in(type(each))]
+        users = [name for name, each in callbacks.items() if not is_built_in(type(each))]
         reviewing = any((name, hook) in own for name in users for hook in ("on_validation", "on_epoch"))
         (self.may_change_validated,) = self.world.any(reviewing)  # between a validation and its save
 

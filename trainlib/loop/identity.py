@@ -15,7 +15,7 @@ from torch import nn
 
 from ..base.files import shown
 from ..base.plain_settings import OF_CLASS
-from ..base.weights import own_name, shapes
+from ..base.weights import own_parameters, shapes
 from ..errors import ResumeError
 from .call import Call
 from .given import SEED_THE_SPLIT, Differences, changed, split_change
@@ -31,7 +31,7 @@ _HOW = ("fused", "foreach", "capturable", "differentiable", "lr", "weight_decay"
 
 def _shapes(model: nn.Module, old: RunInfo) -> dict[str, list[int]]:
     "Of the parameters alone, since a buffer may be a cache that grows."
-    state = {own_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+    state = own_parameters(model, with_ties=True)
     before = old.identity.get("shape of", {})
     return shapes(state) | {k: before[k] for k, p in state.items() if nn.parameter.is_lazy(p) and k in before}
 

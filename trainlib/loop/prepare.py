@@ -21,15 +21,15 @@ from torch import Tensor, nn
 
 from ..base.clock import Clock
 from ..base.distributed import World
-from ..base.restoring import swapped
+from ..base.restoring import swapped, temporarily
 from ..data.batches import Batch, Pieces
 from ..data.curriculum import CurriculumFeed, with_curriculum
-from ..data.datasets import OrderedDataset, nested
+from ..data.datasets import OrderedDataset, nested, validation_sets
 from ..data.encoding import Encoding, encoding_of, remember, target_place
 from ..data.fitted import run_encoding
 from ..data.inputs import open_feed
 from ..data.plan import Plan, cheap_validations
-from ..data.readers import Reading
+from ..data.readers import ReadingRules
 from ..data.streams import KeptFeed
 from ..errors import Failure, PeerError, ShardError, never
 from ..remote.remote_folder import obtained
@@ -130,8 +130,8 @@ class Parts:
 
     def _open_data(self, undo: ExitStack, data: Any, val: Any, stopping: Callable[[], bool]) -> None:
         engine, settings, name = self.engine, self.settings, "the data" if self.rehearses else "the training set"
-        reading = Reading(**self.old.summary.get("reading", {}))
-        for given in () if reading.strict else (data, *(val.values() if isinstance(val, Mapping) else [val])):
+        reading = ReadingRules(**self.old.summary.get("reading", {}))
+        for given in () if reading.strict else (data, *validation_sets(val).values()):
             for each in reversed(nested(given)):
                 undo.enter_context(each._lenient() if isinstance(each, OrderedDataset) else nullcontext())
         feed = open_feed(data, name, settings, engine.device, self.world, True, stopping, engine.model, reading=reading)
@@ -284,12 +284,9 @@ class Parts:
         if self._is_validating:
             yield None
             return
-        weights, self._is_validating = instead(), True
-        try:
-            with self.optimizers.evaluating(), swapped(self.engine.model, weights):
-                yield weights
-        finally:
-            self._is_validating = False
+        weights = instead()
+        with temporarily(self, _is_validating=True), self.optimizers.evaluating(), swapped(self.engine.model, weights):
+            yield weights
 
 # %% ../../nbs/loop/prepare.ipynb #c0445196
 @contextmanager

@@ -16,7 +16,8 @@ from typing import Any
 from torch import nn
 
 from ..base import files
-from ..base.distributed import joined, local_rank
+from ..base.attributes import inherits
+from ..base.distributed import joined_world, local_rank
 from ..base.redaction import redacted
 from ..data.batches import Batch
 from ..data.plan import Plan
@@ -385,7 +386,7 @@ class Trainer:
         self.error = error = raised.error if isinstance(raised, Failure) else raised
         stopped, insisted = isinstance(error, KeyboardInterrupt), self.stop.insisted
         self.stop.interrupted |= stopped  # the user's code may have raised it
-        if is_pruned := any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__):  # Optuna's way to stop
+        if is_pruned := inherits(error, "TrialPruned"):  # Optuna's way to stop
             self.record.log("Pruned.")
         elif not stopped:
             add_note(error, f"The run is in {files.shown(self.record.path)}, and resume=True continues it.")
@@ -483,7 +484,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
     "Train in this process, and return the run's folder."
     with Interrupts(call.began, call.settings.max_time, call.on_stop) as stop, ExitStack() as undo:
         device = choose_device(call.settings.device, local_rank())
-        world = undo.enter_context(joined(device, (call.root, {**call.settings.plain(), "device": None})))
+        world = undo.enter_context(joined_world(device, (call.root, {**call.settings.plain(), "device": None})))
         try:
             callbacks = Callbacks(call.settings.callbacks)
             target, parts, description = set_up(

@@ -24,7 +24,7 @@ from typing import Any
 from ..base import files
 from ..base.distributed import World
 from ..base.downloads import download
-from ..base.redaction import remember
+from ..base.redaction import remember_secrets
 from ..base.urls import cache_folder, is_http, links, local_path, shown, url_of
 from ..errors import RunError, StoreError, never
 from .client import Client, Missing, Stored, with_retries
@@ -429,7 +429,7 @@ def localized(given: str | os.PathLike[str], argument: str) -> Path:
             f"{argument} cannot be the Hub repository {shown(url)}: each save would be several commits. "
             "Train into a folder or a bucket, then upload what run.export() writes."
         )
-    remember(url)
+    remember_secrets(url)
     if root := _RUN_URL.fullmatch(url):  # a fork's parent is beside it
         return localized(root[1], argument) / root[2]
     client = Client(url)

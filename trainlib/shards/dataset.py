@@ -11,8 +11,8 @@ import operator
 import os
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from functools import cached_property
 from itertools import accumulate
@@ -24,7 +24,8 @@ import torch
 from torch.utils.data import default_collate
 
 from ..base.docstrings import completed
-from ..base.frontend import Progress
+from ..base.frontend import TransientBar
+from ..base.restoring import temporarily
 from ..base.rng import derive, permutation
 from ..base.urls import is_pipe, local_path, shown, url_of
 from ..data.datasets import OrderedDataset
@@ -155,7 +156,7 @@ class Numbering:
     def bounds(self) -> list[int]:
         "The index at which each shard starts; one more ends the last."
         started = time.monotonic()
-        with Progress(self.store.counts.count(None), "indexing shards") as progress:
+        with TransientBar(self.store.counts.count(None), "indexing shards") as progress:
             for done, _ in enumerate(self.store.counted(), 1):
                 if time.monotonic() - started > 2:
                     progress.show(done)
@@ -375,17 +376,12 @@ class Shards(OrderedDataset):
         url = self._store.shards[self._numbering.locate(i)[0]].url
         return shown(url) if is_pipe(url) else unsigned(url)
 
-    @contextmanager
-    def _lenient(self) -> Iterator[None]:
-        store, reader, numbering = copy(self._store), self._reader, self._numbering
+    def _lenient(self) -> AbstractContextManager[None]:
+        store, reader = copy(self._store), self._reader
         store.counts = [count - store.notices.get(s, 0) for s, count in enumerate(self.counts)]
         store.notices = {}
-        self._store, self._numbering = store, Numbering(store)
-        self._reader = Reader(store, reader.wanted, reader.decoders.lenient(), reader.skip)
-        try:
-            yield
-        finally:
-            self._store, self._reader, self._numbering = reader.store, reader, numbering
+        lenient = Reader(store, reader.wanted, reader.decoders.lenient(), reader.skip)
+        return temporarily(self, _store=store, _reader=lenient, _numbering=Numbering(store))
 
     def _identity(self) -> str:
         counts = self.counts

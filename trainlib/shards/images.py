@@ -24,7 +24,6 @@ from ..data.datasets import OrderedDataset, Part
 from ..data.encoding import Encoding, encoding_of
 from ..data.fitted import Fitted
 from ..data.frames import threshold_of
-from ..data.samplers import Order
 from ..errors import SampleError
 from ..settings import Recipe, whole
 from .media import IMAGES, decode_photo
@@ -82,9 +81,6 @@ class _Pictures(OrderedDataset):
 
     def __len__(self) -> int:
         return len(self.files)
-
-    def _order(self, seed: int, bs: int) -> Order:
-        return Order(len(self), seed, bs)
 
     def _key(self, i: int) -> str:
         return self.files[i].relative_to(self.folder).as_posix()

@@ -25,7 +25,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ..base.files import partial_name, rename, sync_folder
-from ..base.frontend import Progress
+from ..base.frontend import TransientBar
 from ..base.urls import local_path
 from ..settings import whole
 from .dataset import Shards, field_names
@@ -266,7 +266,7 @@ def write_shards(
     earlier, shards = written_before(manifest), list[ShardFile]()
     manifest.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        progress = stack.enter_context(Progress(total or None, "writing shards"))
+        progress = stack.enter_context(TransientBar(total or None, "writing shards"))
         for number, sample in enumerate(samples_of(dataset)):
             key, members = members_of(sample, names, number, decoders)
             if not shards or shards[-1].count >= maxcount or shards[-1].size >= maxsize:

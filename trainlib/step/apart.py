@@ -6,7 +6,6 @@
 __all__ = ['Run', 'run_apart', 'choose_way']
 
 # %% ../../nbs/step/apart.ipynb #b6a28e18
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -19,9 +18,10 @@ from torch.utils.data import default_collate
 from ..base.restoring import in_mode
 from ..base.rng import preserved
 from ..base.torch_private import uncounted, unwatched
-from ..base.trees import leaves, map_tensors
+from ..base.trees import map_tensors, tensors_in
 from ..data.collation import fields_taken
 from ..data.packing import SEQUENCE, row_of
+from ..errors import no_warnings
 from .parallel import Host
 from ..tasks.base import LossError, Output
 from ..tasks.boundaries import OFFSETS, WAY, Rows, Unpacked
@@ -69,7 +69,7 @@ def _found(output: Output | None, rows: Rows) -> _Found | None:
     if output is None:
         return None
     shape = rows["input_ids"].shape
-    preds = next((leaf for leaf in leaves(output.preds) if isinstance(leaf, Tensor) and leaf.is_floating_point()), None)
+    preds = next((leaf for leaf in tensors_in(output.preds) if leaf.is_floating_point()), None)
     if preds is None or preds.shape[:2] not in (shape, (shape[0], shape[1] - 1)):
         return None
     preds = F.pad(preds.float().reshape(*preds.shape[:2], -1), (0, 0, 0, shape[1] - preds.shape[1]))
@@ -146,8 +146,7 @@ def choose_way(run: Run, model: nn.Module, like: Rows) -> str:
     tolerance = 0.1 if is_narrow else 1e-4 if device.type == "cpu" else 3e-3  # a GPU may multiply in TF32
 
     def compare() -> str | None:
-        with in_mode(model, False), without_cache(configs), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with in_mode(model, False), without_cache(configs), no_warnings():
             return _compared(run, model, configs, map_tensors(lambda t: t.to(device), _trial_rows(like)), tolerance)
 
     with torch.no_grad(), preserved(device), uncounted(), unwatched():

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..base.distributed import World
 from ..base.pieces import marked_per_piece
+from ..base.restoring import temporarily
 from ..base.torch_private import BATCH_NORMS, INSTANCE_NORMS, next_node_number, running_node_number
 from ..base.weights import own_name
 from ..errors import Failure
@@ -188,8 +189,7 @@ class Norms:
         "For a trial: no norm's output for a sample depends on the others."
         with ExitStack() as undo:
             for norm in self.of_model:
-                undo.callback(setattr, norm, "training", norm.training)
-                norm.training = False
+                undo.enter_context(temporarily(norm, training=False))
                 if norm.running_mean is None:
                     undo.enter_context(Diversion(norm, _sample_by_sample))
             yield

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..base.frontend import Progress
+from ..base.frontend import TransientBar
 from ..base.rng import derive, seed_all
 from ..base.trees import map_tensors
 from ..data.batches import Batch, is_column
@@ -179,7 +179,7 @@ def over_sets(evaluator: Evaluator, train: Feed, f: Callable[[Any, Any], list[An
         most, splitter, seen = feed.most, engine.splitter(feed.loading.bs), 0
         splitter.sorts = not engine.world.many
         feed.most = splitter.most
-        with evaluator.mode(), Progress(feed.identity()["data length"], f"reading {feed.loading.name}") as progress:
+        with evaluator.mode(), TransientBar(feed.identity()["data length"], f"reading {feed.loading.name}") as progress:
             for _, batch in _numbered(evaluator, feed):
                 found += engine.fitting(splitter, of_batch, splitter, batch)
                 if engine.world.is_main and not engine.settings.quiet:

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..base.restoring import temporarily
 from ..base.trees import map_leaves, map_tensors
 from ..data.batches import is_packed, to_device
 from ..errors import add_note
@@ -53,20 +54,15 @@ WIDER = 'Pass precision="bf16", which has the range of fp32, or precision="fp32"
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
-def _put(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    undo.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
-
-
 def _set_cuda_flags(undo: ExitStack, deterministic: bool) -> None:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     if torch.__version__ < "2.9":
         if not matmul.allow_tf32:
-            _put(undo, matmul, "allow_tf32", True)
+            undo.enter_context(temporarily(matmul, allow_tf32=True))
     elif matmul.fp32_precision == "none":
         undo.callback(setattr, matmul, "fp32_precision", "none")
-        _put(undo, matmul, "allow_tf32", True)  # which sets the newer flag too, and keeps the older one readable
-    _put(undo, cudnn, "benchmark", not deterministic)
+        undo.enter_context(temporarily(matmul, allow_tf32=True))  # which sets the newer flag too
+    undo.enter_context(temporarily(cudnn, benchmark=not deterministic))
     if _CUBLAS not in os.environ and (deterministic or torch.__version__ < "2.10"):
         os.environ[_CUBLAS] = ":4096:8"
         undo.callback(os.environ.pop, _CUBLAS)

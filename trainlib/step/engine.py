@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..base.attributes import kept
 from ..base.distributed import World, local_rank
+from ..base.restoring import temporarily
 from ..base.rng import preserved
 from ..base.setting_values import compile_keywords, uses_cuda_graphs
 from ..base.trees import map_tensors
@@ -173,12 +174,12 @@ class Engine:
         return output
 
     @cached_property
-    def units(self) -> list[float] | None:
+    def units(self) -> list[float]:
         "The mean and the spread of a `Table`'s target, if the model works with a standardised one."
-        return encoding_of(self.model).get("units")
+        return encoding_of(self.model).get("units", [])
 
     def _in_units(self, values: Tensor) -> Tensor:
-        mean, spread = self.units or (0, 1)
+        mean, spread = self.units
         return widened(values) * spread + mean
 
     def _deferring(self, model: Any, data: Any, size: int) -> Output:
@@ -190,13 +191,17 @@ class Engine:
             )
         return output
 
-    @contextmanager
-    def with_logits(self) -> Iterator[None]:
-        defers, self.defers = self.defers, False
-        try:
-            yield
-        finally:
-            self.defers = defers
+    def with_logits(self) -> AbstractContextManager[None]:
+        return temporarily(self, defers=False)
+
+    def scoring(self) -> AbstractContextManager[None]:
+        "For a validation, where predictions will do if metrics take them."
+        return temporarily(self, needs_loss=not self.settings.prediction_metrics())
+
+    @property
+    def is_narrow(self) -> bool:
+        "Whether it computes with under 32 bits."
+        return self.precision != "fp32" or any(p.element_size() < 4 for p in self.model.parameters())
 
     def output(self, data: Any, size: int, full: bool = False) -> Output:
         "The task's output on a piece of `size` samples. Several processes call it through `parallel`."

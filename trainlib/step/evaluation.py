@@ -8,7 +8,7 @@ __all__ = ['Pass', 'Evaluator']
 # %% ../../nbs/step/evaluation.ipynb #e6723780
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -21,16 +21,16 @@ from torch import nn
 from ..base.restoring import in_mode
 from ..base.rng import preserved
 from ..data.batches import Batch, outline
+from ..data.datasets import validation_label, validation_sets
 from ..data.feed import Feed
 from ..data.inputs import open_feed
-from ..data.readers import Reading
-from ..errors import Interrupted, add_note, never
+from ..data.readers import ReadingRules
+from ..errors import Interrupted, add_note, never, no_warnings
 from .device import WIDER
 from .engine import Engine
 from .generating import generated_scores
 from .loss_check import TargetError, checking_loss
 from .meters import Entry, Meters
-from .metric_functions import quietly
 from .noise import Noise
 from .padding_check import check_padding
 from .split_check import SplitCheck
@@ -49,15 +49,11 @@ class Pass:
     def mode(self) -> Iterator[None]:
         "Eval mode without gradients, leaving the modes and the generators as they were."
         engine = self.engine
-        needed, engine.needs_loss = engine.needs_loss, not engine.settings.prediction_metrics()
-        try:
-            with ExitStack() as modes, torch.no_grad(), preserved(self.device):
-                for part in (engine.model, *engine.settings.loss_modules().values()):
-                    modes.enter_context(in_mode(part, False))
-                engine.parallel.share_buffers()
-                yield
-        finally:
-            engine.needs_loss = needed
+        with engine.scoring(), ExitStack() as modes, torch.no_grad(), preserved(self.device):
+            for part in (engine.model, *engine.settings.loss_modules().values()):
+                modes.enter_context(in_mode(part, False))
+            engine.parallel.share_buffers()
+            yield
 
     def checked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         "`batches`, until one fails to load or a stop is asked for. All processes agree on both."
@@ -101,15 +97,14 @@ class Evaluator(Pass):
         self.settings = replace(
             engine.settings, drop_last=drop_last, seed=engine.settings.seed if seed is None else seed
         )
-        reading = Reading(common_noise=seed is not None)
-        sets = {} if val is None else val if isinstance(val, Mapping) else {"": val}
+        reading = ReadingRules(common_noise=seed is not None)
         self.feeds: dict[str, Feed] = {}
         self.meters: dict[Feed, Meters] = {}
         self.checks: dict[Feed, SplitCheck] = {}
         self.noises: dict[Feed, Noise] = {}
         self.has_parts = False
-        for name, data in sets.items():
-            label = f"the validation set {name!r}" if name else "the validation set"
+        for name, data in validation_sets(val).items():
+            label = validation_label(name)
             feed = open_feed(
                 data, label, self.settings, self.device, self.world, False, stopping, engine.model, reading=reading
             )
@@ -203,7 +198,7 @@ class Evaluator(Pass):
             self.engine.parallel.norms.check(self.checks[feed].splitter)
             while not self._read(feed, limit):
                 pass
-        with quietly() if limit else nullcontext():  # a metric may complain of what one batch lacks
+        with no_warnings() if limit else nullcontext():  # a metric may complain of what one batch lacks
             means = self.meters[feed].means(trial=bool(limit))
         if self.settings.generated_metrics():
             with self.mode():

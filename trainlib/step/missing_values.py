@@ -6,7 +6,6 @@
 __all__ = ['MOST_BATCHES', 'check_tables']
 
 # %% ../../nbs/step/missing_values.ipynb #bbbcacf3
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..base.restoring import in_mode
 from ..base.rng import preserved, seed_all
 from ..data.buckets import Buckets
 from ..data.collation import Collator
+from ..data.datasets import validation_label, validation_sets
 from ..data.tables import are_columns, as_dataset, find_gaps
 from .engine import Engine
 from .tracing import all_finite
@@ -70,9 +70,6 @@ def _check_table(engine: Engine, data: Any, name: str, training: bool) -> None:
 def check_tables(engine: Engine, data: Any, val: Any) -> None:
     "Refuse the training set `data`, or a set of `val`, if it has gaps that do harm. Every process must call it."
     _check_table(engine, data, "the training set", training=True)
-    needed, engine.needs_loss = engine.needs_loss, not engine.settings.prediction_metrics()
-    try:
-        for name, each in val.items() if isinstance(val, Mapping) else [("", val)]:
-            _check_table(engine, each, f"the validation set {name!r}" if name else "the validation set", training=False)
-    finally:
-        engine.needs_loss = needed
+    with engine.scoring():
+        for name, each in validation_sets(val).items():
+            _check_table(engine, each, validation_label(name), training=False)

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Size, nn
 
-from ..base.torch_private import CPU_ATTENTION, CPU_RNN, CUDA_RNN, Counting, eager
-from ..base.weights import adapter_facts, uncompiled
+from ..base.torch_private import CPU_ATTENTION, CPU_RNN, CUDA_RNN, FlopCounting, eager
+from ..base.weights import adapter_facts, bytes_of, uncompiled
 from ..data.batches import outline
 from .masters import narrow_ones
 from .optimizers import Optimizers
@@ -42,7 +42,11 @@ _MORE_FORMULAS = {
 def counted(forward: Callable[[], Output], data: Any, size: int, facts: dict[str, Any]) -> Output:
     "`forward()`, which runs the task on `data`. Its cost and shapes are added to `facts`."
     output = None
-    with suppress(Exception), eager(), Counting(_MORE_FORMULAS) as counting:  # a model's own error comes again below
+    with (
+        suppress(Exception),
+        eager(),
+        FlopCounting(_MORE_FORMULAS) as counting,
+    ):  # a model's own error comes again below
         output = forward()
         facts["macs"] = int(counting.counter.get_total_flops()) // (2 * size)
     output = output or forward()
@@ -55,18 +59,18 @@ _COPIES = dict.fromkeys(("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adadelta"
 _COPIES |= {"SGD": 0, "Muon": 0, "RMSprop": 1, "Adagrad": 1, "ASGD": 1}
 
 
-def _bytes(tensors: Any) -> int:
-    return sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))
-
-
 def _state_bytes(optimizer: torch.optim.Optimizer) -> int | None:
     kind = type(optimizer)
     if kind.__name__ not in _COPIES or not kind.__module__.startswith(("torch.", "trainlib.")):
         return None
     extras = ("amsgrad", "momentum", "centered")
     copies = [_COPIES[kind.__name__] + sum(bool(g.get(name)) for name in extras) for g in optimizer.param_groups]
-    narrow = [_bytes(narrow_ones(group["params"])) for group in optimizer.param_groups]  # their state is twice as wide
-    state = sum((_bytes(group["params"]) + more) * n for group, more, n in zip(optimizer.param_groups, narrow, copies))
+    narrow = [
+        bytes_of(narrow_ones(group["params"])) for group in optimizer.param_groups
+    ]  # their state is twice as wide
+    state = sum(
+        (bytes_of(group["params"]) + more) * n for group, more, n in zip(optimizer.param_groups, narrow, copies)
+    )
     return state + 2 * sum(narrow)  # and the masters
 
 
@@ -94,8 +98,8 @@ def sizes(model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:
         **adapter_facts(model),
         "trainable": sum(p.numel() for p in params if p.requires_grad),
         "frozen": sum(p.numel() for p in params if not p.requires_grad),
-        "weight_bytes": _bytes([*params, *model.buffers()]),
-        "gradient_bytes": _bytes(p for p in params if p.requires_grad),
+        "weight_bytes": bytes_of([*params, *model.buffers()]),
+        "gradient_bytes": bytes_of(p for p in params if p.requires_grad),
         "optimizer": optimizers.name,
         "optimizer_bytes": None if None in states else sum(states),
     } | ({"kept_from_muon": kept} if kept else {})

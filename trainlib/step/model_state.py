@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from ..base.attributes import Change, Picture, Route, kept, modules_of
+from ..base.attributes import AttributeChange, Picture, Route, kept, modules_of
 from ..base.tracked import Tracked
 from ..base.weights import own_name
 from ..errors import ResumeError
@@ -38,10 +38,10 @@ class ModelState:
         self.tracked = Tracked(self.roots, self.roots | parameters)
         self.metrics = list(engine.settings.all_metrics().values())  # which the meters save
         self.picture = self._picture()
-        self.gathered: list[tuple[Change, Any]] = []
+        self.gathered: list[tuple[AttributeChange, Any]] = []
         self.is_stale = False  # whether the model has parts that the picture lacks
         self.steps = 0
-        self.before: list[Change] = []
+        self.before: list[AttributeChange] = []
         self.of_last_run = _CHANGED.get(engine.model, {})
         _CHANGED[engine.model] = self.tracked.firsts
         self.replaced: dict[str, str] = {}  # the class of each layer that was put in place of one of another class
@@ -63,7 +63,9 @@ class ModelState:
             self.is_stale = True
         if firsts := self.tracked.firsts:
             at = self.tracked.at
-            self.before = [Change(r, at(r[:-1]), at(r), False) for r, (in_place, _) in firsts.items() if not in_place]
+            self.before = [
+                AttributeChange(r, at(r[:-1]), at(r), False) for r, (in_place, _) in firsts.items() if not in_place
+            ]
 
     def undo_step(self) -> None:
         for change in self.before:
@@ -74,7 +76,7 @@ class ModelState:
         self.gathered = []
         return kept(self.owners, shown=self.gathered)
 
-    def _validations_own(self) -> list[tuple[Change, Any]]:
+    def _validations_own(self) -> list[tuple[AttributeChange, Any]]:
         self.look()
         return [
             each for each in self.gathered if not self.tracked.has(each[0].route) and "_buffers" not in each[0].route

@@ -12,6 +12,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from .. import metrics
+from ..base.attributes import is_built_in
 from ..settings import Recipe
 from .metric_functions import is_sklearns
 
@@ -69,7 +70,7 @@ def choose_monitor(recipe: Recipe, train: list[str] | None, val: list[str]) -> t
     monitor = recipe.monitor
     if "loss" not in val and monitor == "val_loss":
         return "train_loss", False
-    may_record = any(not type(each).__module__.startswith("trainlib.") for each in recipe.callbacks)
+    may_record = not all(map(is_built_in, recipe.callbacks))
     is_recorded = _is_recorded(monitor, train, val, may_record)
     if recipe.maximize is None:
         raise ValueError(

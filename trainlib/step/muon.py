@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..base.weights import is_sharded, local, own_name, placed_like
+from ..base.weights import is_sharded, local, own_modules, own_parameters, placed_like
 
 # %% ../../nbs/step/muon.ipynb #46e67fc9
 A, B, C = 3.4445, -4.775, 2.0315
@@ -172,8 +172,8 @@ def _mark(name: str, p: nn.Parameter, modules: dict[str, nn.Module]) -> bool | N
 
 def muon_groups(model: nn.Module, groups: list[dict[str, Any]], others: Container[str] = ()) -> list[dict[str, Any]]:
     "`groups`, each divided into one with `use_muon` and one without. `others` are not the model's, and go without."
-    modules = {own_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
-    params = {own_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+    modules = own_modules(model)
+    params = own_parameters(model, with_ties=True)
     matrices = {
         name: layer
         for name, p in params.items()

@@ -19,7 +19,7 @@ from torch.optim import SGD, Adam, Optimizer
 
 from ..base.torch_private import reads_found_inf
 from ..base.trees import map_tensors
-from ..base.weights import is_sharded, own_name, placed_like
+from ..base.weights import is_sharded, own_parameters, placed_like
 from ..settings import LEFT_OUT, Settings
 from .adamw import AdamW
 from .groups import marked_free
@@ -189,7 +189,7 @@ def make_optimizers(
     resumes: bool = False,
 ) -> Made:
     "Each group gets the `names` of its parameters, and its `peak_lr`. Each phase of `Phases` has its own optimizers."
-    params = {own_name(name): p for name, p in model.named_parameters()} | (of_loss or {})
+    params = own_parameters(model) | (of_loss or {})
     lacks_rate = settings.lr is None
     if not callable(settings.optimizer):
         settings = settings.with_values(LEFT_OUT)

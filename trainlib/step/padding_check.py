@@ -6,7 +6,6 @@
 __all__ = ['check_padding']
 
 # %% ../../nbs/step/padding_check.ipynb #a5393789
-import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,8 +15,9 @@ from torch import Tensor, nn
 from ..base.restoring import in_mode
 from ..base.rng import preserved, seed_all
 from ..base.torch_private import eager
-from ..base.trees import leaves, map_tensors
+from ..base.trees import map_tensors, tensors_in
 from ..data.batches import Batch, outline
+from ..errors import no_warnings
 from .engine import Engine
 from .micro_batches import is_out_of_memory
 from ..tasks.base import LossError
@@ -29,8 +29,7 @@ def _results(engine: Engine, data: Any) -> list[Tensor]:
     def note(module: nn.Module, inputs: Any) -> None:
         last[:] = inputs if not module.weight.any() else ()  # type: ignore[operator]
 
-    with warnings.catch_warnings(), preserved(engine.device), engine.unchanged(weights=False), ExitStack() as stack:
-        warnings.simplefilter("ignore")
+    with no_warnings(), preserved(engine.device), engine.unchanged(weights=False), ExitStack() as stack:
         for context in (in_mode(engine.model, False), engine.parallel.norms.held(), engine.with_graph(), eager()):
             stack.enter_context(context)
         heads = [module for module in engine.model.modules() if type(module) is nn.Linear and not engine.in_lockstep]
@@ -38,12 +37,8 @@ def _results(engine: Engine, data: Any) -> list[Tensor]:
             stack.enter_context(head.register_forward_pre_hook(note))
         seed_all(0, engine.device)
         output = engine.infer(map_tensors(Tensor.clone, engine.move(data)), 2)
-    found = [
-        each for each in leaves([output.loss, output.preds, last]) if isinstance(each, Tensor) and not each.is_meta
-    ]
-    return [
-        torch.atleast_1d(each.detach())[:1].float().nan_to_num(0, 0, 0) for each in found if each.is_floating_point()
-    ]
+    found = [each for each in tensors_in([output.loss, output.preds, last]) if each.is_floating_point()]
+    return [torch.atleast_1d(each.detach())[:1].float().nan_to_num(0, 0, 0) for each in found if not each.is_meta]
 
 
 def _agree(bare: Tensor, padded: Tensor, tolerance: float) -> bool:
@@ -57,8 +52,7 @@ def check_padding(engine: Engine, batch: Batch) -> None:
         return
     if not (twins := next(filter(None, engine.world.gather(batch.twins)), None)):
         return
-    is_narrow = engine.precision != "fp32" or any(p.element_size() < 4 for p in engine.model.parameters())
-    tolerance = 5e-2 if is_narrow else 1e-4 if engine.backend.on_cpu else 5e-3
+    tolerance = 5e-2 if engine.is_narrow else 1e-4 if engine.backend.on_cpu else 5e-3
     remedy = (
         "Mask the padding in the model, with an attention_mask or by the padding_idx of its embedding. "
         "Or pass a collate_fn that pads them as you mean it to."

@@ -18,9 +18,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..base.clock import Clock
-from ..base.restoring import Buffers
+from ..base.restoring import Buffers, temporarily
 from ..base.trees import map_tensors
-from ..base.weights import own_name
+from ..base.weights import own_modules, own_parameters
 from ..data.batches import Batch
 from ..settings import whole
 from .engine import Engine
@@ -62,8 +62,8 @@ class Phase:
 
     def owned(self, model: nn.Module) -> tuple[list[nn.Module], list[nn.Parameter]]:
         "The modules and the parameters that it trains, with those of its task."
-        named: dict[str, Any] = {own_name(name): m for name, m in model.named_modules(remove_duplicate=False) if name}
-        named |= {own_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+        named: dict[str, Any] = own_modules(model) | own_parameters(model, with_ties=True)
+        del named[""]
         found = []
         for pattern in self.patterns:
             if not (matched := [each for name, each in named.items() if fnmatchcase(name, pattern)]):
@@ -94,12 +94,8 @@ class PhaseStepper:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        task, self.engine.task = self.engine.task, self.phase
-        try:
-            with without_gradients(self.foreign):
-                yield
-        finally:
-            self.engine.task = task
+        with temporarily(self.engine, task=self.phase), without_gradients(self.foreign):
+            yield
 
     def __call__(self, batch: Batch, step: int, before_update: Callable[[], None]) -> StepResult:
         self.buffers.save()
@@ -243,8 +239,7 @@ class Phases(nn.Module, TaskWithStep):
         if engine.in_lockstep:
             raise ValueError('Phases cannot be sharded, since it freezes modules in turn. Pass strategy="ddp".')
         self.has_metrics = bool(engine.settings.prediction_metrics())
-        params = {own_name(name): p for name, p in engine.model.named_parameters()}
-        params |= loss_parameters(engine.model, engine.settings)
+        params = own_parameters(engine.model) | loss_parameters(engine.model, engine.settings)
         found, owners = [], dict[str, str]()
         for phase in self.phases:
             own = set(map(id, phase.owned(engine.model)[1]))

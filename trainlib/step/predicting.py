@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, StackDataset
 
-from ..base.frontend import Progress
+from ..base.frontend import TransientBar
 from ..base.rng import derive, seed_all
 from ..base.trees import leaves, map_tensors
 from ..data.batches import Batch, Pieces, outline, size_of
@@ -262,8 +262,7 @@ class Predictor(Pass):
         self.feed, self.splitter = feed, engine.splitter(feed.loading.bs)
         self.collection = Collection("predict", self.world, feed.identity()["data length"])
         self.may_sort = self.may_cut = False  # until a batch has shown it
-        is_narrow = engine.precision != "fp32" or any(p.element_size() < 4 for p in engine.model.parameters())
-        self.rounding = 1e-2 if is_narrow else 1e-5 if engine.backend.on_cpu else 1e-3
+        self.rounding = 1e-2 if engine.is_narrow else 1e-5 if engine.backend.on_cpu else 1e-3
         self.rows = 0  # that the result has, as far as is known
         if isinstance(feed, IndexedFeed) and isinstance(feed.order, SamplerOrder):
             count, loading = len(feed.dataset), feed.loading
@@ -367,7 +366,7 @@ class Predictor(Pass):
     def run(self) -> Predictions:
         collection, places, seen = self.collection, [np.zeros(0, np.int64)], 0
         self.feed.most = self.splitter.most
-        with self.mode(), Progress(collection.total, "predicting") as progress:
+        with self.mode(), TransientBar(collection.total, "predicting") as progress:
             self.engine.needs_loss = False
             for number, batch in enumerate(self.checked(self.feed.once())):
                 self._keep(batch, number)

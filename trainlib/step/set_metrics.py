@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from ..base.distributed import World
-from ..base.trees import leaves, map_tensors
+from ..base.trees import leaves, map_tensors, tensors_in
 from ..data.batches import size_of, take
 from ..data.joining import Collection, NotByRows, joined_pair, sample_dim
+from ..errors import no_warnings
 from ..metrics import _WholeSet
-from .metric_functions import MetricFunction, Scored, is_for_want_of_a_class, quietly
+from .metric_functions import MetricFunction, Scored, is_for_want_of_a_class
 from trainlib.step.sums import (
     NotRecordable,
     Sums,
@@ -86,7 +87,7 @@ class _Ragged(NamedTuple):
 
 
 def _tensors(piece: Scored) -> list[Tensor]:
-    return [leaf for leaf in leaves((piece.preds, piece.target)) if isinstance(leaf, Tensor)]
+    return tensors_in((piece.preds, piece.target))
 
 
 def _ragged(pieces: list[Scored]) -> dict[int, _Ragged]:
@@ -131,7 +132,7 @@ def _value(function: MetricFunction, pieces: list[Scored], order: list[int] | No
         return [_reshaped(piece, ragged, way) for piece in some]
 
     def tried(some: list[Scored]) -> dict[str, Any]:
-        with suppress(Exception), quietly():  # they may lack a class, or it cannot take that shape
+        with suppress(Exception), no_warnings():  # they may lack a class, or it cannot take that shape
             return function.of_set(_joined(some))
         return {}
 
@@ -184,7 +185,7 @@ class SetMetrics:
         is_full = self.collection.bytes > MOST_BYTES / self.world.size and len(self.collection.kept) > 1
         if is_full and not self.keeps_all:
             pieces, self.collection.kept = _pieces(self.collection), []
-            with quietly():
+            with no_warnings():
                 self.averaged = {each.name: _averages(each, pieces, _value(each, pieces)) for each in self.functions}
             for function in (each for each in self.functions if not self.averaged[each.name] and not self.world.many):
                 raise _too_large(function)

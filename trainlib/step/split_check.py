@@ -24,15 +24,15 @@ from torch.overrides import TorchFunctionMode
 
 from ..base.distributed import World
 from ..base.pieces import marked_per_piece
-from ..base.restoring import in_mode
+from ..base.restoring import in_mode, temporarily
 from ..base.rng import preserved, seed_all
 from ..base.torch_private import eager
 from ..base.trees import leaves, map_tensors
 from ..data.batches import Batch, Pieces, size_of, take, to_device
 from ..data.samplers import share
-from ..data.streams import rows_of
+from ..data.streams import common_length
 from ..data.workers import dumps
-from ..errors import Failure
+from ..errors import Failure, no_warnings
 from .counts import Counting, Term
 from .engine import Engine
 from .micro_batches import APART, ROWS, SPREAD, WHOLE, Splitter, is_out_of_memory
@@ -195,14 +195,12 @@ class Prober:
     @contextmanager
     def _setting(self) -> Iterator[None]:
         engine = self.engine
-        with warnings.catch_warnings(), preserved(engine.device), engine.unchanged(weights=False), ExitStack() as stack:
-            warnings.simplefilter("ignore")
+        with no_warnings(), preserved(engine.device), engine.unchanged(weights=False), ExitStack() as stack:
             stack.enter_context(in_mode(engine.model, False if self.in_eval else None))
             stack.enter_context(engine.parallel.norms.held())
             stack.enter_context(engine.with_graph())
             stack.enter_context(eager())
-            stack.callback(setattr, engine, "now", engine.now)
-            engine.now = afterwards  # when no part of the loss is still weighted by 0
+            stack.enter_context(temporarily(engine, now=afterwards))  # when no part of the loss is still weighted by 0
             for module in engine.model.modules():
                 drops_in_a_kernel = isinstance(module, nn.RNNBase | nn.MultiheadAttention)
                 is_spectral_norm = hasattr(module, "n_power_iterations") or hasattr(module, "weight_u")
@@ -502,7 +500,7 @@ class SplitCheck:
         apart = [_load(self.world, batch, start, at), _load(self.world, batch, at, stop)]
         sees_padding = is_ragged and self.engine.parallel.norms.in_use()  # in its statistics
         ways: dict[str, Callable[[], list[Batch]]] = {} if sees_padding else {APART: lambda: apart}
-        if by_rows and all(rows_of(some.data) == some.size for some in (group, *apart) if some.size):
+        if by_rows and all(common_length(some.data) == some.size for some in (group, *apart) if some.size):
             ways[ROWS] = lambda: _by_rows(group, max(2, at - start))
         return ways
 

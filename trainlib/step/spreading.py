@@ -24,7 +24,7 @@ from ..base.torch_private import INSTEAD_OF_CALL, writes_to
 from ..base.trees import leaves, map_leaves, map_tensors
 from ..data.batches import is_column, take
 from ..data.samplers import share
-from .trimming import ByWidth, widened
+from .trimming import ByWidth, as_wide_as_first
 
 # %% ../../nbs/step/spreading.ipynb #dbc58cec
 def _is_scalar(parts: tuple[Tensor, ...], sizes: list[int]) -> bool:
@@ -170,7 +170,7 @@ class Spreading:
             if self.trims and len(cuts) > 1 and (by_width := ByWidth.of(module, given, rows, mine)):
                 self.has_trimmed = True
                 outputs = [self._run(module, piece, size) for piece, size in zip(by_width.pieces(sizes), sizes)]
-                output = by_width.unsorted(joined_rows(widened(outputs), sizes))
+                output = by_width.unsorted(joined_rows(as_wide_as_first(outputs), sizes))
             else:
                 pieces = [take(given, rows, slice(cut.start, cut.stop) if cut else slice(1)) for cut in cuts]
                 output = joined_rows([self._run(module, piece, size) for piece, size in zip(pieces, sizes)], sizes)

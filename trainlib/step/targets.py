@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..base.trees import leaves
+from ..base.trees import leaves, tensors_in
 from .loss_check import is_plain
 from ..tasks.base import ELEMENTWISE, Output, fields_of
 from ..tasks.labels import CLASSIFYING
@@ -79,7 +79,7 @@ class LossWatch(TorchFunctionMode):
         keys = fields_of(batch)
         if "labels" in keys or len(keys) < (2 if isinstance(batch, Mapping) else 3):
             return None
-        sizes = {each.numel() for each in leaves(preds) if isinstance(each, Tensor)}
+        sizes = {each.numel() for each in tensors_in(preds)}
         targets = [loss.target for loss in self.losses if loss.scores.numel() in sizes]
         equal = [key for key in keys if any(_same_values(batch[key], target) for target in targets)]
         found = [key for key in equal if any(_root(batch[key]) is _root(target) for target in targets)] or equal

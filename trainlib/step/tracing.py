@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.trees import leaves
+from ..base.trees import tensors_in
 from ..base.weights import own_name
 
 # %% ../../nbs/step/tracing.ipynb #7033746f
@@ -50,12 +50,12 @@ class Finding:
         return text + (" The batch itself holds a NaN or an infinity." if self.bad_input else "")
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [t for t in leaves(tree) if isinstance(t, Tensor) and t.is_floating_point() and t.layout == torch.strided]
+def _floats(tree: Any) -> list[Tensor]:
+    return [t for t in tensors_in(tree) if t.is_floating_point() and t.layout == torch.strided]
 
 
 def all_finite(tree: Any) -> bool:
-    return all(bool(t.isfinite().all()) for t in _tensors(tree))
+    return all(bool(t.isfinite().all()) for t in _floats(tree))
 
 
 class Tracer:
@@ -79,7 +79,7 @@ class Tracer:
     def credit(self, tensors: Any) -> None:
         "Credit the new operations behind `tensors` to the module that is running."
         owner = self.stack[-1]
-        for tensor in _tensors(tensors):
+        for tensor in _floats(tensors):
             for node in operations(tensor, self.seen):
                 node.register_hook(lambda grads, _: None if all_finite(grads) else self.note(owner, "gradient"))
 

@@ -24,6 +24,7 @@ from pathlib import Path
 from ..base import files
 from ..base.distributed import World, is_alive
 from ..base.redaction import redacted
+from ..base.words import natural
 from ..errors import RunError, StoreError, never
 from . import links
 
@@ -77,10 +78,6 @@ def is_newest(run: Path) -> bool:
     return [path for _, path in _numbered(run.parent)][-1:] == [run]
 
 # %% ../../nbs/store/folder.ipynb #13cb8989
-def _natural(path: Path) -> list[list[str | int]]:
-    return [[int(each) if i % 2 else each for i, each in enumerate(re.split(r"(\d+)", part))] for part in path.parts]
-
-
 class RunFolder:
     "A run's folder on this machine, or a folder of runs. Get one from `folder_at`."
 
@@ -109,7 +106,7 @@ class RunFolder:
 
     def runs_below(self) -> list[Path]:
         "The runs at any depth, in the order of their paths, with numbers by their value."
-        return sorted(self._search(), key=_natural)
+        return sorted(self._search(), key=lambda path: list(map(natural, path.parts)))
 
     def _search(self) -> Iterator[Path]:
         folders = [self.path] if self.path.is_dir() else []

@@ -10,7 +10,6 @@ __all__ = ['WRAPPER', 'main_file', 'shards_of', 'pretrained_parts', 'reloaded', 
 import copy
 import json
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,8 +19,10 @@ import torch
 from torch import Tensor, nn
 
 from ..base import files
+from ..base.attributes import inherits
 from ..base.rng import preserved
 from ..base.weights import own_name, uncompiled
+from ..errors import no_warnings
 
 # %% ../../nbs/store/pretrained.ipynb #f7ae1533
 _STEMS = ("model", "adapter_model", "pytorch_model", "diffusion_pytorch_model")
@@ -53,7 +54,7 @@ def pretrained_parts(model: nn.Module) -> dict[str, Any]:
     parts: dict[str, Any] = {}
     for name, module in model.named_modules():
         prefix = f"{own_name(name)}.".lstrip(".")
-        if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
+        if inherits(module, "PreTrainedModel"):
             parts |= {} if prefix.startswith(tuple(parts)) else {prefix: module}
     return parts
 
@@ -66,8 +67,7 @@ def _unreported() -> Iterator[None]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with no_warnings():
             yield
     finally:
         logging.set_verbosity(level)

@@ -26,7 +26,7 @@ from ..base.clock import PHASES, Clock
 from ..base.distributed import World
 from ..base.files import explained, rename, write_text
 from ..base.redaction import redacted
-from .append_only import Table, Tail
+from .append_only import CsvTable, Tail
 from .change_log import Changes
 from .folder import ERROR_FILE, folder_at
 from .run_info import RunInfo, read_info
@@ -137,7 +137,7 @@ class Steps:
                 file.truncate(self._stored * _SIZE)
 
 # %% ../../nbs/store/record.ipynb #5e744d60
-class Rates(Table):
+class Rates(CsvTable):
     "Each method takes the peaks that the run began with."
 
     def __init__(self, run: Path):
@@ -246,8 +246,8 @@ class Record:
     def __init__(self, path: Path, info: RunInfo | None = None, writes: bool = False):
         self.path, self.writes = path, writes
         self.info = info or RunInfo()
-        self.history = Table(path / "metrics.csv", original=path / "metrics.orig")
-        self.usage = Table(path / "usage.csv")
+        self.history = CsvTable(path / "metrics.csv", original=path / "metrics.orig")
+        self.usage = CsvTable(path / "usage.csv")
         self.rates, self.changes = Rates(path), Changes(path)
         self.drawn = Drawn(path)
         self.notices: list[str] = []  # lines of the log that the user should see

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..base.files import check_format
 from ..base.redaction import redacted
+from ..base.words import plural
 from ..errors import RunError
 from .upgrade import upgraded_identity, upgraded_info
 from .weight_files import read_label
@@ -181,9 +182,7 @@ def summary_lines(info: RunInfo, steered: str = "") -> list[str]:
     lines.append(f"{s['optimizer']}{steered}: {_groups(info.groups)}. Memory: {memory}")
     lines += [_share_of_muon(info.groups, s["kept_from_muon"])] if s.get("kept_from_muon") else []
     where = info.device if info.processes == 1 else f"{info.processes} x {info.device.split(':')[0]}"
-    length = ", ".join(
-        f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in (("epoch", info.epochs), ("step", info.total_steps))
-    )
+    length = f"{plural(info.epochs, 'epoch')}, {plural(info.total_steps, 'step')}"
     size = f"about {info.total_samples / info.total_steps:,.0f}" if s.get("uneven") else f"{info.settings['bs']:,}"
     lines.append(f"{length} of {size} samples, on {where} in {info.precision}")
     if "disk_bytes" in s:

@@ -33,7 +33,7 @@ from .folder import all_snapshots, folder_at, is_newest, snapshot_files, snapsho
 from .record import Record
 from .staging import Stage, Writer, unstaged
 from .upgrade import upgraded_snapshot
-from .weight_files import Frozen, FrozenMissing, completed, share_with_equal
+from .weight_files import Frozen, FrozenMissing, share_with_equal, with_frozen
 
 # %% ../../nbs/store/snapshots.ipynb #3bb4fcc5
 _STUB = "__sharded__"
@@ -169,7 +169,7 @@ def read_snapshot(path: Path, mesh: Any = None) -> dict[str, Any]:
     run, state = path.parent.parent, unstaged(files.load(path))
     if state.get("shards"):
         state = _with_shards(state, run / "state" / state["shards"], mesh)
-    return upgraded_snapshot(completed(state, run))
+    return upgraded_snapshot(with_frozen(state, run))
 
 # %% ../../nbs/store/snapshots.ipynb #64e5dd5e
 class Snapshots:
@@ -343,4 +343,4 @@ def write_bundle(run: Path, bundle: dict[str, Any], rank: int = 0) -> Path:
 
 
 def read_bundle(path: Path) -> dict[str, Any]:
-    return completed(unstaged(files.load(path)), path.resolve().parent.parent)
+    return with_frozen(unstaged(files.load(path)), path.resolve().parent.parent)

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..base.trees import leaves, map_tensors
+from ..base.trees import map_tensors, tensors_in
 from ..base.weights import uncompiled
 from ..data.collation import fields_taken
 from ..data.packing import SEQUENCE, is_packed_rows
@@ -112,7 +112,7 @@ class Unpacked:
                 self.rows[name] = torch.where(is_padding, fill, self.rows[name])
 
     def is_by_token(self, tree: Any) -> bool:
-        shapes = [leaf.shape for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+        shapes = [leaf.shape for leaf in tensors_in(tree)]
         return all(shape[:2] in (self.shape, (self.shape[0], self.shape[1] - 1)) for shape in shapes)
 
     def packed(self, values: Tensor) -> Tensor:

@@ -13,17 +13,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ..base.attributes import inherits
 from ..base.pieces import marked_per_piece
 from ..metrics import _Reading as Reading
 
 # %% ../../nbs/tasks/hugging_face.ipynb #2ff3d855
-def _lineage(value: Any) -> list[str]:
-    return [kind.__name__ for kind in type(value).__mro__]
-
-
 def their_models(model: Any) -> Iterator[Any]:
     "The Hugging Face models in `model`, outermost first."
-    return (module for module in getattr(model, "modules", tuple)() if "PreTrainedModel" in _lineage(module))
+    return (module for module in getattr(model, "modules", tuple)() if inherits(module, "PreTrainedModel"))
 
 # %% ../../nbs/tasks/hugging_face.ipynb #1e1d6088
 _EVERY_LABEL = ("ForMaskedLM", "ForTokenClassification", "ForSemanticSegmentation")
@@ -33,7 +30,7 @@ _UNSHIFTED = ("xlm", "flaubert", "xlnet", "cpmant", "prophetnet")
 def label_shift(model: Any) -> int | None:
     "How many places the labels are ahead of the logits."
     head = next(their_models(model), None)
-    names = _lineage(head)
+    names = [kind.__name__ for kind in type(head).__mro__]
     if any(name.endswith(_EVERY_LABEL) for name in names):
         return 0
     if head is None or not head.can_generate() or any(name.endswith(("ForCTC", "ForRNNT", "ForTDT")) for name in names):
@@ -53,7 +50,7 @@ def learnt_prompt(model: Any) -> int:
 def scored_labels(model: Any, inputs: Mapping[str, Any], result: Any) -> tuple[Tensor | None, Reading]:
     "How many labels the loss of `result = model(**inputs)` is a mean of, if known, and how the logits go with them."
     labels = inputs.get("labels")
-    if "ModelOutput" not in _lineage(result) or not isinstance(labels, Tensor) or labels.is_floating_point():
+    if not inherits(result, "ModelOutput") or not isinstance(labels, Tensor) or labels.is_floating_point():
         return None, Reading()
     if isinstance(inputs.get("shift_labels"), Tensor):
         return (inputs["shift_labels"] != -100).sum(), Reading()

@@ -12,7 +12,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base.trees import leaves, map_tensors
+from ..base.trees import map_tensors, tensors_in
 from ..data.batches import outline
 from ..settings import one_of, whole
 from .base import Output, Task, WithLoss, takes_state
@@ -29,7 +29,7 @@ class _PaddedModel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         multiple, dims, mode = self._padding
-        first = next((leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)), None)
+        first = next(iter(tensors_in((args, kwargs))), None)
         if first is None or first.ndim <= (dims or 2):
             raise ValueError(
                 f"Padded needs a first input of shape (samples, channels, sizes...), not {outline(args or kwargs)}. "

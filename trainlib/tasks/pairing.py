@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..base.torch_private import eager
-from ..base.trees import leaves
+from ..base.trees import tensors_in
 
 # %% ../../nbs/tasks/pairing.ipynb #6c833b0b
 def are_same_rows(a: Tensor, b: Tensor) -> bool:
@@ -51,10 +51,6 @@ def as_floats(target: Tensor, preds: Tensor) -> Tensor:
     return target.to(torch.promote_types(preds.dtype, torch.float32))
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [tree] if isinstance(tree, Tensor) else [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
-
-
 class _RowByRow(TorchFunctionMode):
     "Follows what is computed from the predictions and from the target, and pairs the rows where the two meet."
 
@@ -65,7 +61,7 @@ class _RowByRow(TorchFunctionMode):
         self._note(target, _TARGET)
 
     def _note(self, tree: Any, origin: int) -> None:
-        for tensor in _tensors(tree):
+        for tensor in tensors_in(tree):
             self.origins[id(tensor)] = origin, tensor
 
     def _origin(self, value: Any) -> int:
@@ -111,7 +107,7 @@ def _followed(f: Callable[[Any, Any], Any], preds: Any, target: Any) -> Any:
 
 def row_by_row(f: Callable[[Any, Any], Any], preds: Any, target: Any) -> Any:
     "`f(preds, target)`, in which each row of one meets only its own row of the other."
-    if not any(_may_cross(p, t) for t in _tensors(target) for p in _tensors(preds)):
+    if not any(_may_cross(p, t) for t in tensors_in(target) for p in tensors_in(preds)):
         return f(preds, target)
     try:
         return _followed(f, preds, target)

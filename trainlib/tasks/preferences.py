@@ -17,7 +17,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..base.restoring import in_mode
+from ..base.restoring import in_mode, temporarily
 from ..base.weights import is_sharded, uncompiled
 from ..data.batches import outline
 from ..errors import ResumeError
@@ -99,8 +99,7 @@ def _without_dropout(undo: ExitStack, model: nn.Module) -> None:
         is_dropout = isinstance(module, nn.Dropout)
         for name, value in list(vars(module).items()):
             if type(value) is float and (name == "p" if is_dropout else "drop" in name):
-                undo.callback(setattr, module, name, value)
-                setattr(module, name, 0.0)
+                undo.enter_context(temporarily(module, **{name: 0.0}))
 
 
 class DPO(nn.Module):

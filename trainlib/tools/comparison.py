@@ -15,22 +15,13 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..base.words import listed, plural
 from ..data.fingerprints import differ
 from ..run import Run
 from ..store.record import Record, printable
 from ..store.run_info import VALIDATION, RunInfo
 from .differences import ForkPoint, Steered, differences, fork_points
-from trainlib.views.formatting import (
-    duration,
-    first_few,
-    html_figure,
-    html_table,
-    html_text,
-    listed,
-    number,
-    plural,
-    text_table,
-)
+from ..views.formatting import duration, first_few, html_figure, html_table, html_text, number, text_table
 from ..views.layout import named_lines, unknown_name
 from ..views.status import best_row
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..base.setting_values import flat
+from ..base.words import listed, plural
 from ..data.fingerprints import differ
 from ..run import Run
 from ..store.record import Record, printable
@@ -34,7 +35,7 @@ from trainlib.tools.comparison import (
     validate_alike,
 )
 from .differences import differences
-from ..views.formatting import first_few, listed, number, plural, text_table
+from ..views.formatting import first_few, number, text_table
 
 if TYPE_CHECKING:
     import pandas as pd

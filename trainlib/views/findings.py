@@ -9,8 +9,9 @@ __all__ = ['STRETCHES', 'SHORTEST', 'MOST_READ', 'NOTICEABLE_SECONDS', 'SHORTEST
 # %% ../../nbs/views/findings.ipynb #b2efa2d4
 import numpy as np
 
+from ..base.words import plural
 from ..store.record import Record
-from .formatting import number, plural
+from .formatting import number
 from .spikes import CALM, recorded_cause, spikes_of
 from .status import phase_seconds, seconds_left, time_shares
 

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..base.words import plural
 from ..step.schedules import Schedule
 from ..store.change_log import Change
 from ..store.record import Outcome, Record
-from .formatting import duration, html_figure, html_text, number, plural
+from .formatting import duration, html_figure, html_text, number
 from .layout import COLORS, GREY
 
 if TYPE_CHECKING:
@@ -224,7 +225,7 @@ def forecast(record: Record, bound: float | None = None) -> Forecast:
     rows = [row for row in rows if row["step"] > scored_from]
     steps, values = np.array([(row["step"], row.get(monitor, math.nan)) for row in rows], float).reshape(-1, 2).T
     curve, finite = (steps, values), np.isfinite(values)
-    ended = info.status in ("finished", "early_stopped") or (rows and steps[-1] >= info.total_steps)
+    ended = info.has_ended or (rows and steps[-1] >= info.total_steps)
     if rows and not (finite.any() if ended else finite[-1]):
         return Forecast(monitor, reason="its last value is not finite", _curve=curve)
     if finite.sum() < (1 if ended else FEWEST):

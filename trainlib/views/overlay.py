@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ..base.words import plural
 from ..store.record import Record
 from .charts import Picture, column_points, draw_line, fit_axis, literal, thinned, with_steps
-from .formatting import plural
 from .layout import COLORS, GREY
 from .status import best_row, split_routine
 
@@ -117,8 +117,15 @@ def _add_legend(figure: Any, entries: list[tuple[Any, str]]) -> float:
             style["fontsize"] -= 0.5
 
 
-def _name_x_axis(axes: Any, records: list[Record], is_last: bool) -> None:
-    "It has steps too, if they mean the same in all runs."
+def _grid(columns: list[str]) -> tuple[Picture, Any]:
+    figure, across = Picture(WIDTH), min(len(columns), 2)
+    return figure, figure.add_gridspec(math.ceil(len(columns) / across), across, wspace=0.26, hspace=0.2)
+
+
+def _scale(axes: Any, records: list[Record], column: str, best: Record | None, is_last: bool) -> None:
+    "Fit both axes. The last panels name theirs, with steps too if those mean the same in all runs."
+    fit_axis(axes, scale_of(records, column, best), log=column.endswith("loss"))
+    axes.set_xlim(0, 1.03 * max(line.get_xdata().max(initial=1) for line in axes.lines))
     axes.set_xlabel("samples" * is_last)
     if is_last and len({(each.info.settings.get("bs"), *each.info.epoch_sizes[:1]) for each in records}) == 1:
         with_steps(axes, max(records, key=lambda record: record.step), ticks=4)
@@ -140,9 +147,7 @@ def overlay(
     fork_steps: dict[str, int],
 ) -> tuple[Picture, list[str]]:
     "The figure, whose legend has the `labels` in their order, and the runs that are off its scale."
-    figure, styles = Picture(WIDTH), _styles(list(records), labels, best)
-    across = min(len(columns), 2)
-    grid = figure.add_gridspec(math.ceil(len(columns) / across), across, wspace=0.26, hspace=0.2)
+    (figure, grid), styles = _grid(columns), _styles(list(records), labels, best)
     lines, off = {}, set()
     for i, column in enumerate(columns):
         axes = figure.panel(grid[i], column[:30])
@@ -158,10 +163,7 @@ def overlay(
                 axes.scatter(
                     row["samples"], row[column], s=190, marker="*", color=styles[best]["color"], zorder=5, gid="best"
                 )
-        scale = scale_of(list(records.values()), column, None if best is None else records[best])
-        fit_axis(axes, scale, log=column.endswith("loss"))
-        axes.set_xlim(0, 1.03 * max(line.get_xdata().max(initial=1) for line in axes.lines))
-        _name_x_axis(axes, list(records.values()), is_last=i + across >= len(columns))
+        _scale(axes, list(records.values()), column, None if best is None else records[best], column in columns[-2:])
         off |= {name for name, line in lines.items() if _mark_exit(axes, line)}
     entries = [(lines[name], label + OFF * (name in off)) for name, label in labels.items()]
     if others := [name for name in records if name not in labels]:
@@ -182,17 +184,14 @@ def band_of(records: list[Record], column: str) -> tuple[np.ndarray, np.ndarray,
 
 def bands(rows: dict[str, list[Record]], columns: list[str], best: str | None) -> Picture:
     "The `rows` go by their labels."
-    figure, styles = Picture(WIDTH), _styles(list(rows), {name: name for name in rows}, best)
-    across, every, lines = min(len(columns), 2), [record for records in rows.values() for record in records], {}
-    grid = figure.add_gridspec(math.ceil(len(columns) / across), across, wspace=0.26, hspace=0.2)
+    (figure, grid), styles = _grid(columns), _styles(list(rows), {name: name for name in rows}, best)
+    every, lines = [record for records in rows.values() for record in records], {}
     for i, column in enumerate(columns):
         axes = figure.panel(grid[i], column[:30])
         for name, records in rows.items():
             x, mean, spread = band_of(records, column)
             lines[name] = draw_line(axes, x, mean, **styles[name])
             axes.fill_between(x, mean - spread, mean + spread, color=styles[name]["color"], alpha=0.2, linewidth=0)
-        fit_axis(axes, scale_of(every, column, None), log=column.endswith("loss"))
-        axes.set_xlim(0, 1.03 * max(line.get_xdata().max(initial=1) for line in axes.lines))
-        _name_x_axis(axes, every, is_last=i + across >= len(columns))
+        _scale(axes, every, column, None, column in columns[-2:])
     _lay_out(figure, grid, [(line, name) for name, line in lines.items()])
     return figure

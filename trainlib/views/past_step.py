@@ -13,11 +13,12 @@ from functools import cached_property
 from pathlib import Path
 
 from ..base import files
+from ..base.words import plural
 from ..data.step_samples import Samples, Sources
 from ..settings import whole
 from ..store.folder import folder_at
 from ..store.record import Outcome, Record
-from .formatting import duration, number, plural
+from .formatting import duration, number
 
 # %% ../../nbs/views/past_step.ipynb #bd082c94
 def _rebuilding(record: Record, step: int) -> str:

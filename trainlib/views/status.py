@@ -19,11 +19,12 @@ import numpy as np
 
 from ..base.clock import PHASES
 from ..base.files import shown
+from ..base.words import plural
 from ..store.change_log import Change
 from ..store.lineage import parent_of
 from ..store.record import Outcome, Record, training_seconds
 from ..store.run_info import Best, scaled, summary_lines
-from .formatting import duration, number, plural
+from .formatting import duration, number
 
 # %% ../../nbs/views/status.ipynb #d0673f6d
 def _troubles(record: Record) -> list[str]:
