@@ -236,21 +236,25 @@ def keep(folder, to, is_whole):
         file.unlink()
 
 
-def write(fixture):
+def write(fixture, calls, whole):
     torch.set_num_threads(1)
     fixture.mkdir()
-    for call in CALLS:
+    for call in calls:
         name = call.__name__
         expected = ending(call(Path("whole", name), False))
         expected["numbers"] = {key: np.round(values, 7).tolist() for key, values in expected["numbers"].items()}
         assert call(Path("stopped", name), True).status in ("stopped", "failed"), name
-        keep(Path("stopped", name), fixture / name, call in WHOLE)
+        keep(Path("stopped", name), fixture / name, call in whole)
         (fixture / name / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
-if __name__ == "__main__":
-    release, fixture = (Path(each).absolute() for each in sys.argv[1:])
+def main(calls, whole, *paths):
+    release, fixture = (Path(each).absolute() for each in paths)
     assert Path(trainlib.__file__).is_relative_to(release), trainlib.__file__
     with tempfile.TemporaryDirectory() as scratch, mock.patch("socket.gethostname", return_value="elsewhere"):
         os.chdir(scratch)  # so that a log names no folder of the machine
-        write(fixture)
+        write(fixture, calls, whole)
+
+
+if __name__ == "__main__":
+    main(CALLS, WHOLE, *sys.argv[1:])
