@@ -135,7 +135,7 @@ def train(
 
     Examples
     --------
-    >>> run = train("runs", model, data, val, loss_fn=F.cross_entropy, lr=1e-3, epochs=3)
+    >>> run = train("runs", model, data, val, loss_fn=F.cross_entropy)
     >>> run.load(model, "best")
     """
     return _train(dict(locals()), Asked())

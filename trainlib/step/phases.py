@@ -182,7 +182,7 @@ class Phases(nn.Module, TaskWithStep):
 
     Examples
     --------
-    >>> train("runs", gan, data, None, task=Phases({"d": d_task, "g": g_task}))
+    >>> train("runs", gan, data, task=Phases({"d": d_task, "g": g_task}))
 
     Notes
     -----

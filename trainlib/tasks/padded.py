@@ -76,7 +76,7 @@ class Padded(nn.Module):
 
     Examples
     --------
-    >>> train("runs", unet, images, None, task=Padded(8, nn.BCEWithLogitsLoss()))
+    >>> train("runs", unet, images, task=Padded(8, nn.BCEWithLogitsLoss()))
 
     Notes
     -----

@@ -276,7 +276,7 @@ class NextToken(TokenTask):
 
     Examples
     --------
-    >>> train("runs", lm, tokens, None, task=NextToken(pad=0))
+    >>> train("runs", lm, tokens, task=NextToken(pad=0))
     """
 
     def __init__(

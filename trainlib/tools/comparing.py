@@ -86,29 +86,27 @@ def compare(
 ) -> Comparison | Repeats:
     """Show runs side by side: their curves, their results, and what differs between them.
 
-    Results are those of each run's best validation, or of the last row of a run without validation.
-    Runs are ranked by what most of them monitor.
-    The result shows itself, and has `best` (a `Run`), `table` (a DataFrame), `plot()` and `partings`.
+    Each counts by its best validation. The result has `best` (a `Run`), `table`, `plot()` and `partings`.
 
     Parameters
     ----------
     runs
-        `Run`s, folders, URLs, or lists of those. A folder stands for every run below it, at any depth,
-        outside hidden folders. One dict gives the runs names, and there a folder stands for its newest
-        run.
+        `Run`s, folders, URLs, lists of those, or one dict that names them. A folder stands for every run
+        below it, or in a dict for its newest.
     columns
-        What to draw: columns of the history, such as `"val_acc"`, or metrics, such as `"acc"` for both
-        `train_acc` and `val_acc`. By default `train_loss`, the monitored column and other results, up to
-        four.
+        What to draw: columns of the history, such as `"val_acc"`, or metrics, such as `"acc"`. None is up to four.
     top
-        Show only so many runs, from the best down. By default all are shown, in the order given.
+        Show only so many, from the best down. None is all, in the order given.
     since
-        Leave out the runs that were created before this: a time ago, such as `"7d"`, `"12h"` or a
-        timedelta, or a date, such as `"2026-01-31"`.
+        Leave out runs from before this: a time ago, such as `"7d"`, or a date, such as `"2026-01-31"`.
     over
-        `"seed"`, or a key of `config` such as `"fold"`. Runs that differ only in that become one row,
-        with the mean, the standard deviation and the count, and one curve with a band. A row is starred
-        only if a t-test at 5% tells it from every other. `best` is then the best run of the top row.
+        `"seed"`, or a key of `config`. Runs that differ only in that become one row, with their mean,
+        spread and count, and one curve with a band.
+
+    Notes
+    -----
+    Runs are ranked by what most of them monitor. Under `over`, a row is starred only if a t-test at 5%
+    tells it from every other, and `best` is the best run of the top row.
 
     Examples
     --------
