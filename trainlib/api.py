@@ -215,8 +215,8 @@ def _checked_call(arguments: dict[str, Any]) -> Call:
     root, settings = localized(root, "checkpoint_path").absolute(), with_loader(Settings(**rest), data)
     remember_secrets(settings.config)
     was_trained = settings.init_from is None and is_as_left(model)
-    data, val = training_and_validation(data, val)
-    return Call(root, model, data, val, settings, defaults=in_use.get(), was_trained=was_trained)
+    data, val, held_out = training_and_validation(data, val)
+    return Call(root, model, data, val, settings, defaults=in_use.get(), was_trained=was_trained, held_out=held_out)
 
 
 @with_short_tracebacks

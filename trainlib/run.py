@@ -42,7 +42,7 @@ from .loop.replay import replay
 from .loop.steering import checked
 from .remote.remote_folder import localized, obtained
 from .settings import Settings
-from .shards.images import Images
+from .shards.images import as_run_read
 from .step.predicting import predicted
 from .step.tracing import Finding
 from .store.append_only import Printed
@@ -388,11 +388,7 @@ class Run:
             )
         refuse_unknown("predict", options, _OF_PREDICT.split())
         check_structure(model, info := self._info)
-        paths = data if isinstance(data, list | tuple) else [data]
-        if "images" in info.encoding and all(isinstance(each, str | os.PathLike) for each in paths):
-            size = info.encoding["images"]["size"]
-            data = Images(data, size)
-            data = data if set(data.classes) <= set(info.encoding["classes"]) else Images(data.files, size)
+        data = as_run_read(data, info.encoding)
         with borrowed(model):
             return predicted(self.load(model, name), data, Settings(**options))
 

@@ -273,7 +273,8 @@ class WorstCases(Callback):
                 scores = scorer(case)
             row = {"index": case.index, "key": case.key, "score": scores.get(self.by, math.nan)}
             if len(worst) < self.k or self._rank(row) < self._rank(worst[-1]):
-                worst[:] = sorted([*worst, row | _contents(case.batch, case.output)], key=self._rank)[: self.k]
+                piece = case.batch[:-1] if "units" in state.recorded.info.encoding else case.batch  # a scaled target
+                worst[:] = sorted([*worst, row | _contents(piece, case.output)], key=self._rank)[: self.k]
             return row | {"scores": scores}
 
         return state.each_case(scored), worst

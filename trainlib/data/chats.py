@@ -219,6 +219,8 @@ class Chats(OrderedDataset, Fitted):
     def _fit(self, rows: np.ndarray, known: Encoding, model: nn.Module, recipe: Recipe) -> Encoding:
         if len(self._rows[0]) == 2 and recipe.task is None:
             raise ValueError("these Chats are pairs of chosen and rejected. Pass task=DPO().")
+        if recipe.loss_fn is not None:
+            raise ValueError("Chats have their labels, and the model its loss. Leave loss_fn out, or pass a task.")
         has_prompts = any(row[0][1, 0] == -100 for row in self._rows)
         return {"chats": {"ends": [token for token, _ in self._ends.most_common()], "has_prompts": has_prompts}}
 

@@ -100,7 +100,7 @@ def _refusal(what: str) -> ValueError:
     return ValueError(f"a fraction as val cannot be held out of {what}. Split the data yourself, and pass both sets.")
 
 
-def _loaders(loader: DataLoader[Any], share: float) -> tuple[Any, Any, None]:
+def _loaders(loader: DataLoader[Any], share: float) -> tuple[Any, Any, np.ndarray | None]:
     train, val, is_held = _split(loader.dataset, share)
     batcher: Any = loader.batch_sampler
     if iterates_itself(loader) or type(batcher) is not torch_data.BatchSampler:
@@ -117,7 +117,7 @@ def _loaders(loader: DataLoader[Any], share: float) -> tuple[Any, Any, None]:
         train = DataLoader(
             train, batcher.batch_size, is_shuffle(given, n), sampler, drop_last=batcher.drop_last, **shared
         )
-        return train, DataLoader(val, batcher.batch_size, **shared), None
+        return train, DataLoader(val, batcher.batch_size, **shared), is_held
 
 
 def _split(data: Any, share: float) -> tuple[Any, Any, np.ndarray | None]:
@@ -150,12 +150,13 @@ def _split(data: Any, share: float) -> tuple[Any, Any, np.ndarray | None]:
     return _part(data, np.flatnonzero(~held)), _part(data, np.flatnonzero(held)), held
 
 
-def training_and_validation(data: Any, val: Any) -> tuple[Any, Any]:
-    "The sets that `train()` was given, or for a fraction, the two parts of `data`."
+def training_and_validation(data: Any, val: Any) -> tuple[Any, Any, np.ndarray | None]:
+    "The sets that `train()` was given, or for a fraction, the two parts of `data` and the rows of the second."
     if not isinstance(val, numbers.Real):
-        return data, val
+        return data, val, None
     if not 0 < float(val) < 1:
         raise ValueError(
             f"val={val!r} is no share of the data. Pass a set, or a fraction such as 0.1, or leave it out."
         )
-    return _split(data, float(val))[:2]
+    data, val, is_held = _split(data, float(val))
+    return data, val, None if is_held is None else np.flatnonzero(is_held)

@@ -329,7 +329,8 @@ def usable(data: Any, name: str, model: torch.nn.Module) -> Any:
     if not isinstance(data, torch_data.Dataset) and (unusable or not (is_stream(data) or hasattr(data, "__getitem__"))):
         raise TypeError(
             f"{name} is a {type(data).__name__}. Pass (X, y), a Dataset, an IterableDataset, a webdataset pipeline or "
-            "a DataLoader. Tar files go in Shards(...), and a generator in the __iter__ of an IterableDataset."
+            "a DataLoader. Tar files go in Shards(...), picture files in Images, JSONL in Chats, a CSV through pandas "
+            "in Table, and a generator in the __iter__ of an IterableDataset."
         )
     if not is_stream(data) and not hasattr(data, "__len__"):
         raise TypeError(f"{name} has no len(). Give it a __len__, or make it an IterableDataset.")

@@ -65,6 +65,7 @@ class Call:
     train: Any
     val: Any
     settings: Settings
+    held_out: Any = None  # if `val` was a share of the data, its rows in that
     claimed: tuple[Path, int | None] | None = None  # a folder that the launcher has made, and its lock
     tried: Path | None = None  # or else the one run that the launcher has it try
     defaults: str = ""  # what came from the project's file

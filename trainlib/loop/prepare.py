@@ -53,7 +53,7 @@ from ..store.import_export import init_from
 from ..store.run_info import RunInfo
 from ..store.stored_encoding import encoding_at
 from ..tasks.base import LossError, moment_of
-from ..tasks.preferences import DPO
+from ..tasks.preferences import DPO, MEASURED
 
 # %% ../../nbs/loop/prepare.ipynb #efa6fa1f
 @dataclass(frozen=True)
@@ -113,6 +113,8 @@ class Parts:
             self._prepare_model(undo, weights, resumes)
         if isinstance(task := engine.task, DPO):
             task._begin(undo, engine.model, None if resumes else partial(over_sets, self.evaluator, self.feed))
+            if not resumes and len(task.digests):
+                self._remember(encoding_of(self.user_model) | {MEASURED: True})
         if not resumes:
             check_tables(engine, data, val)
             first = self._try_first_batch(length or Length())

@@ -9,6 +9,7 @@ __all__ = ['T', 'State']
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import FunctionType, MethodType
@@ -40,7 +41,15 @@ class State:
     `save_weights` and `load_weights`.
     """
 
-    def __init__(self, parts: Parts, checkpoints: Checkpoints, steering: Steering, weights: Callable[["State"], Any]):
+    def __init__(
+        self,
+        parts: Parts,
+        checkpoints: Checkpoints,
+        steering: Steering,
+        weights: Callable[["State"], Any],
+        held_out: Any,
+    ):
+        self._held_out = held_out
         self._parts, self._engine, self._plan, self._world = parts, parts.engine, parts.plan, parts.world
         self._evaluator, self._checkpoints, self._snapshots = parts.evaluator, checkpoints, checkpoints.snapshots
         self._progress, self._history, self._record = checkpoints.progress, checkpoints.history, checkpoints.record
@@ -266,11 +275,12 @@ class State:
         ----------
         f
             A function of a case, which has `index`, `key`, `batch`, `output` and `loss`. Its results are
-            returned as a list.
+            returned as a list. If `val` is a share, `index` counts in the data that it was taken from.
         """
         with self._parts.clock("validation"), self._as_validated(), self._engine.kept():
             with closing(each_case(self._evaluator, self._evaluator.first_feed, sampled=True)) as cases:
-                return [f(case) for case in cases]
+                rows = self._held_out
+                return [f(case if rows is None else replace(case, index=int(rows[case.index]))) for case in cases]
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank.

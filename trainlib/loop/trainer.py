@@ -63,7 +63,9 @@ def no_view(pauses: bool) -> bool:
 class Trainer:
     "One process's work on a run. `begin` it, and then `run` it."
 
-    def __init__(self, parts: Parts, callbacks: Callbacks, record: Record, snapshots: Snapshots, stop: Interrupts):
+    def __init__(
+        self, parts: Parts, callbacks: Callbacks, record: Record, snapshots: Snapshots, stop: Interrupts, held_out: Any
+    ):
         self.parts, self.settings, self.world, self.clock = parts, parts.settings, parts.world, parts.clock
         self.feed, self.plan, self.schedule = parts.feed, parts.plan, parts.schedule
         self.engine, self.stepper, self.optimizers = parts.engine, parts.stepper, parts.optimizers
@@ -85,7 +87,7 @@ class Trainer:
         }
         self.checkpoints = checkpoints = Checkpoints(parts, progress, self.history, snapshots, others)
         self.recovery = checkpoints.recovery
-        state = State(parts, checkpoints, self.steering, callbacks.validation_weights)
+        state = State(parts, checkpoints, self.steering, callbacks.validation_weights, held_out)
         self.hooks = Hooks(parts, callbacks, state, progress, data_watch, self.model_state)
         self.engine.now = partial(_now, self.plan, progress)
 
@@ -500,7 +502,7 @@ def fit(call: Call, view: View, failed: Callable[[BaseException], None] = ignore
             record = target.open(undo, stop)
             mesh = parts.engine.parallel.mesh
             snapshots = undo.enter_context(closing(Snapshots(record, world, mesh, call.settings.keep)))
-            trainer = Trainer(parts, callbacks, record, snapshots, stop)
+            trainer = Trainer(parts, callbacks, record, snapshots, stop, call.held_out)
             trainer.begin(target, description, fork)
             with view(record, stop.halts) if world.is_main else nullcontext(no_view) as update_view:
                 trainer.run(update_view, failed)

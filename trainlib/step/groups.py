@@ -80,6 +80,8 @@ def freezing(model: nn.Module, recipe: Recipe) -> Iterator[None]:
         raise ValueError(
             "there is nothing to train: the model has no parameter that requires a gradient, is in "
             "trainable_params and is outside freeze. Leave at least one trainable."
+            + " Load an adapter with is_trainable=True."
+            * hasattr(model, "peft_config")
         )
     with without_gradients(frozen):
         yield

@@ -26,7 +26,7 @@ from ..data.collation import fields_taken
 from ..data.datasets import is_stream
 from ..data.encoding import encoding_of, is_optional, parameter_at, parameters_of
 from ..data.feed import Feed, IndexedFeed
-from ..data.frames import table_inputs
+from ..data.frames import as_frame, table_inputs
 from ..data.inputs import LoaderFeed, iterates_itself, open_feed
 from ..data.joining import Collection, NotByRows, joined_pair
 from ..data.samplers import BatchSamplerOrder, SamplerOrder
@@ -207,6 +207,8 @@ class Predictions(_Pair):
         scores, classes = self.preds, self._classes
         if not classes:
             raise ValueError("the model has no names of classes, which a Table or Images gives it. Use preds.")
+        if isinstance(scores, Tensor) and scores.ndim == 2:
+            scores = scores[:, : len(classes)]  # a pretrained head may have more outputs, which no sample has had
         if not isinstance(scores, Tensor) or scores[0].numel() not in (len(classes), 1 if len(classes) == 2 else 0):
             raise ValueError(f"predictions of {outline(scores)} are no scores of {len(classes)} classes. Use preds.")
         scores = scores.reshape(len(scores), -1)
@@ -409,6 +411,7 @@ def predictions(engine: Engine, data: Any, name: str) -> Predictions:
 def predicted(model: nn.Module, data: Any, settings: Settings) -> Predictions | dict[str, Predictions]:
     with ExitStack() as undo:
         engine = Engine(undo, model, replace(settings, seed=settings.seed or 0))
+        data = as_frame(data, encoding_of(model))
         if are_sets(data, model):
             return {name: predictions(engine, each, f"the set {name!r}") for name, each in data.items()}
         return predictions(engine, data, "the data")

@@ -119,16 +119,17 @@ def _add_legend(figure: Any, entries: list[tuple[Any, str]]) -> float:
 
 def _grid(columns: list[str]) -> tuple[Picture, Any]:
     figure, across = Picture(WIDTH), min(len(columns), 2)
-    return figure, figure.add_gridspec(math.ceil(len(columns) / across), across, wspace=0.26, hspace=0.2)
+    return figure, figure.add_gridspec(math.ceil(len(columns) / across), across, wspace=0.26, hspace=0.28)
 
 
 def _scale(axes: Any, records: list[Record], column: str, best: Record | None, is_last: bool) -> None:
-    "Fit both axes. The last panels name theirs, with steps too if those mean the same in all runs."
+    "Fit both axes. Samples have steps too, if those mean the same in all runs. The last panels name them."
     fit_axis(axes, scale_of(records, column, best), log=column.endswith("loss"))
     axes.set_xlim(0, 1.03 * max(line.get_xdata().max(initial=1) for line in axes.lines))
-    axes.set_xlabel("samples" * is_last)
-    if is_last and len({(each.info.settings.get("bs"), *each.info.epoch_sizes[:1]) for each in records}) == 1:
+    axes.set_xlabel("samples")
+    if len({(each.info.settings.get("bs"), *each.info.epoch_sizes[:1]) for each in records}) == 1:
         with_steps(axes, max(records, key=lambda record: record.step), ticks=4)
+    axes.set_xlabel(axes.get_xlabel() * is_last)
 
 
 def _lay_out(figure: Picture, grid: Any, entries: list[tuple[Any, str]]) -> None:
