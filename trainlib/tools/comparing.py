@@ -94,7 +94,8 @@ def compare(
         `Run`s, folders, URLs, lists of those, or one dict that names them. A folder stands for every run
         below it, or in a dict for its newest.
     columns
-        What to draw: columns of the history, such as `"val_acc"`, or metrics, such as `"acc"`. None is up to four.
+        What to draw: columns of the history, such as `"val_acc"`, or metrics, such as `"acc"`.
+        None is up to four.
     top
         Show only so many, from the best down. None is all, in the order given.
     since
