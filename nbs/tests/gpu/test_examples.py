@@ -18,8 +18,11 @@ def ran_in_fp16(names):
 def test_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     readme = (HERE.parent.parent / "README.md").read_text(encoding="utf-8")
-    exec(re.search(r"``` ?python\n(.*?)```", readme, re.DOTALL)[1], names := {})
-    assert ran_in_fp16(names) and names["run"].history.val_acc.iloc[-1] > 0.85
+    first, second = re.findall(r"``` ?python\n(.*?)```", readme, re.DOTALL)
+    exec(first, names := {})
+    assert ran_in_fp16(names) and names["run"].best["val_loss"] < 0.2
+    exec(second, names)
+    assert ran_in_fp16(names) and names["run"].history.val_accuracy.iloc[-1] > 0.85
 
 
 def test_quickstart(tmp_path, monkeypatch):
@@ -28,7 +31,7 @@ def test_quickstart(tmp_path, monkeypatch):
     for cell in json.loads((HERE.parent / "guides" / "quickstart.ipynb").read_text(encoding="utf-8"))["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
-    assert ran_in_fp16(names) and names["scores"]["acc"] >= 0.97
+    assert ran_in_fp16(names) and names["scores"]["accuracy"] >= 0.97
 
 
 NEEDS = {
