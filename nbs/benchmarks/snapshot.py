@@ -31,10 +31,10 @@ class Compare(Callback):
             plain.append(time.perf_counter() - began)
 
 
-def timed_save(self, *files, save=Trainer.save):
+def timed_save(self, save=Trainer.save, **files):
     "All that the loop does at a snapshot, the check of the weights included."
     began = time.perf_counter()
-    save(self, *files)
+    save(self, **files)
     if self.progress.step % 2 == 0:
         held.append(time.perf_counter() - began)
 
