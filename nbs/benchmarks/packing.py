@@ -2,8 +2,8 @@
 
     python nbs/benchmarks/packing.py [--speeches 160] [--rounds 2] [--device cpu]
 
-Each side is a whole call of train(), with its trial and its saving, for one epoch over the same speeches. Packing is
-timed too. A step holds about 16 speeches on both sides, and a padded batch is as long as its longest.
+Each way is a whole call of train(), with its trial and its saving, for one epoch over the same speeches. Packing is
+timed too. A step holds about 16 speeches in each way. Padded batches run in sorted pieces, or whole.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainlib import Packed, train
 
-MODEL, BS, LONGEST, TARGET = "distilbert/distilgpt2", 16, 128, 2.5
+MODEL, BS, LONGEST = "distilbert/distilgpt2", 16, 128
 
 
 def speeches(count):
@@ -38,8 +38,12 @@ def pad(samples):
     return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
 
 
-def padded(sequences):
+def pieces(sequences):
     return sequences, {"bs": BS, "collate_fn": pad}
+
+
+def whole(sequences):
+    return sequences, {"bs": BS, "collate_fn": pad, "lengths": False}
 
 
 def packed(sequences):
@@ -68,18 +72,20 @@ def main():
     sequences = speeches(given.speeches)
     tokens = sum(map(len, sequences))
     print(f"{tokens:,} tokens: {Packed(sequences, LONGEST)}")
-    timed(padded, [[1, 2]], given.device)  # what a process does only once is charged to neither
+    timed(pieces, [[1, 2]], given.device)  # what a process does only once is charged to neither
 
-    ratios = []
+    ratios = {pieces: [], whole: []}
     for i in range(given.rounds):
         seconds = {}
-        for way in (packed, padded) if i % 2 == 0 else (padded, packed):
+        for way in (pieces, packed, whole) if i % 2 == 0 else (whole, packed, pieces):
             seconds[way], steps, loss = timed(way, sequences, given.device)
             rate = f"{tokens / seconds[way]:8,.0f} real tokens a second"
-            print(f"{way.__name__} {seconds[way]:6.1f} s {rate}, {steps} steps, loss {loss:.3f}", flush=True)
-        ratios.append(seconds[padded] / seconds[packed])
-    each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-    print(f"Packed over padded batches: {statistics.median(ratios):.2f}x (rounds: {each}), target {TARGET}x")
+            print(f"{way.__name__:6} {seconds[way]:6.1f} s {rate}, {steps} steps, loss {loss:.3f}", flush=True)
+        for way, found in ratios.items():
+            found.append(seconds[way] / seconds[packed])
+    for way, found in ratios.items():
+        each = ", ".join(f"{ratio:.2f}" for ratio in found)
+        print(f"Packed over padded batches, {way.__name__}: {statistics.median(found):.2f}x (rounds: {each})")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from unittest import mock
 
 import torch
 
@@ -51,7 +52,9 @@ class TakeTurns:
 def paired(work, every, **options):
     "The seconds of the hand loop, and those of trainlib's whole call without them."
     turns, began = TakeTurns(hand_steps(work, **options), every), time.perf_counter()
-    with_trainlib(work, profiler=turns, **options)
+    # The figure is drawn by the clock, which stands still in the hand loop's turns, or it would be drawn for both.
+    with mock.patch("trainlib.views.live.perf_counter", lambda: time.perf_counter() - turns.seconds):
+        with_trainlib(work, profiler=turns, **options)
     turns.advance(None)
     return turns.seconds, time.perf_counter() - began - turns.seconds
 
