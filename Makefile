@@ -16,14 +16,14 @@ colab: .venv/dev.stamp
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target .venv/colab ipython==7.34.0 ipykernel==6.17.1
 	@$(BIN)/python .ci/demo.py .venv/colab
 
-# The long tests, which mostly start processes, servers or kernels.
-SLOW := ^(clusters|combinations|differential|display|files|distributed|formats|gpu|gpu_at_random|jobs_apart|launching|more_formats|outside|restarts|s3|shards_as_stored|shards_remote|signals|split_processes|trackers|worker_failures)[.]
+# The long tests, which mostly start processes, servers or kernels. A module of the same name runs with them.
+SLOW := ^(clusters|combinations|differential|display|distributed|explain|files|fine_tunes|formats|gpu|gpu_at_random|jobs_apart|launching|mirror|more_formats|outside|own_datasets|restarts|s3|shards_as_stored|shards_order|shards_remote|signals|split_processes|trackers|worker_failures)[.]
 
 test: .venv/test.stamp
 	@$(BIN)/python .ci/count_tests.py --skip_file_re '^[_.]|$(SLOW)'
 
 slow: .venv/test.stamp
-	@$(BIN)/python .ci/count_tests.py --path nbs/tests --file_re '$(SLOW)'
+	@$(BIN)/python .ci/count_tests.py --file_re '$(SLOW)'
 
 lab: .venv/dev.stamp
 	$(BIN)/jupyter lab $$([ "$$(id -u)" = 0 ] && echo --allow-root) nbs/guides/quickstart.ipynb
