@@ -62,7 +62,7 @@ changes is put back, and so are torch's flags and the random generators after th
 `init_from` also reads checkpoints of Lightning, timm and DDP, and unpickles no code. The ranges of
 `profiler` are data, forward, backward, optimizer, validation and checkpoint.
 
-In a notebook, a traceback leaves trainlib's frames out. `%xmode Verbose --show` shows them.
+In a notebook, a traceback leaves trainlib's frames out. `%xmode --show` shows them.
 """
 
 

@@ -158,9 +158,9 @@ def _as_in_project(f: Callable[P, RangeTest]) -> Callable[P, RangeTest]:
 
 
 @completed(ARGUMENTS)
+@with_short_tracebacks
 @suggesting
 @_as_in_project
-@with_short_tracebacks
 def lr_find(
     model: nn.Module,
     data: Any,
