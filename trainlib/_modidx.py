@@ -1954,6 +1954,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': 'http://loc
             'trainlib.errors': { 'trainlib.errors.DivergedError': ('errors.html#divergederror', 'trainlib/errors.py'),
                                  'trainlib.errors.Failure': ('errors.html#failure', 'trainlib/errors.py'),
                                  'trainlib.errors.Failure.__init__': ('errors.html#failure.__init__', 'trainlib/errors.py'),
+                                 'trainlib.errors.Failure.opened': ('errors.html#failure.opened', 'trainlib/errors.py'),
                                  'trainlib.errors.Interrupted': ('errors.html#interrupted', 'trainlib/errors.py'),
                                  'trainlib.errors.PeerError': ('errors.html#peererror', 'trainlib/errors.py'),
                                  'trainlib.errors.ResumeError': ('errors.html#resumeerror', 'trainlib/errors.py'),

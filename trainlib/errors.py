@@ -40,6 +40,11 @@ class Failure(Exception):
         self.shared = shared  # whether every process knows of it, so that they can skip or save together
         self.fatal = fatal  # whether there can be no more steps
 
+    def opened(self) -> BaseException:
+        "The exception. The frames that this passed through are let go: some refer to it, and they hold the model."
+        self.__traceback__ = None
+        return self.error
+
 
 def never() -> bool:
     "For work that nothing can ask to stop."

@@ -125,8 +125,16 @@ def _hide(error: BaseException | None, seen: set[int]) -> None:
     if error is None or id(error) in seen:
         return
     seen.add(id(error))
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A `Failure` carried the error past some of its callers, so they are not in its traceback.
+    callers = [caller for frame in frames for caller, _ in traceback.walk_stack(frame)]
+    for frame in dict.fromkeys(callers):
         if _package(frame).startswith("trainlib.") or _package(frame) in _PLUMBING:
+            if frame is not frames[-1]:
+                try:
+                    frame.clear()
+                except RuntimeError:  # it is still running
+                    continue
             frame.f_locals["__tracebackhide__"] = True
     _hide(error.__cause__, seen)
     _hide(error.__context__, seen)
@@ -146,17 +154,17 @@ def _drop_watching_frame(error: BaseException) -> None:
 def with_short_tracebacks(f: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(f)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        __tracebackhide__ = True
         try:
             return f(*args, **kwargs)
-        except KeyboardInterrupt as interrupt:
-            _drop_traceback(interrupt)
-            raise
         except BaseException as error:
             _drop_watching_frame(error)
-            _hide(error, set())
             layer = _layer([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
             if layer and isinstance(error, Exception) and layer not in getattr(error, "__notes__", ()):
                 add_note(error, layer)
+            _hide(error, set())
+            if isinstance(error, KeyboardInterrupt):
+                _drop_traceback(error)
             raise
 
     return call

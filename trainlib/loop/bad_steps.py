@@ -60,7 +60,7 @@ class BadSteps:
             raise failure
         what = next(filter(None, self.world.gather(redacted(f"{type(error).__name__}: {error}") if own else None)))
         self._report("error", f"Skipped step {step}: {what[:300]}")
-        error.__traceback__ = failure.__traceback__ = None  # the batch refers to them, and they to the batch
+        failure.opened().__traceback__ = None  # the batch refers to it, and its frames to the batch
 
     def notice(self, result: StepResult, outcome: Outcome) -> None:
         "Report what was unusual in a step, and raise `Rollback` if it is time to."

@@ -330,5 +330,5 @@ def steps_of(parts: Parts) -> Iterator[tuple[float, StepResult]]:
     "All the steps, which raise their errors."
     for rate, result in tried_steps(parts, parts.schedule, parts.plan.total):
         if isinstance(result, Failure):
-            raise result.error
+            raise result.opened()
         yield rate, result

@@ -89,8 +89,10 @@ def _tried(parts: Parts, count: int, on_step: Callable[[], None]) -> Trial:
     for step, (_, result) in enumerate(tried_steps(parts, schedule, count), 1):
         on_step()
         if isinstance(result, Failure):
+            error = result.opened()
             if not result.shared:  # the other processes cannot be told
-                raise result.error
+                raise error
+            error.__traceback__ = None
             totals.append(math.nan)
         elif result.outcome is not Outcome.EMPTY:
             totals.append(result.loss)

@@ -356,6 +356,7 @@ class Trainer:
             self.hooks.tell_all("on_close")
             self.data_watch.close()
             self.model_state.close()
+            self.error = raised = for_the_user = None  # whose tracebacks hold this frame, and so the model
 
     def train(self) -> None:
         "Loop until the end or a stop, through any rollbacks, and save."
@@ -385,7 +386,7 @@ class Trainer:
 
     def end_after(self, raised: BaseException, failed: Callable[[BaseException], None]) -> BaseException | None:
         "End a run whose loop has raised. Returns the exception for the user, if there is one."
-        self.error = error = raised.error if isinstance(raised, Failure) else raised
+        self.error = error = raised.opened() if isinstance(raised, Failure) else raised
         stopped, insisted = isinstance(error, KeyboardInterrupt), self.stop.insisted
         self.stop.interrupted |= stopped  # the user's code may have raised it
         if is_pruned := inherits(error, "TrialPruned"):  # Optuna's way to stop
