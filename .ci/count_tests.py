@@ -11,7 +11,7 @@ from fastcore.basics import num_cpus
 workers = min(num_cpus() + 1, 8)
 command = ["nbdev_test", "--do_print", "--timing", f"--n_workers={workers}", *sys.argv[1:]]
 # Notebooks run side by side, so each gets one thread.
-env = {**os.environ, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
+env = {**os.environ, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 started = failed = 0
 in_failures = False
 with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
