@@ -192,11 +192,16 @@ def go(path, model=None, callbacks=(), **more):
     return fit(path, model, Augmented(64), callbacks=[Witness(), EMA(0.5), *callbacks], **settings | more)
 
 
-def mirrored(state):
-    "Wait until the store has the newest snapshot."
+def written():
+    "Wait until the local folder has the newest snapshot."
     for thread in threading.enumerate():
         if thread.name == "trainlib-writer":
             thread.join()
+
+
+def mirrored(state):
+    "Wait until the store has the newest snapshot."
+    written()
     if uploader := mirrors.get(state.path):
         deadline = time.monotonic() + 60
         while uploader.has_news() or not uploader.is_idle:  # in the order in which a round changes them
