@@ -311,6 +311,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': 'http://loc
                                      'trainlib.base.files._patiently': ('base/files.html#_patiently', 'trainlib/base/files.py'),
                                      'trainlib.base.files._settle': ('base/files.html#_settle', 'trainlib/base/files.py'),
                                      'trainlib.base.files.atomic': ('base/files.html#atomic', 'trainlib/base/files.py'),
+                                     'trainlib.base.files.below': ('base/files.html#below', 'trainlib/base/files.py'),
                                      'trainlib.base.files.check_archive': ('base/files.html#check_archive', 'trainlib/base/files.py'),
                                      'trainlib.base.files.check_claim': ('base/files.html#check_claim', 'trainlib/base/files.py'),
                                      'trainlib.base.files.check_format': ('base/files.html#check_format', 'trainlib/base/files.py'),

@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..base.files import below
 from trainlib.base.weights import (
     bytes_of,
     is_plain_tensor,
@@ -227,7 +228,7 @@ def disk_bytes(parts: Parts, sizes: dict[str, Any], lengths: list[int], averages
 
 def warn_of_full_disk(folder: Path, info: RunInfo, begun: bool) -> None:
     "A run that has `begun` has some of what it needs in its `folder` already."
-    held = {(stat := file.stat()).st_ino: stat.st_size for file in folder.rglob("*.pt")} if begun else {}
+    held = {(stat := file.stat()).st_ino: stat.st_size for file in below(folder, ".pt")} if begun else {}
     needed = info.summary["disk_bytes"] - sum(held.values())
     disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
     if disk.total and needed > disk.free:  # a mount may not know its size

@@ -265,9 +265,10 @@ class Uploader:
         write_entries(self.run, self.entries)
         self.lag.step = self._stored_step()
         self.lag.behind, self.lag.failing = 0, 0.0
-        for path in (self.run / MIRROR).glob("*.fetching"):
-            if time.time() - path.stat().st_ctime > PATIENCE_SECONDS:  # a process was killed in a download
-                path.unlink(missing_ok=True)
+        for path in (*(self.run / MIRROR).glob("*.fetching"), *(self.run / MIRROR).glob(f".*{files.PARTIAL}")):
+            with suppress(FileNotFoundError):  # a reader has just finished it
+                if time.time() - path.stat().st_ctime > PATIENCE_SECONDS:  # a process was killed while it wrote
+                    path.unlink()
         mirrors[self.run] = self
         for thread in self.threads:
             thread.start()

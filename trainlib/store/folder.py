@@ -67,7 +67,10 @@ def _by_step(paths: Iterable[Path]) -> list[tuple[int, Path]]:
 
 def snapshot_files(run: Path, folder: str = "state") -> list[tuple[int, Path]]:
     "Each snapshot on this disk with its step, newest first. The older ones that a run keeps are in `past`."
-    return _by_step((run / folder).glob("*.pt"))
+    try:
+        return _by_step((run / folder).glob("*.pt"))
+    except FileNotFoundError:  # a mirror's thread has removed the folder, after `glob` saw it
+        return []
 
 
 def all_snapshots(run: Path) -> list[tuple[int, Path]]:
@@ -256,7 +259,7 @@ def write_error(run: Path, error: BaseException) -> None:
 def remove_partials(run: Path) -> None:
     "Remove what a killed process was writing. Call it with the lock held."
     files.check_claim(run)
-    for path in run.rglob(f".*{files.PARTIAL}"):
+    for path in files.below(run, files.PARTIAL):
         files.remove(path)
     files.put_back(run)
 
