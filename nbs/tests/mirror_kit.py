@@ -101,6 +101,7 @@ def machine(disk=None, beat=0.2, patience=30):
         mock.patch.multiple("trainlib.remote.heartbeat", HEARTBEAT_SECONDS=beat, MISSED_TO_READ=int(30 / beat)),
         mock.patch.multiple("trainlib.remote.remote_folder", POLL_SECONDS=0.05),
         mock.patch.multiple("trainlib.remote.client", FIRST_PAUSE=0.001),
+        mock.patch("trainlib.remote.uploader.STUCK_SECONDS", 180),
         mock.patch.multiple(
             "trainlib.remote.uploader", LOOK_SECONDS=0.005, RECORD_SECONDS=2 * beat, PATIENCE_SECONDS=patience
         ),
@@ -117,7 +118,8 @@ def names_in(folder):
 def same_files(run, folder):
     "Assert that `folder` has the bytes of each of the run's local files, and no others."
     assert names_in(run.path) == names_in(folder), set(names_in(run.path)) ^ set(names_in(folder))
-    assert not [name for name in names_in(folder) if (run.path / name).read_bytes() != (folder / name).read_bytes()]
+    other = [name for name in names_in(folder) if (run.path / name).read_bytes() != (folder / name).read_bytes()]
+    assert not other, other
 
 
 def same_remote_run(run, reference, numbered=True):

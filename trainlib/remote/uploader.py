@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['RECORD', 'SNAPSHOT', 'SHARD', 'LOOK_SECONDS', 'RECORD_SECONDS', 'ROUND_SECONDS', 'LEAST_SECONDS', 'LONGEST_PAUSE',
-           'PATIENCE_SECONDS', 'TELL_SECONDS', 'COPIED_FROM', 'NOT_WHOLE', 'mirrors', 'is_mirrored', 'can_wait',
-           'step_of', 'snapshots_in', 'Stamp', 'stamp_of', 'Entry', 'unfetched', 'read_entries', 'write_entries',
-           'versions', 'scan', 'hold', 'hold_snapshot', 'surplus', 'unsent_warning', 'Uploader']
+           'PATIENCE_SECONDS', 'STUCK_SECONDS', 'TELL_SECONDS', 'COPIED_FROM', 'NOT_WHOLE', 'mirrors', 'is_mirrored',
+           'can_wait', 'step_of', 'snapshots_in', 'Stamp', 'stamp_of', 'Entry', 'unfetched', 'read_entries',
+           'write_entries', 'versions', 'scan', 'hold', 'hold_snapshot', 'surplus', 'unsent_warning', 'Uploader']
 
 # %% ../../nbs/remote/uploader.ipynb #2ac285f2
 import json
@@ -129,7 +129,7 @@ def scan(run: Path, within: str = "") -> dict[str, Stamp]:
         elif is_mirrored(name) and name not in RECORD and entry.is_file() and (stamp := stamp_of(run / name)):
             if stamp.size or not name.endswith(".pt"):  # or else it has been emptied, to be deleted
                 found[name] = stamp
-    return found
+    return found if within else found | scan(run, "past/")  # again, for a snapshot that has moved there meanwhile
 
 
 def hold(source: Path, held: Path) -> Stamp | None:
@@ -197,7 +197,7 @@ def surplus(
 # %% ../../nbs/remote/uploader.ipynb #8f1fd78a
 LOOK_SECONDS, RECORD_SECONDS, ROUND_SECONDS = 0.25, 10.0, 60.0
 LEAST_SECONDS = 5.0  # that a round gives to the files that can wait
-LONGEST_PAUSE, PATIENCE_SECONDS, TELL_SECONDS = 15.0, 600.0, 3.0
+LONGEST_PAUSE, PATIENCE_SECONDS, STUCK_SECONDS, TELL_SECONDS = 15.0, 600.0, 3600.0, 3.0
 COPIED_FROM = 2**16  # bytes
 NOT_WHOLE = "the mirror is not whole"
 
@@ -243,6 +243,7 @@ class Uploader:
 
         self.state_lock = threading.Lock()
         self.failing_since: dict[str, float] = {}  # by job
+        self.failed_turn_at: dict[str, float] = {}  # when each job's latest turn that failed began
         self.last_failure = ""
         self.takeover = ""  # how another writer has taken the run, if one has
         self.closing, self.ended = threading.Event(), threading.Event()
@@ -283,6 +284,7 @@ class Uploader:
             self.wake[name].clear()
             if self.ended.is_set():
                 return
+            began = time.monotonic()
             try:
                 pause, failures = job(), 0
                 self._note_outcome(name, None)
@@ -297,6 +299,7 @@ class Uploader:
                 failures += 1
                 pause = min(LOOK_SECONDS * 2 ** min(failures, 9), self.owner.heartbeat.every * 3, LONGEST_PAUSE)
                 self._note_outcome(name, error)
+                self.failed_turn_at[name] = began
             if name == "heartbeat" or failures:
                 self._save_state()
 
@@ -618,9 +621,12 @@ class Uploader:
 
     def _is_hopeless(self, began: float) -> bool:
         failing, now = self.lag.failing, time.monotonic()
-        is_stuck = now - max(began, self.moved_at) > 6 * PATIENCE_SECONDS
+        is_stuck = now - max(began, self.moved_at) > STUCK_SECONDS
         has_failed = failing and min(time.time() - failing, now - began) > PATIENCE_SECONDS
-        return bool(is_stuck or (has_failed and (len(self.failing_since) > 1 or "files" in self.failing_since)))
+        had_last_round = (
+            "files" in self.failing_since and self.failed_turn_at.get("files", 0) > began + PATIENCE_SECONDS
+        )
+        return bool(is_stuck or (has_failed and (len(self.failing_since) > 1 or had_last_round)))
 
     def _wait(self, hurried: Callable[[], bool]) -> None:
         began = time.monotonic()
