@@ -177,12 +177,12 @@ class Live:
         self.steps_seen, self.rows_seen = min(self.steps_seen, record.step), min(self.rows_seen, len(record.rows))
         if self.rows_seen and isinstance(self.visual, SimpleVisual):
             self._amend()
+        if self.rows_seen < len(record.rows):  # perhaps of the step that was read last
+            self._pass_rows()
         for step in range(self.steps_seen + 1, record.step + 1) if self.each_step else self._eventful_steps():
             self._read(step)
             if self.each_step:
                 self.visual.on_iter(board.step_bar, board.samples, self.train_loss, self.val_loss)
-            self._pass_rows()
-        if self.rows_seen < len(record.rows):
             self._pass_rows()
         if self.steps_seen and not self.each_step:  # last, so that the bar has this step's validation
             self.visual.on_iter(board.step_bar, board.samples, self.train_loss, self.val_loss)
