@@ -28,6 +28,7 @@ from trainlib.step.evaluation import Evaluator
 HERE = Path(__file__).parent
 ENV = {**os.environ, "PYTHONPATH": f"{HERE}{os.pathsep}{HERE.parent.parent}", "OMP_NUM_THREADS": "1"}
 _root, _numbers = Path(tempfile.gettempdir()) / f"trainlib-tests-{os.getpid()}", itertools.count()
+shutil.rmtree(_root, ignore_errors=True)  # of an earlier process with this id: nbdev's workers end without atexit
 torch.set_num_threads(1)
 
 
